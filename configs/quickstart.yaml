@@ -1,0 +1,25 @@
+# 50 languages into English, on phrases composed from CLDR data. A few minutes on a laptop.
+model:
+  width: 64
+  hidden: 128
+  heads: 4
+  encoder_layers: 2
+  decoder_layers: 2
+  num_experts: 8
+  dropout: 0
+  routing: {group_size: 256, capacity_factor: 1.25}
+data:
+  directions: [xx-en]
+  train: cldr
+  dev: cldr
+  test: cldr
+  vocab: {size: 5000, target_size: 500}
+  row_length: 32
+  batch_rows: 64
+train:
+  steps: 2000
+  optimizer: {learning_rate: 0.008, schedule: linear, warmup_steps: 150}
+  log_every: 100
+  checkpoint_every: 1000
+  eval_every: 1000
+  eval_sentences: 10

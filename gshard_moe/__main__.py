@@ -1,0 +1,4 @@
+from gshard_moe.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""The `gshard-moe` command. Each command is a module with `define(flags)` and `run(flags)`.
+
+Commands import JAX only inside `run`, so that `--help` is quick and flags can configure it.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from gshard_moe.cli import flags, terminal
+from gshard_moe.errors import RunError, UserError, suggest
+
+COMMANDS = ("train", "eval", "translate")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        _dispatch(sys.argv[1:] if argv is None else argv)
+    except UserError as error:
+        _fail(2, str(error))
+    except RunError as error:
+        _fail(1, str(error))
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (PermissionError, NotADirectoryError, IsADirectoryError) as error:
+        _fail(2, f"Cannot use {error.filename}: {error.strerror}. Choose another path.")
+    except KeyboardInterrupt:
+        _fail(130, "Interrupted.")
+
+
+def _dispatch(argv: Sequence[str]) -> None:
+    if not argv or argv[0] in flags.HELP:
+        print("Usage: gshard-moe COMMAND [FLAGS]\n")
+        for name in COMMANDS:
+            print(f"  {name:<10} {(_module(name).__doc__ or '').splitlines()[0]}")
+        print("\n`gshard-moe COMMAND --help` shows a command's flags.")
+        return
+    name, *arguments = argv
+    if name not in COMMANDS:
+        raise UserError(f"Unknown command '{name}'. {suggest(name, COMMANDS)}")
+    command = _module(name)
+    values = flags.Flags()
+    command.define(values)
+    if set(arguments) & set(flags.HELP):
+        print(f"{command.__doc__}\nFlags:\n{flags.describe(values)}")
+        return
+    flags.parse(values, arguments)
+    terminal.show_logs()
+    command.run(values)
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"gshard_moe.cli.{name}")
+
+
+def _fail(status: int, message: str) -> None:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,74 @@
+"""Score checkpoints with BLEU and chrF.
+
+Examples:
+  gshard-moe eval --workdir=runs/multi30k --step=best
+  gshard-moe eval --workdir=runs/multi30k --set data.test='other/news.{lang}' --json
+"""
+
+import json
+from typing import Any
+
+from gshard_moe.cli import flags
+from gshard_moe.cli.devices import start_jax
+from gshard_moe.cli.terminal import print_table
+from gshard_moe.errors import UserError
+
+
+def define(values: flags.Flags) -> None:
+    flags.define_decoding(values)
+    flags.text(values, "step", "latest, best, all or a number.", "latest")
+    flags.text(values, "split", "dev or test.", "test")
+    flags.switch(values, "json", "Print JSON in place of tables.")
+
+
+def run(values: flags.Flags) -> None:
+    workdir = flags.required(values, "workdir")
+    if values.split not in ("dev", "test"):
+        raise UserError(f"--split is dev or test; got '{values.split}'.")
+    start_jax(values)
+
+    from gshard_moe.evaluation.checkpoints import evaluate
+    from gshard_moe.runs.folder import RunFolder
+
+    folder, overrides = RunFolder(workdir), flags.overrides(values)
+    summaries = evaluate(folder, values.step, values.split, values.mesh, overrides)
+    if values.json:
+        found = list(summaries)
+        print(json.dumps(found if values.step == "all" else found[0], indent=2))
+    else:
+        for summary in summaries:
+            _show(summary)
+
+
+def _show(summary: dict[str, Any]) -> None:
+    def scores(entry: dict[str, Any], prefix: str = "") -> list[str]:
+        return [f"{entry[prefix + metric]:.2f}" for metric in ("bleu", "chrf")]
+
+    directions = sorted(summary["directions"].items(), key=lambda item: -item[1]["train_pairs"])
+    print_table(
+        f"Step {summary['step']}, {summary['split']} set",
+        ["direction", "tier", "train pairs", "sentences", "BLEU", "chrF"],
+        [
+            [
+                name,
+                d["tier"] or "unseen",
+                f"{d['train_pairs']:,}",
+                f"{d['sentences']:,}",
+                *scores(d),
+            ]
+            for name, d in directions
+        ],
+        [
+            *(["mean", name, "", "", *scores(tier)] for name, tier in summary["tiers"].items()),
+            ["mean", "all", "", "", *scores(summary, "mean_")],
+        ],
+        left=2,
+    )
+    signatures: dict[str, list[str]] = {}
+    for name, entry in directions:
+        signatures.setdefault(entry["signature"], []).append(name)
+    for signature, names in signatures.items():
+        print(f"BLEU {signature}" + (f" ({', '.join(names)})" if len(signatures) > 1 else ""))
+    print(f"Translations are in {directions[0][1]['hypotheses'].rpartition('/')[0]}\n")
+    columns = ["direction", "source", "hypothesis", "reference"]
+    print_table("Samples", columns, [[s[c] for c in columns] for s in summary["samples"]], left=4)

@@ -1,0 +1,88 @@
+"""Flags that several commands share, and parsing."""
+
+import textwrap
+from collections.abc import Sequence
+
+from absl import flags
+
+from gshard_moe.errors import UserError, suggest
+
+Flags = flags.FlagValues
+
+HELP = ("--help", "-h", "-help", "--helpfull")
+# Flags that are short for a `--set`.
+_CONFIG_KEYS = {
+    "steps": "train.steps",
+    "num_experts": "model.num_experts",
+    "beam_size": "decode.beam_size",
+    "batch_size": "decode.batch_size",
+    "length_penalty": "decode.length_penalty",
+    "max_length": "decode.max_length",
+}
+
+
+def text(values: Flags, name: str, help: str, default: str | None = None) -> None:
+    flags.DEFINE_string(name, default, help, flag_values=values)
+
+
+def number(values: Flags, name: str, help: str, least: int = 1) -> None:
+    flags.DEFINE_integer(name, None, help, lower_bound=least, flag_values=values)
+
+
+def switch(values: Flags, name: str, help: str) -> None:
+    flags.DEFINE_bool(name, False, help, flag_values=values)
+
+
+def define_set(values: Flags) -> None:
+    help = "KEY=VALUE: overrides a key of the config. May be repeated."
+    flags.DEFINE_multi_string("set", [], help, flag_values=values)
+
+
+def define_devices(values: Flags) -> None:
+    text(values, "mesh", "Axis sizes, as in data=2,expert=4. By default one is chosen.")
+    number(values, "cpu_devices", "Run on this many virtual CPU devices.")
+
+
+def define_decoding(values: Flags) -> None:
+    text(values, "workdir", "The run folder.")
+    number(values, "beam_size", "Hypotheses kept at each step.")
+    number(values, "batch_size", "Sentences decoded at once. It does not change the result.")
+    help = "Larger values favour longer outputs."
+    flags.DEFINE_float("length_penalty", None, help, lower_bound=0, flag_values=values)
+    number(values, "max_length", "Most tokens in an output; by default twice the input's, plus 16.")
+    define_set(values)
+    define_devices(values)
+
+
+def required(values: Flags, name: str) -> str:
+    if not values[name].value:
+        raise UserError(f"--{name} is required. {values[name].help}")
+    return values[name].value
+
+
+def overrides(values: Flags) -> list[str]:
+    """`--set`, and the flags that stand for one."""
+    given = (name for name in _CONFIG_KEYS if name in values and values[name].value is not None)
+    return [*values.set, *(f"{_CONFIG_KEYS[name]}={values[name].value}" for name in given)]
+
+
+def parse(values: Flags, arguments: Sequence[str]) -> None:
+    try:
+        _, *rest = values(["gshard-moe", *arguments])
+    except flags.UnrecognizedFlagError as error:
+        hint = suggest(f"--{error.flagname}", (f"--{name}" for name in values))
+        raise UserError(f"Unknown flag --{error.flagname}. {hint}") from None
+    except flags.Error as error:
+        raise UserError(f"Bad {error}.") from None
+    if rest:
+        raise UserError(f"Unexpected argument '{rest[0]}'. Write flags as --name=value.")
+    flags.FLAGS.mark_as_parsed()  # libraries read their own flags' defaults from there
+
+
+def describe(values: Flags) -> str:
+    lines = []
+    for name in values:
+        flag = values[name]
+        help = flag.help.split(";\n")[0] + (f" Default: {flag.default}." if flag.default else "")
+        lines.append(textwrap.fill(f"  --{name:<16}{help}", 100, subsequent_indent=" " * 20))
+    return "\n".join(lines)

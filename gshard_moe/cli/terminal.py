@@ -1,0 +1,86 @@
+"""Logs, progress and tables. Users' text is never read as markup or as terminal codes."""
+
+import datetime
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, because a progress bar replaces sys.stderr.
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def show_logs() -> None:
+    logger = logging.getLogger("gshard_moe")
+    logger.handlers, logger.propagate = [_Handler()], False
+    logger.setLevel(logging.INFO)
+
+
+def print_table(
+    title: str, columns: Sequence[str], *sections: Iterable[Sequence[str]], left: int = 1
+) -> None:
+    """Prints to stdout. All but the first `left` columns hold numbers."""
+    table = Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for i, column in enumerate(columns):
+        table.add_column(column, justify="left" if i < left else "right", overflow="fold")
+    for i, rows in enumerate(sections):
+        if i:
+            table.add_row()
+        for row in rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+class TrainingProgress:
+    """A bar on a terminal, and plain lines elsewhere."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._first: tuple[int, float] | None = None
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=None),
+            progress.TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            expand=True,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("", total=steps)
+
+    def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._first = first_step, since = self._first or (step, time.monotonic())
+        line = (
+            f"step {step}/{self._steps}  loss {metrics['loss']:.3f}  "
+            f"{metrics['tokens_per_second']:,.0f} tokens/s  "
+            f"dropped {metrics['dropped_fraction']:.1%}"
+        )
+        if step > first_step:
+            left = (time.monotonic() - since) / (step - first_step) * (self._steps - step)
+            line += f"  ETA {datetime.timedelta(seconds=round(left))}"
+        if sys.stderr.isatty() or self._bar.live.is_started:
+            self._bar.start()
+            self._bar.update(self._task, completed=step, description=line)
+        else:
+            print(line, file=sys.stderr, flush=True)
+        if "dev_loss" in metrics:
+            scores = f"dev loss {metrics['dev_loss']:.3f}  dev BLEU {metrics['dev_bleu']:.2f}"
+            print(f"step {step}  {scores}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

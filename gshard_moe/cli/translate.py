@@ -1,0 +1,70 @@
+"""Translate text: one line in, one line out.
+
+Example:
+  echo 'vor 12 Tagen' | gshard-moe translate --workdir=runs/quickstart
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from gshard_moe.cli import flags
+from gshard_moe.cli.devices import start_jax
+from gshard_moe.errors import UserError
+
+
+def define(values: flags.Flags) -> None:
+    flags.define_decoding(values)
+    flags.text(values, "step", "latest, best or a number.", "latest")
+    flags.text(values, "input", "A text file. By default, standard input.")
+    flags.text(values, "output", "Where to write. By default, standard output.")
+    flags.text(values, "source_lang", "Checked against the languages that the model has seen.")
+    flags.text(values, "target_lang", "Needed if the model has several.")
+    flags.number(values, "nbest", "Print this many translations, as LINE <tab> SCORE <tab> TEXT.")
+
+
+def run(values: flags.Flags) -> None:
+    workdir = flags.required(values, "workdir")
+    _check_files(values.input, values.output)
+    start_jax(values)
+
+    from gshard_moe.data.lines import decode_lines, read_lines
+    from gshard_moe.decoding import Translator
+
+    translator = Translator.load(
+        workdir, values.step, mesh=values.mesh, overrides=flags.overrides(values)
+    )
+    language = translator.check_languages(values.source_lang, values.target_lang)
+    lines = (
+        read_lines(Path(values.input)) if values.input else decode_lines(sys.stdin.buffer, "stdin")
+    )
+    typed = not values.input and not values.output and sys.stdin.isatty()
+    chunks: Iterable[list[str]] = ([line] for line in lines) if typed else [list(lines)]
+    number = 0
+    for chunk in chunks:
+        text = []
+        for hypotheses in translator.nbest(chunk, values.nbest or 1, language):
+            number += 1
+            text += [
+                f"{number}\t{score:.4f}\t{line}\n" if values.nbest else f"{line}\n"
+                for line, score in hypotheses
+            ]
+        with _open(values.output) as output:
+            output.write("".join(text).encode())
+            output.flush()
+
+
+def _check_files(source: str | None, target: str | None) -> None:
+    if source and not os.path.exists(source):
+        raise UserError(f"No file {source}; check --input.")
+    if target and (os.path.isdir(target) or not Path(target).parent.is_dir()):
+        raise UserError(f"Cannot write {target}; --output must be a file in a folder that exists.")
+    if source and target and os.path.isfile(target) and os.path.samefile(source, target):
+        raise UserError(f"--output would overwrite the input, {source}. Choose another file.")
+
+
+def _open(path: str | None) -> contextlib.AbstractContextManager[BinaryIO]:
+    return open(path, "wb") if path else contextlib.nullcontext(sys.stdout.buffer)

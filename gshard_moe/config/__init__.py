@@ -1,0 +1,24 @@
+"""Small frozen configs, one for each package, and the YAML files that hold them."""
+
+from gshard_moe.config.data import DataConfig, Direction, Source, VocabConfig
+from gshard_moe.config.loading import changed_keys, load_config, to_yaml
+from gshard_moe.config.model import ModelConfig, RoutingConfig, ShardingConfig
+from gshard_moe.config.run import Config, DecodeConfig, EvalConfig, OptimizerConfig, TrainConfig
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "DecodeConfig",
+    "Direction",
+    "EvalConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "RoutingConfig",
+    "ShardingConfig",
+    "Source",
+    "TrainConfig",
+    "VocabConfig",
+    "changed_keys",
+    "load_config",
+    "to_yaml",
+]

@@ -1,0 +1,100 @@
+"""Corpora, vocabulary and batches. docs/configuration.md explains each key."""
+
+import re
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from gshard_moe.config.section import Section
+
+ANY_LANGUAGE = "xx"
+
+
+class Direction(NamedTuple):
+    source: str
+    target: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"(\w+)-(\w+)", text) or re.fullmatch(r"(\w[\w-]*):(\w[\w-]*)", text)
+        if not match or match[1] == match[2] != ANY_LANGUAGE:
+            raise ValueError(
+                f"'{text}' is not a direction; write two languages as in de-en, "
+                "or as in pt-BR:en where a code has a hyphen"
+            )
+        return cls(match[1], match[2])
+
+    def __str__(self) -> str:
+        return (":" if "-" in self.source + self.target else "-").join(self)
+
+
+def _as_list(value: Any) -> Any:
+    if value is None:
+        return ()
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_DirectionName = Annotated[str, AfterValidator(lambda text: str(Direction.parse(text)))]
+_Directions = Annotated[tuple[_DirectionName, ...], BeforeValidator(_as_list)]
+
+
+class Source(Section):
+    """Where some text comes from. A plain string stands for `{path: STRING}`."""
+
+    path: str | None = None
+    files: dict[str, str] = Field(default_factory=dict)
+    references: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    directions: _Directions = ()
+    weight: PositiveFloat = 1.0
+    tag: Annotated[str, Field(pattern=r"^\w+$")] | None = None
+    split: str | None = None
+    data_dir: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_string(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.path) == bool(self.files):
+            raise ValueError("a source needs either 'path' or 'files'")
+        return self
+
+    def __str__(self) -> str:
+        return self.path or ", ".join(self.files.values())
+
+
+_Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_list)]
+_VocabSize = Annotated[int, Field(ge=300)]  # 256 of the pieces are bytes
+
+
+class VocabConfig(Section):
+    size: _VocabSize = 32000
+    model: str | None = None
+    target_size: _VocabSize | None = None
+    target_model: str | None = None
+    sample_sentences: PositiveInt = 1_000_000
+
+    @property
+    def shared(self) -> bool:
+        return self.target_size is None and self.target_model is None
+
+
+class DataConfig(Section):
+    directions: _Directions = ()
+    train: _Sources = ()
+    dev: _Sources = ()
+    test: _Sources = ()
+    checksums: dict[str, str] = Field(default_factory=dict)
+    vocab: VocabConfig = VocabConfig()
+    temperature: PositiveFloat = 5.0
+    row_length: Annotated[int, Field(ge=4)] = 128
+    batch_rows: PositiveInt = 64

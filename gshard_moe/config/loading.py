@@ -1,0 +1,135 @@
+"""From YAML files, presets and `KEY=VALUE` overrides to a checked `Config`, and back."""
+
+import io
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+from ruamel.yaml import YAML, YAMLError
+
+from gshard_moe.config.run import Config
+from gshard_moe.errors import UserError, suggest
+
+Tree = dict[str, Any]
+
+_SPLITS = ("train", "dev", "test")
+# A wheel carries the presets inside the package; a checkout has them at its top.
+_PRESETS = Path(__file__).parent / "presets"
+if not _PRESETS.is_dir():
+    _PRESETS = Path(__file__).parents[2] / "configs"
+
+
+def presets() -> list[str]:
+    return sorted(
+        path.relative_to(_PRESETS).with_suffix("").as_posix() for path in _PRESETS.rglob("*.yaml")
+    )
+
+
+def load_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+    """Reads a YAML file or a preset, then applies overrides such as `model.width=256`."""
+    changes: Tree = {}
+    for override in overrides:
+        changes = _merge(changes, _parse_override(override))
+    tree = _inherit(_read(os.fspath(name), os.getcwd(), ()), _anchor(changes, os.getcwd()))
+    return Config.checked(tree)
+
+
+def to_yaml(config: Config) -> str:
+    """Every key with its value, so that a stored run does not depend on today's defaults."""
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 4096
+    yaml.dump(config.model_dump(mode="json"), text)
+    return text.getvalue()
+
+
+def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    """The dotted keys whose values differ, each with both values."""
+    before, after = dict(old.leaves()), dict(new.leaves())
+    return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
+
+
+def _read(name: str, folder: str, children: tuple[str, ...]) -> Tree:
+    path = epath.Path(_absolute(name, folder))
+    # A user's `tiny.yaml` may extend the preset of the same name.
+    if os.fspath(path) in children or not path.exists() or path.is_dir():
+        if name.removesuffix(".yaml") in presets():
+            path = epath.Path(_PRESETS / f"{name.removesuffix('.yaml')}.yaml")
+        elif os.fspath(path) not in children:
+            raise UserError(f"No config file or preset '{name}'. {suggest(name, presets())}")
+    if os.fspath(path) in children:
+        raise UserError(f"{path} extends itself: {' > '.join(children)}. Remove one 'extends'.")
+    tree = _parse_yaml(path.read_bytes(), os.fspath(path)) or {}
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold a mapping of keys, such as 'extends: tiny'.")
+    folder, parent = os.fspath(path.parent), tree.pop("extends", None)
+    if not isinstance(parent, str | None):
+        raise UserError(f"'extends' in {path} must name one preset or file.")
+    base = _read(parent, folder, (*children, os.fspath(path))) if parent else {}
+    return _inherit(base, _anchor(tree, folder))
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)  # YAML 1.2: `no` is Norwegian
+    except (YAMLError, ValueError) as error:
+        raise UserError(f"{origin} is not valid YAML: {error}") from None
+
+
+def _parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"--set takes KEY=VALUE, as in model.width=256; got '{override}'.")
+    # Only lists, mappings and literals are YAML: a path may hold ' #' or start with '{pair}'.
+    is_yaml = re.fullmatch(r"\[.*\]|\{(.*:.*)?\}|[\w.+-]*|'.*'|\".*\"", text.strip(), re.DOTALL)
+    value = _parse_yaml(text, f"The value of --set {key}") if is_yaml else text
+    for part in reversed(key.strip().split(".")):
+        value = {part: value}
+    return value
+
+
+def _merge(base: Tree, changes: Tree) -> Tree:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_mappings else value
+    return merged
+
+
+def _inherit(parent: Tree, child: Tree) -> Tree:
+    """Merges, except that sources are replaced whole and a new corpus starts afresh."""
+    own, inherited = child.get("data"), parent.get("data")
+    if isinstance(own, dict) and isinstance(inherited, dict):
+        dropped = (*_SPLITS, "checksums") if "train" in own else own.keys() & _SPLITS
+        parent = parent | {"data": {k: v for k, v in inherited.items() if k not in dropped}}
+    return _merge(parent, child)
+
+
+def _anchor(tree: Tree, folder: str) -> Tree:
+    """Makes relative paths start at `folder`. Wrong types pass through, for the schema to name."""
+
+    def visit(value: Any, keys: tuple[str, ...] | None) -> Any:
+        if isinstance(value, list):
+            return [visit(item, keys) for item in value]
+        if isinstance(value, dict):
+            return {k: visit(v, None) if not keys or k in keys else v for k, v in value.items()}
+        return _absolute(value, folder) if isinstance(value, str) and value else value
+
+    if not isinstance(tree.get("data"), dict):
+        return tree
+    path_keys = dict.fromkeys(_SPLITS, ("path", "files", "references", "data_dir"))
+    path_keys_of_data = {**path_keys, "vocab": ("model", "target_model")}
+    data = {
+        key: visit(value, path_keys_of_data[key]) if key in path_keys_of_data else value
+        for key, value in tree["data"].items()
+    }
+    return tree | {"data": data}
+
+
+def _absolute(path: str, folder: str) -> str:
+    if path == "cldr" or path.startswith("tfds:") or "://" in path:
+        return path
+    joined = os.path.join(folder, os.path.expanduser(path))
+    return joined if "://" in joined else os.path.normpath(joined)

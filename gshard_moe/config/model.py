@@ -1,0 +1,57 @@
+"""The model, its routing and its layout on devices. docs/configuration.md explains each key."""
+
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from gshard_moe.config.section import Fraction, Section
+
+
+class RoutingConfig(Section):
+    group_size: PositiveInt = 1024
+    capacity_factor: PositiveFloat | None = 1.0
+    eval_capacity_factor: PositiveFloat | None = None
+    second_expert: Literal["all", "random"] = "random"
+    threshold: PositiveFloat = 0.5
+    normalize: Literal["before_drop", "after_drop"] = "before_drop"
+    dispatch: Literal["auto", "einsum", "index"] = "auto"
+    balance_weight: NonNegativeFloat = 0.01
+    z_weight: NonNegativeFloat = 0.001
+
+
+class ModelConfig(Section):
+    width: PositiveInt = 512
+    hidden: PositiveInt = 2048
+    heads: PositiveInt = 8
+    head_size: PositiveInt | None = None
+    encoder_layers: PositiveInt = 6
+    decoder_layers: PositiveInt = 6
+    num_experts: PositiveInt = 8
+    expert_hidden: PositiveInt | None = None
+    moe_every: PositiveInt = 2
+    dropout: Fraction = 0.1
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    remat: bool = False
+    routing: RoutingConfig = RoutingConfig()
+
+    @property
+    def attention_width(self) -> int:
+        return self.heads * self.head_size if self.head_size else self.width
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.head_size is None and self.width % self.heads:
+            raise ValueError(
+                f"width {self.width} is not a multiple of heads {self.heads}; "
+                "change one, or set model.head_size"
+            )
+        if self.num_experts > 1 and self.moe_every > max(self.encoder_layers, self.decoder_layers):
+            raise ValueError(
+                f"moe_every is {self.moe_every}, but no stack has that many layers, so none would "
+                "hold experts; lower model.moe_every, or set model.num_experts to 1"
+            )
+        return self
+
+
+class ShardingConfig(Section):
+    layout: Literal["gshard"] = "gshard"

@@ -1,0 +1,86 @@
+"""Training, decoding and the whole config. docs/configuration.md explains each key."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from gshard_moe.config.data import DataConfig
+from gshard_moe.config.model import ModelConfig, ShardingConfig
+from gshard_moe.config.section import Fraction, Section
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "adafactor"] = "adamw"
+    learning_rate: PositiveFloat = 0.001
+    schedule: Literal["rsqrt", "flat_rsqrt", "linear", "cosine", "constant"] = "rsqrt"
+    warmup_steps: NonNegativeInt = 1000
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.98
+    weight_decay: NonNegativeFloat = 0.0
+    clip_norm: PositiveFloat | None = 1.0
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 100_000
+    microbatches: PositiveInt = 1
+    label_smoothing: Fraction = 0.1
+    optimizer: OptimizerConfig = OptimizerConfig()
+    log_every: PositiveInt = 100
+    checkpoint_every: PositiveInt = 1000
+    keep_checkpoints: PositiveInt = 3
+    eval_every: NonNegativeInt = 1000
+    eval_sentences: PositiveInt = 200
+
+
+class DecodeConfig(Section):
+    beam_size: PositiveInt = 4
+    length_penalty: NonNegativeFloat = 0.8
+    max_length: PositiveInt | None = None
+    batch_size: PositiveInt = 64
+
+
+class EvalConfig(Section):
+    tokenizers: dict[str, Literal["13a", "intl", "char", "zh", "ja-mecab", "ko-mecab", "none"]] = (
+        Field(default_factory=dict)
+    )
+
+
+class Config(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    model: ModelConfig = ModelConfig()
+    sharding: ShardingConfig = ShardingConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    decode: DecodeConfig = DecodeConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @property
+    def group_rows(self) -> int:
+        """How many rows of a batch make one routing group."""
+        return self.model.routing.group_size // self.data.row_length
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        size, length = self.model.routing.group_size, self.data.row_length
+        rows, microbatches = self.data.batch_rows, self.train.microbatches
+        if rows % microbatches:
+            raise ValueError(
+                f"data.batch_rows ({rows}) must be a multiple of "
+                f"train.microbatches ({microbatches})"
+            )
+        rows //= microbatches
+        if self.model.num_experts > 1 and (size % length or rows % self.group_rows):
+            legal = [n * length for n in range(1, rows + 1) if rows % n == 0]
+            raise ValueError(
+                f"a routing group is a run of whole rows, and groups of {size} tokens do not "
+                f"divide a (micro)batch of {rows} rows of {length}; set "
+                f"model.routing.group_size to {min(legal, key=lambda n: abs(n - size))}"
+            )
+        return self

@@ -1,0 +1,57 @@
+"""What every part of a config has in common, and how its mistakes are explained."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from gshard_moe.errors import UserError, suggest
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    """Immutable, and strict about unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise UserError("\n".join(map(cls._explain, error.errors()))) from None
+
+    def updated(self, **changes: Any) -> Self:
+        return self.checked(dict(self) | changes)
+
+    def leaves(self) -> Iterator[tuple[str, Any]]:
+        """Every dotted key with its value."""
+        for name, value in self:
+            if isinstance(value, Section):
+                yield from ((f"{name}.{key}", leaf) for key, leaf in value.leaves())
+            else:
+                yield name, value
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            return f"Unknown config key '{key}'. {cls._suggest(problem['loc'])}"
+        if problem["type"] == "value_error":
+            return f"Bad config{key and ' at ' + key}: {problem['ctx']['error']}."
+        if problem["type"] == "model_type":
+            return f"Bad config at {key}: {problem['input']!r} is not a mapping of keys."
+        return f"Bad config at {key}: {problem['msg']}; got {problem['input']!r}."
+
+    @classmethod
+    def _suggest(cls, location: tuple[int | str, ...]) -> str:
+        name = str(location[-1])
+        if elsewhere := [key for key, _ in cls().leaves() if key.endswith(f".{name}")]:
+            return f"Did you mean '{elsewhere[0]}'?"
+        section: Any = cls
+        for part in location[:-1]:
+            if isinstance(part, str):
+                annotation = section.model_fields[part].annotation
+                section = (get_args(annotation) or [annotation])[0]
+        return suggest(name, section.model_fields)

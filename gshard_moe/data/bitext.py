@@ -1,0 +1,47 @@
+"""The form that every source takes in the end: aligned text files for one direction."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from gshard_moe.config import Direction
+from gshard_moe.data.lines import TextFile, read_lines
+from gshard_moe.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Bitext:
+    direction: Direction
+    files: tuple[TextFile, ...]  # the source, the target, and any further references
+    weight: float = 1.0
+    tag: str | None = None
+
+    def __post_init__(self) -> None:
+        source, *targets = self.files
+        for target in targets:
+            if target.lines != source.lines:
+                raise UserError(
+                    f"{source.path} has {source.lines} lines but {target.path} has "
+                    f"{target.lines}. Line n of one must translate line n of the other."
+                )
+
+    @property
+    def size(self) -> int:
+        return self.files[0].lines
+
+    def lines(self) -> Iterator[tuple[str, ...]]:
+        return zip(*(read_lines(file.path) for file in self.files), strict=True)
+
+
+class Reader(Protocol):
+    """One source of a config, in one format."""
+
+    def languages(self) -> set[str]:
+        """The codes that `xx` in a direction may stand for."""
+
+    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
+        """The files of a `Bitext`, for those of `directions` that the source has."""
+
+    def why_not(self, direction: Direction) -> str:
+        """Why `files` left out a direction."""

@@ -1,0 +1,120 @@
+"""Finding a config's text: which directions there are, and the files of each."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Sequence
+
+from gshard_moe.config import DataConfig, Direction, Source
+from gshard_moe.config.data import ANY_LANGUAGE
+from gshard_moe.data.bitext import Bitext, Reader
+from gshard_moe.data.lines import TextFile
+from gshard_moe.data.text_files import TextFiles
+from gshard_moe.errors import UserError
+
+
+def training_corpus(config: DataConfig) -> list[Bitext]:
+    """The training text. Every direction that is named must have some."""
+    if not config.train or not config.directions:
+        raise UserError(
+            "The config needs data.train and data.directions, as in "
+            "data: {directions: [de-en], train: 'corpus/train.{lang}'}."
+        )
+    readers = [_reader(config, source, "train") for source in config.train]
+    patterns = [Direction.parse(text) for text in config.directions]
+    found: set[str] = set()
+    if any(ANY_LANGUAGE in pattern for pattern in patterns):
+        found = found.union(*(reader.languages() for reader in readers))
+    candidates = expand(config.directions, map(Direction._make, itertools.permutations(found, 2)))
+    corpus = _bitexts(config.train, readers, candidates or patterns, "train")
+    for pattern in patterns:
+        if not any(_matches(pattern, bitext.direction) for bitext in corpus):
+            reasons = "; ".join(reader.why_not(pattern) for reader in readers)
+            raise UserError(f"data.train has no text for {pattern}: {reasons}.")
+    return corpus
+
+
+def held_out_corpus(config: DataConfig, split: str, trained: Iterable[Direction]) -> list[Bitext]:
+    """The dev or test text, for those directions that have some."""
+    sources = getattr(config, split)
+    readers = [_reader(config, source, split) for source in sources]
+    return _bitexts(sources, readers, expand(config.directions, trained), split)
+
+
+def expand(names: Sequence[str], known: Iterable[Direction]) -> list[Direction]:
+    """Parses directions, replacing those with `xx` by their matches among `known`."""
+    known = sorted(known)
+    directions = []
+    for pattern in map(Direction.parse, names):
+        wild = ANY_LANGUAGE in pattern
+        directions += [d for d in known if _matches(pattern, d)] if wild else [pattern]
+    return list(dict.fromkeys(directions))
+
+
+def direction_sizes(corpus: Sequence[Bitext]) -> dict[Direction, int]:
+    sizes: dict[Direction, int] = collections.defaultdict(int)
+    for bitext in corpus:
+        sizes[bitext.direction] += bitext.size
+    return dict(sizes)
+
+
+def sampling_shares(
+    corpus: Sequence[Bitext], pairs: Sequence[int], temperature: float
+) -> list[float]:
+    """The share of all drawn pairs that each bitext gives, if it holds this many.
+
+    A direction's share goes with its weighted size to the power 1/T, and is divided among its
+    sources by their weighted sizes.
+    """
+    weighted = [(b.direction, b.weight * count) for b, count in zip(corpus, pairs, strict=True)]
+    totals: dict[Direction, float] = collections.defaultdict(float)
+    for direction, size in weighted:
+        totals[direction] += size
+    largest = max(totals.values())
+    shares = [
+        size and (totals[direction] / largest) ** (1 / temperature) * size / totals[direction]
+        for direction, size in weighted
+    ]
+    total = sum(shares)
+    return [share / total for share in shares]
+
+
+def _matches(pattern: Direction, direction: Direction) -> bool:
+    return all(
+        wanted in (ANY_LANGUAGE, got) for wanted, got in zip(pattern, direction, strict=True)
+    )
+
+
+def _reader(config: DataConfig, source: Source, split: str) -> Reader:
+    # Imported on demand: these libraries take a while to load.
+    if source.path == "cldr":
+        from gshard_moe.data.cldr import Cldr
+
+        return Cldr(source.split or split)
+    if str(source).startswith("tfds:"):
+        from gshard_moe.data.tfds import Tfds
+
+        return Tfds(source, split)
+    return TextFiles(source, config.checksums)
+
+
+def _bitexts(
+    sources: Sequence[Source], readers: list[Reader], directions: list[Direction], split: str
+) -> list[Bitext]:
+    corpus = []
+    for source, reader in zip(sources, readers, strict=True):
+        allowed = set(expand(source.directions, directions) if source.directions else directions)
+        wanted = [direction for direction in directions if direction in allowed]
+        if not wanted:
+            continue
+        found = reader.files(wanted)
+        if not found:
+            raise UserError(
+                f"data.{split} has no text for {wanted[0]} in {source}: "
+                f"{reader.why_not(wanted[0])}."
+            )
+        for direction, paths in found.items():
+            bitext = Bitext(direction, tuple(map(TextFile.scan, paths)), source.weight, source.tag)
+            if not bitext.size:
+                raise UserError(f"{paths[0]}, in data.{split}, is empty.")
+            corpus.append(bitext)
+    return corpus

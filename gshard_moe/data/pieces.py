@@ -1,0 +1,66 @@
+"""SentencePiece models: training one, and turning text into its ids and back."""
+
+import collections
+import hashlib
+import io
+from collections.abc import Sequence
+
+import sentencepiece
+
+from gshard_moe.errors import UserError
+
+_RESERVED = 256 + 2  # the bytes, the unknown piece and the word boundary
+
+
+def train_pieces(sentences: Sequence[str], size: int) -> bytes:
+    """A BPE model of at most `size` pieces that can spell any text, unnormalised."""
+    if size <= _RESERVED + 1:
+        raise UserError("data.vocab.size leaves no room beside the bytes and tags; raise it.")
+    counts = collections.Counter("".join(sentences))
+    # SentencePiece aborts unless every character gets a piece. So it sees only those that fit
+    # in half of the room, and the others become bytes.
+    kept = {character for character, _ in counts.most_common((size - _RESERVED) // 2 + 1)}
+    if rare := {ord(character): " " for character in counts.keys() - kept}:
+        sentences = [sentence.translate(rare) for sentence in sentences]
+    if not any(sentence.strip() for sentence in sentences):
+        raise UserError("data.train holds only empty lines.")
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(sentence[:4000] for sentence in sentences),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=size,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        byte_fallback=True,
+        split_digits=True,
+        normalization_rule_name="identity",  # NFKC would turn Chinese punctuation into ASCII
+        max_sentence_length=16_000,
+        bos_id=-1,
+        eos_id=-1,
+        minloglevel=2,
+    )
+    return model.getvalue()
+
+
+class Pieces:
+    def __init__(self, model: bytes, origin: object = "The vocabulary") -> None:
+        self.model = model
+        self.digest = hashlib.sha256(model).hexdigest()
+        self._processor = sentencepiece.SentencePieceProcessor()
+        try:
+            self._processor.load_from_serialized_proto(model)
+        except (RuntimeError, ValueError):
+            raise UserError(f"{origin} is not a SentencePiece model.") from None
+        self.size: int = self._processor.vocab_size()
+
+    def encode(self, sentences: Sequence[str]) -> list[list[int]]:
+        return self._processor.encode(list(sentences))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._processor.decode(list(ids))
+
+    def textless(self) -> list[int]:
+        """The ids that stand for no text."""
+        processor = self._processor
+        return [i for i in range(self.size) if processor.is_control(i) or processor.is_unknown(i)]

@@ -1,0 +1,60 @@
+"""Sources made of records, each with a text in several languages.
+
+One pass writes them into the cache as line-aligned files, so all later stages see only those.
+"""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gshard_moe.config import Direction
+from gshard_moe.data.cache import cached
+from gshard_moe.data.lines import one_line
+
+Record = Mapping[str, str]
+
+_BUFFERED_PAIRS = 200_000
+
+
+def extract(
+    key: Any, records: Callable[[], Iterable[Record]], directions: Sequence[Direction]
+) -> dict[Direction, list[Path]]:
+    """Aligned files for each of `directions` that occurs. `key` must change with the records."""
+    pairs = sorted({tuple(sorted(direction)) for direction in directions})
+    number = {pair: i for i, pair in enumerate(pairs)}
+    partners = collections.defaultdict(list)
+    for (first, second), i in number.items():
+        partners[first].append((second, i))
+
+    def build(folder: Path) -> None:
+        # Buffers, because a thousand directions would need too many open files.
+        buffers: dict[int, list[tuple[str, str]]] = collections.defaultdict(list)
+        buffered = 0
+        for record in records():
+            for first, text in record.items():
+                for second, i in partners.get(first, ()):
+                    if second in record:
+                        buffers[i].append((text, record[second]))
+                        buffered += 1
+            if buffered >= _BUFFERED_PAIRS:
+                _flush(buffers, folder)
+                buffered = 0
+        _flush(buffers, folder)
+
+    folder = cached("text", [key, pairs], build)
+    found = {}
+    for direction in directions:
+        pair = tuple(sorted(direction))
+        paths = [folder / f"{number[pair]}.{pair.index(language)}" for language in direction]
+        if paths[0].exists():
+            found[direction] = paths
+    return found
+
+
+def _flush(buffers: dict[int, list[tuple[str, str]]], folder: Path) -> None:
+    while buffers:
+        i, pairs = buffers.popitem()
+        for side in 0, 1:
+            with (folder / f"{i}.{side}").open("ab") as file:
+                file.write("".join(f"{one_line(pair[side])}\n" for pair in pairs).encode())

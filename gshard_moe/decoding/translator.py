@@ -1,0 +1,226 @@
+"""Text in, text out. `translate`, `eval` and scoring during training all come through here."""
+
+import functools
+import itertools
+import logging
+import math
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from gshard_moe.config import DecodeConfig, ModelConfig
+from gshard_moe.data.lines import one_line
+from gshard_moe.data.vocabulary import Vocabulary
+from gshard_moe.decoding.beam_search import Hypotheses, beam_search
+from gshard_moe.errors import UserError, suggest
+from gshard_moe.layers.weights import place, split_weights, weight_axes
+from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.runs.checkpoints import Checkpoints
+from gshard_moe.runs.folder import RunFolder
+from gshard_moe.sharding import make_mesh
+from gshard_moe.sharding.layout import put_rows, shard_count
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_SHAPE = 16
+_FULL_BATCH_LENGTH = 128  # longer sentences go in smaller batches, to bound memory
+
+
+class Hypothesis(NamedTuple):
+    text: str
+    score: float  # the log-probability over the length penalty
+
+
+class Translator:
+    """A trained model that translates.
+
+    >>> Translator.load("runs/quickstart").translate(["vor 12 Tagen"], target_lang="en")
+    """
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        decode: DecodeConfig,
+        vocabulary: Vocabulary,
+        source_languages: Collection[str],
+        mesh: Mesh,
+    ) -> None:
+        """A translator whose `weights` are still to be set. See `load`."""
+        self.decode = decode
+        self.vocabulary = vocabulary
+        self.source_languages = source_languages
+        self.mesh = mesh
+        self.weights: Any = None
+        abstract = Seq2Seq.abstract(model, VocabSizes(*vocabulary.sizes))
+        graph, shapes = split_weights(abstract)
+        self._shapes = place(shapes, weight_axes(abstract), mesh)
+        self._search = jax.jit(
+            functools.partial(_search, graph, vocabulary.writable()),
+            static_argnames=("beams", "steps", "alpha", "keep"),
+            out_shardings=NamedSharding(mesh, PartitionSpec()),
+        )
+
+    @classmethod
+    def load(
+        cls,
+        workdir: str | os.PathLike[str],
+        step: str | int = "latest",
+        *,
+        mesh: Mapping[str, int] | str | None = None,
+        overrides: Sequence[str] = (),
+    ) -> Self:
+        """Opens a run folder at the step `latest`, `best` or a number.
+
+        `mesh` and `overrides` are as the flags `--mesh` and `--set`.
+        """
+        run = RunFolder(workdir)
+        config = run.config(overrides)
+        if step == "all":
+            raise UserError("A translator takes one step: latest, best or a number.")
+        [step] = Checkpoints(run.checkpoints).select(step)
+        translator = cls(
+            config.model,
+            config.decode,
+            Vocabulary.load(run.path),
+            {direction.source for direction in run.directions()},
+            make_mesh(mesh, num_experts=config.model.num_experts),
+        )
+        translator.restore(Checkpoints(run.checkpoints), step)
+        return translator
+
+    def restore(self, checkpoints: Checkpoints, step: int) -> None:
+        """Takes the weights of another step, keeping the compiled programs."""
+        self.weights = None
+        found = checkpoints.restore(step, self.vocabulary.digest, weights=self._shapes)
+        self.weights = found["weights"]
+
+    def translate(
+        self,
+        sentences: Sequence[str],
+        target_lang: str | None = None,
+        source_lang: str | None = None,
+        **options: Any,
+    ) -> list[str]:
+        """One line for each sentence. `options` override keys of the config's `decode`."""
+        found = self.nbest(sentences, 1, target_lang, source_lang, **options)
+        return [hypotheses[0].text for hypotheses in found]
+
+    def nbest(
+        self,
+        sentences: Sequence[str],
+        n: int,
+        target_lang: str | None = None,
+        source_lang: str | None = None,
+        **options: Any,
+    ) -> list[list[Hypothesis]]:
+        """Up to `n` translations of each sentence, best first."""
+        if isinstance(sentences, str):
+            raise UserError("Pass a list of sentences, not one string.")
+        decode = self.decode.updated(**options)
+        if not 1 <= n <= decode.beam_size:
+            raise UserError(f"nbest must be from 1 to the beam size, {decode.beam_size}; got {n}.")
+        language = self.check_languages(source_lang, target_lang)
+        texts = [one_line(sentence) for sentence in sentences]
+        sources = self.vocabulary.encode_source(texts, language)
+        results = [[Hypothesis("", 0.0)] for _ in texts]
+        todo = sorted((i for i, text in enumerate(texts) if text), key=lambda i: len(sources[i]))
+        cut = 0
+        for indices, shape in self._batches(todo, sources, decode.batch_size):
+            found, limit_B = self._decode([sources[i] for i in indices], shape, language, decode, n)
+            cut += np.sum(found.length_BK[:, 0] == limit_B)
+            for i, *row in zip(indices, *found, strict=False):
+                results[i] = [
+                    Hypothesis(self.vocabulary.decode_target(ids[:length].tolist()), float(score))
+                    for rank, (ids, length, score) in enumerate(zip(*row, strict=True))
+                    if rank == 0 or np.isfinite(score)
+                ]
+        if cut:
+            log.warning("%d of %d translations stopped at the length limit.", cut, len(texts))
+        return results
+
+    def check_languages(self, source: str | None, target: str | None) -> str:
+        """Refuses languages that the model has not seen, and returns the target language."""
+        targets = self.vocabulary.target_languages
+        if source is not None and source not in self.source_languages:
+            hint = suggest(source, self.source_languages)
+            raise UserError(f"This model does not translate from '{source}'. {hint}")
+        if target is None and len(targets) > 1:
+            raise UserError(f"Give a target_lang. Choose from: {', '.join(targets)}.")
+        self.vocabulary.start(target or targets[0])
+        return target or targets[0]
+
+    def _batches(
+        self, todo: list[int], sources: list[list[int]], batch_size: int
+    ) -> Iterator[tuple[list[int], tuple[int, int]]]:
+        """Sentences of like length, with one of a few padded shapes, as each is compiled."""
+
+        def padded_length(i: int) -> int:
+            return max(_SHORTEST_SHAPE, _power_of_two(len(sources[i])))
+
+        shards = shard_count("batch", self.mesh)
+        for length, group in itertools.groupby(todo, padded_length):
+            indices = list(group)
+            most = max(1, batch_size * _FULL_BATCH_LENGTH // max(length, _FULL_BATCH_LENGTH))
+            size = min(most, _power_of_two(len(indices)))
+            for start in range(0, len(indices), size):
+                yield indices[start : start + size], (math.ceil(size / shards) * shards, length)
+
+    def _decode(
+        self,
+        sources: list[list[int]],
+        shape: tuple[int, int],
+        language: str,
+        decode: DecodeConfig,
+        keep: int,
+    ) -> tuple[Hypotheses, np.ndarray]:
+        def limit(source_length: int) -> int:
+            return decode.max_length or 2 * source_length + 16
+
+        token_BL, real_BL = np.zeros(shape, np.int32), np.zeros(shape, bool)
+        limit_B = np.full(shape[0], -1, np.int32)
+        for row, ids in enumerate(sources):
+            token_BL[row, : len(ids)], real_BL[row, : len(ids)] = ids, True
+            limit_B[row] = limit(len(ids))
+        start_B = np.full(shape[0], self.vocabulary.start(language), np.int32)
+        inputs = put_rows((token_BL, real_BL, start_B, limit_B), self.mesh)
+        with jax.set_mesh(self.mesh):
+            found = self._search(
+                self.weights,
+                *inputs,
+                beams=decode.beam_size,
+                steps=limit(shape[1]) + 1,
+                alpha=decode.length_penalty,
+                keep=keep,
+            )
+        return jax.device_get(found), limit_B
+
+
+def _search(
+    graph: nnx.GraphDef,
+    writable_V: np.ndarray,
+    weights: Any,
+    token_BL: jax.Array,
+    real_BL: jax.Array,
+    start_B: jax.Array,
+    limit_B: jax.Array,
+    **options: Any,
+) -> Hypotheses:
+    model = nnx.merge(graph, weights)
+    logits_of, cache = model.start_decoding(token_BL, real_BL, options["beams"], options["steps"])
+
+    def step(*args: Any) -> tuple[jax.Array, Any]:
+        logits_BKV, cache = logits_of(*args)
+        allowed_V = np.pad(writable_V, (0, logits_BKV.shape[-1] - len(writable_V)))
+        return jnp.where(allowed_V, jax.nn.log_softmax(logits_BKV), -jnp.inf), cache
+
+    return beam_search(step, cache, start_B, limit_B, end=len(writable_V) - 1, **options)
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()

@@ -1,0 +1,20 @@
+"""Errors that commands show as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in the input. The message names the cause and the remedy; commands exit 2."""
+
+
+class RunError(RuntimeError):
+    """A failure that is no bug, such as a diverged run; commands exit 1."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or else lists them."""
+    choices = sorted(choices)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,1 @@
+"""BLEU and chrF, by direction and by resource tier."""

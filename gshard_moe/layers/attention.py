@@ -1,0 +1,56 @@
+"""Multi-head attention."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from gshard_moe.config import ModelConfig
+from gshard_moe.layers.weights import weight
+from gshard_moe.sharding import constrain
+
+
+class KeyValue(NamedTuple):
+    key_BNTD: jax.Array
+    value_BNTD: jax.Array
+
+    def write(self, new: "KeyValue", start: jax.Array) -> "KeyValue":
+        """This cache with `new` at positions from `start`."""
+        return jax.tree.map(
+            lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, start, 2), self, new
+        )
+
+
+class Attention(nnx.Module):
+    """Keys and values are projected apart from queries, so that decoding can keep them."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        M, inner = config.width, config.attention_width
+        self.heads = config.heads
+        self.wq = weight(rngs, (M, inner), ("embed", "heads"), fan_in=M)
+        self.wk = weight(rngs, (M, inner), ("embed", "heads"), fan_in=M)
+        self.wv = weight(rngs, (M, inner), ("embed", "heads"), fan_in=M)
+        self.wo = weight(rngs, (inner, M), ("heads", "embed"), fan_in=inner)
+
+    def key_value(self, x_BTM: jax.Array) -> KeyValue:
+        return KeyValue(self._project(x_BTM, self.wk), self._project(x_BTM, self.wv))
+
+    def __call__(self, x_BLM: jax.Array, seen: KeyValue, mask_BLT: jax.Array) -> jax.Array:
+        B, L, _ = x_BLM.shape
+        query_BNLD = self._project(x_BLM, self.wq)
+        score_BNLT = jnp.einsum(
+            "BNLD,BNTD->BNLT",
+            query_BNLD * query_BNLD.shape[-1] ** -0.5,
+            seen.key_BNTD,
+            preferred_element_type=jnp.float32,
+        )
+        # A finite floor keeps rows that see nothing, which are padding, free of NaN.
+        share_BNLT = jax.nn.softmax(jnp.where(mask_BLT[:, None], score_BNLT, -1e30))
+        y_BNLD = jnp.einsum("BNLT,BNTD->BNLD", share_BNLT.astype(x_BLM.dtype), seen.value_BNTD)
+        y_BLM = y_BNLD.swapaxes(1, 2).reshape(B, L, -1) @ self.wo[...].astype(x_BLM.dtype)
+        return constrain(y_BLM, "batch", "length", "embed")
+
+    def _project(self, x_BLM: jax.Array, w: nnx.Param) -> jax.Array:
+        y_BLND = (x_BLM @ w[...].astype(x_BLM.dtype)).reshape(*x_BLM.shape[:2], self.heads, -1)
+        return constrain(y_BLND.swapaxes(1, 2), "batch", "heads", "length", None)

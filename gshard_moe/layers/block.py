@@ -1,0 +1,84 @@
+"""One pre-norm Transformer layer, for encoders and decoders."""
+
+from typing import NamedTuple
+
+import jax
+from flax import nnx
+
+from gshard_moe.config import ModelConfig
+from gshard_moe.layers.attention import Attention, KeyValue
+from gshard_moe.layers.feed_forward import FeedForward
+from gshard_moe.layers.moe import MoE
+from gshard_moe.layers.noise import dropout
+from gshard_moe.routing import RouterStats
+
+KEYS_PER_BLOCK = 4
+
+
+class Context(NamedTuple):
+    """What all blocks of a stack are told about the batch."""
+
+    padding_BL: jax.Array
+    mask_BLT: jax.Array
+    memory_BTM: jax.Array | None = None  # the encoder's output
+    memory_mask_BLT: jax.Array | None = None
+
+
+class BlockCache(NamedTuple):
+    """What a block keeps between steps of decoding."""
+
+    own: KeyValue
+    memory: KeyValue | None
+    filled: jax.Array  # positions of `own` in use
+
+
+def norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    return nnx.RMSNorm(config.width, dtype=config.dtype, rngs=rngs)
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ModelConfig, *, cross: bool, sparse: bool, rngs: nnx.Rngs) -> None:
+        """`cross` adds attention to the encoder; `sparse` marks a place for experts."""
+        self.dropout = config.dropout
+        self.attention_norm = norm(config, rngs)
+        self.attention = Attention(config, rngs)
+        self.cross_norm = norm(config, rngs) if cross else None
+        self.cross = Attention(config, rngs) if cross else None
+        self.feed_forward_norm = norm(config, rngs)
+        hidden = (config.expert_hidden or config.hidden) if sparse else config.hidden
+        self.feed_forward = (
+            MoE(config.width, hidden, config.num_experts, routing=config.routing, rngs=rngs)
+            if sparse and config.num_experts > 1
+            else FeedForward(config.width, hidden, rngs)
+        )
+
+    def __call__(
+        self,
+        x_BLM: jax.Array,
+        context: Context,
+        keys: jax.Array | None = None,
+        cache: BlockCache | None = None,
+    ) -> tuple[jax.Array, RouterStats | None, BlockCache | None]:
+        """Trains if given `keys`, of shape [KEYS_PER_BLOCK, B]. Decodes if given `cache`."""
+        own_key, cross_key, out_key, gate_key = [None] * KEYS_PER_BLOCK if keys is None else keys
+
+        h_BLM = self.attention_norm(x_BLM)
+        seen = self.attention.key_value(h_BLM)
+        if cache:
+            seen = cache.own.write(seen, cache.filled)
+            cache = cache._replace(own=seen, filled=cache.filled + x_BLM.shape[1])
+        x_BLM += dropout(self.attention(h_BLM, seen, context.mask_BLT), self.dropout, own_key)
+
+        if self.cross and self.cross_norm:
+            assert context.memory_BTM is not None and context.memory_mask_BLT is not None
+            seen = (cache and cache.memory) or self.cross.key_value(context.memory_BTM)
+            h_BLM = self.cross(self.cross_norm(x_BLM), seen, context.memory_mask_BLT)
+            x_BLM += dropout(h_BLM, self.dropout, cross_key)
+
+        h_BLM, stats = self.feed_forward_norm(x_BLM), None
+        if isinstance(self.feed_forward, MoE):
+            train = keys is not None
+            h_BLM, stats = self.feed_forward(h_BLM, context.padding_BL, train=train, key=gate_key)
+        else:
+            h_BLM = self.feed_forward(h_BLM)
+        return x_BLM + dropout(h_BLM, self.dropout, out_key), stats, cache

@@ -1,0 +1,42 @@
+"""Token embeddings with sinusoidal positions, tied to the output layer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from gshard_moe.layers.weights import weight
+from gshard_moe.sharding import constrain
+
+_ROW_MULTIPLE = 32  # lets the table divide over a mesh axis, with one shape on every mesh
+_IMPOSSIBLE = -1e9
+
+
+class Embedding(nnx.Module):
+    def __init__(self, vocab_size: int, width: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.vocab_size = vocab_size
+        self.dtype = dtype
+        rows = vocab_size + -vocab_size % _ROW_MULTIPLE
+        self.table = weight(rngs, (rows, width), ("vocab", "embed"), fan_in=width)
+
+    def __call__(self, token_BL: jax.Array, position_BL: jax.Array) -> jax.Array:
+        width = self.table.shape[1]
+        x_BLM = self.table[...][token_BL] * width**0.5 + _sinusoids(position_BL, width)
+        return constrain(x_BLM.astype(self.dtype), "batch", "length", "embed")
+
+    def logits(self, x_BLM: jax.Array) -> jax.Array:
+        """Float32 scores for every row of the table; those past `vocab_size` are never chosen."""
+        table_VM = self.table[...].astype(self.dtype)
+        logits_BLV = jnp.einsum("BLM,VM->BLV", x_BLM, table_VM, preferred_element_type=jnp.float32)
+        if len(table_VM) > self.vocab_size:
+            real_V = jnp.arange(len(table_VM)) < self.vocab_size
+            logits_BLV = jnp.where(real_V, logits_BLV, _IMPOSSIBLE)
+        return constrain(logits_BLV, "batch", "length", "vocab")
+
+
+def _sinusoids(position_BL: jax.Array, width: int) -> jax.Array:
+    index_M = np.arange(width)
+    frequency_M = np.float32(10_000.0 ** -(index_M // 2 * 2 / width))
+    phase_M = np.float32(index_M % 2 * np.pi / 2)  # odd columns are cosines
+    return jnp.sin(position_BL[..., None] * frequency_M + phase_M)

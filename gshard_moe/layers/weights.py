@@ -1,0 +1,44 @@
+"""Parameters that know their logical axes."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from gshard_moe.sharding.layout import Axes, named_sharding
+
+
+def weight(rngs: nnx.Rngs, shape: tuple[int, ...], axes: Axes, fan_in: int) -> nnx.Param:
+    """Uniform float32 values of variance `1 / fan_in`."""
+    limit = (3 / fan_in) ** 0.5
+    value = jax.random.uniform(rngs.params(), shape, minval=-limit, maxval=limit)
+    # Our own metadata key: Flax would demand a mesh for its `out_sharding`.
+    return nnx.Param(value, logical_axes=tuple(axes))
+
+
+def split_weights(module: nnx.Module) -> tuple[nnx.GraphDef, dict[Any, Any]]:
+    """The structure and a plain tree of arrays, which `nnx.merge` joins again."""
+    graph, state = nnx.split(module)
+    return graph, nnx.to_pure_dict(state)
+
+
+def weight_axes(module: nnx.Module) -> dict[Any, Any]:
+    """A tuple of logical axes for each array of `split_weights`."""
+
+    def axes(param: Any) -> tuple[str | None, ...]:
+        own = param.get_metadata().get("logical_axes", ("embed",))  # Flax's norms have none
+        return ("layer",) * (len(param.shape) - len(own)) + own
+
+    return nnx.to_pure_dict(nnx.state(module), axes)
+
+
+def place(shapes: Any, axes: Any, mesh: Mesh) -> Any:
+    """Gives each `ShapeDtypeStruct` in a tree the sharding of its logical axes."""
+    return jax.tree.map(
+        lambda x, names: jax.ShapeDtypeStruct(
+            x.shape, x.dtype, sharding=named_sharding(names, x.shape, mesh)
+        ),
+        shapes,
+        axes,
+    )

@@ -1,0 +1,102 @@
+"""The encoder-decoder Transformer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from gshard_moe.config import ModelConfig
+from gshard_moe.layers import masks
+from gshard_moe.layers.block import Context
+from gshard_moe.layers.embedding import Embedding
+from gshard_moe.layers.noise import split_rows
+from gshard_moe.layers.stack import CachedStack, Stack
+from gshard_moe.routing import RouterStats
+
+
+class VocabSizes(NamedTuple):
+    source: int
+    target: int | None = None  # None: the target shares the source's vocabulary and table
+
+
+class Seq2Seq(nnx.Module):
+    def __init__(self, config: ModelConfig, vocab: VocabSizes, rngs: nnx.Rngs) -> None:
+        width, dtype = config.width, config.dtype
+        self.embedding = Embedding(vocab.target or vocab.source, width, dtype, rngs)
+        self.source_embedding = (
+            Embedding(vocab.source, width, dtype, rngs) if vocab.target else None
+        )
+        self.encoder = Stack(config, config.encoder_layers, cross=False, rngs=rngs)
+        self.decoder = Stack(config, config.decoder_layers, cross=True, rngs=rngs)
+
+    @classmethod
+    def abstract(cls, config: ModelConfig, vocab: VocabSizes) -> "Seq2Seq":
+        """The model with shapes in place of weights."""
+        return nnx.eval_shape(lambda: cls(config, vocab, nnx.Rngs(0)))
+
+    def __call__(
+        self, batch: Mapping[str, jax.Array], key_B: jax.Array | None = None
+    ) -> tuple[jax.Array, dict[str, RouterStats]]:
+        """The decoder's output for `embedding.logits`, and each side's routing statistics.
+
+        `batch` holds packed rows, as `gshard_moe.data.batches` makes them. With a key for each
+        row the model trains; without, it is deterministic.
+        """
+        source_key, target_key = (None, None) if key_B is None else split_rows(key_B, (2,))
+        source_BT, target_BL = batch["source_segment"], batch["target_segment"]
+        memory_BTM, source_stats = self.encode(
+            batch["source"], source_BT, batch["source_position"], source_key
+        )
+        context = Context(
+            padding_BL=target_BL == 0,
+            mask_BLT=masks.causal(target_BL),
+            memory_BTM=memory_BTM,
+            memory_mask_BLT=masks.same_segment(target_BL, source_BT),
+        )
+        x_BLM = self.embedding(batch["target_input"], batch["target_position"])
+        y_BLM, target_stats = self.decoder(x_BLM, context, target_key)
+        stats = {"source": source_stats, "target": target_stats}
+        return y_BLM, {side: found for side, found in stats.items() if found}
+
+    def encode(
+        self,
+        token_BL: jax.Array,
+        segment_BL: jax.Array,
+        position_BL: jax.Array,
+        key_B: jax.Array | None = None,
+    ) -> tuple[jax.Array, RouterStats | None]:
+        x_BLM = (self.source_embedding or self.embedding)(token_BL, position_BL)
+        context = Context(segment_BL == 0, masks.same_segment(segment_BL, segment_BL))
+        return self.encoder(x_BLM, context, key_B)
+
+    def start_decoding(
+        self, token_BT: jax.Array, real_BT: jax.Array, beams: int, steps: int
+    ) -> tuple[Callable[..., tuple[jax.Array, Any]], Any]:
+        """Encodes one sentence a row. Returns a `beam_search.Step` and its empty cache.
+
+        As in GShard, a sentence's K beams share one sequence: position t of beam k lies at
+        t * K + k, and a mask picks out each beam's ancestors. The cache is never reordered.
+        """
+        memory_BTM, _ = self.encode(token_BT, real_BT, jnp.arange(token_BT.shape[1])[None])
+        decoder = CachedStack(self.decoder)
+
+        def step(
+            token_BK: jax.Array,
+            position: jax.Array,
+            ancestor_BKT: jax.Array,
+            done_B: jax.Array,
+            cache: Any,
+        ) -> tuple[jax.Array, Any]:
+            mask_BKTK = jax.nn.one_hot(ancestor_BKT, beams, dtype=bool)
+            context = Context(
+                padding_BL=jnp.broadcast_to(done_B[:, None], token_BK.shape),
+                mask_BLT=mask_BKTK.reshape(*token_BK.shape, steps * beams),
+                memory_BTM=memory_BTM,
+                memory_mask_BLT=real_BT[:, None, :],
+            )
+            y_BKM, cache = decoder(self.embedding(token_BK, position), context, cache)
+            return self.embedding.logits(y_BKM), cache
+
+        return step, decoder.empty_cache(memory_BTM, steps * beams)

@@ -1,0 +1,128 @@
+"""GShard's group-level top-2 gate."""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from gshard_moe.errors import UserError
+from gshard_moe.routing.record import RouterStats, Routing
+
+CHOICES = 2
+
+
+def expert_capacity(capacity_factor: float, group_size: int, num_experts: int) -> int:
+    """Slots an expert has in a group. A factor of 1 is the paper's 2S/E."""
+    # Rounded first, because 1.1 * 100 is a little over 110 in binary.
+    slots = math.ceil(round(capacity_factor * CHOICES * group_size / num_experts, 9))
+    return max(1, min(slots, group_size))
+
+
+def top2_gating(
+    logits: ArrayLike,
+    capacity: int,
+    *,
+    padding: ArrayLike | None = None,
+    normalize: Literal["before_drop", "after_drop"] = "before_drop",
+    second_expert: Literal["all", "random"] = "all",
+    threshold: float = 0.5,
+    key: jax.Array | None = None,
+    uniform: ArrayLike | None = None,
+) -> Routing:
+    """Sends each token to its two likeliest experts, while they have room.
+
+    Args:
+      logits: [G,S,E]. Groups never interact, and all arithmetic is in float32.
+      capacity: slots an expert has in a group.
+      padding: [G,S], true where padded. Padding takes no slot and adds to no loss.
+      normalize: whether a token's weights are scaled to sum to 1 before or after dropping.
+      second_expert: "random" tries the second choice with probability `weight / threshold`.
+      threshold: see `second_expert`.
+      key: the source of the draws for "random".
+      uniform: [G,S] draws to use in place of `key`.
+    """
+    logits_GSE = jnp.asarray(logits, jnp.float32)
+    if logits_GSE.ndim != 3 or logits_GSE.shape[-1] < CHOICES:
+        raise UserError(f"logits must be [G,S,E] with E of at least 2; got {logits_GSE.shape}.")
+    if normalize not in ("before_drop", "after_drop"):
+        raise UserError(f"normalize is 'before_drop' or 'after_drop'; got {normalize!r}.")
+    if second_expert not in ("all", "random"):
+        raise UserError(f"second_expert is 'all' or 'random'; got {second_expert!r}.")
+    G, S, E = logits_GSE.shape
+    real_GS = jnp.ones((G, S), bool) if padding is None else ~jnp.asarray(padding, bool)
+
+    logits_GSE = jnp.where(real_GS[..., None], logits_GSE, 0)  # padding may hold NaN
+    probs_GSE = jax.nn.softmax(logits_GSE)
+    expert_GSK, weight_GSK = _top_choices(probs_GSE)
+    if normalize == "before_drop":
+        weight_GSK = _sum_to_one(weight_GSK)
+
+    second_GS = real_GS
+    if second_expert == "random":
+        if (key is None) == (uniform is None):
+            raise UserError("second_expert='random' needs either key or uniform.")
+        draw_GS = jnp.asarray(uniform) if key is None else jax.random.uniform(key, (G, S))
+        second_GS &= draw_GS < weight_GSK[..., 1] / threshold
+    tried_GSK = jnp.stack([real_GS, second_GS], axis=-1)
+
+    slot_GSK = _queue_positions(jnp.where(tried_GSK, expert_GSK, -1), E)
+    kept_GSK = tried_GSK & (slot_GSK < capacity)
+    weight_GSK = jnp.where(kept_GSK, weight_GSK, 0)
+    if normalize == "after_drop":
+        weight_GSK = _sum_to_one(weight_GSK)
+
+    tokens_G = real_GS.sum(1, dtype=jnp.float32)
+    balance_G = _unnormalized_balance(probs_GSE, expert_GSK[..., 0], real_GS)
+    denominator = S if normalize == "before_drop" else tokens_G + 1e-6 * S
+    return Routing(
+        expert=jnp.where(kept_GSK, expert_GSK, -1),
+        slot=jnp.where(kept_GSK, slot_GSK, -1),
+        weight=weight_GSK,
+        aux_loss=jnp.mean(balance_G / denominator / denominator),
+        stats=RouterStats(
+            tokens=tokens_G.sum(),
+            balance_sum=jnp.sum(balance_G / jnp.maximum(tokens_G, 1)),
+            z_sum=jnp.sum(real_GS * jax.nn.logsumexp(logits_GSE, axis=-1) ** 2),
+            tried=tried_GSK.sum(dtype=jnp.float32),
+            dropped=(tried_GSK & ~kept_GSK).sum(dtype=jnp.float32),
+        ),
+    )
+
+
+def _top_choices(probs_GSE: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The likeliest experts and their probabilities. Ties go to the lowest index."""
+    # Not lax.top_k: a TPU sorts for it, and the partitioner may gather its operand.
+    experts, weights, left_GSE = [], [], probs_GSE
+    for _ in range(CHOICES):
+        expert_GS = jnp.argmax(left_GSE, axis=-1)
+        chosen_GSE = jax.nn.one_hot(expert_GS, probs_GSE.shape[-1], dtype=bool)
+        experts.append(expert_GS)
+        weights.append(jnp.where(chosen_GSE, probs_GSE, 0).sum(-1))
+        left_GSE = jnp.where(chosen_GSE, -1, left_GSE)
+    return jnp.stack(experts, axis=-1), jnp.stack(weights, axis=-1)
+
+
+def _sum_to_one(weight_GSK: jax.Array) -> jax.Array:
+    # A sum too small to square would make the gradient infinite.
+    total_GS1 = weight_GSK.sum(-1, keepdims=True)
+    return weight_GSK / jnp.where(total_GS1 > 1e-18, total_GS1, 1)
+
+
+def _queue_positions(expert_GSK: jax.Array, num_experts: int) -> jax.Array:
+    """Each choice's place in its expert's queue: all first choices, then all second ones."""
+    G, S, K = expert_GSK.shape
+    asks_GQE = jax.nn.one_hot(expert_GSK.mT.reshape(G, K * S), num_experts, dtype=jnp.int32)
+    position_GQ = (jnp.cumsum(asks_GQE, axis=1) * asks_GQE).sum(-1) - 1
+    return position_GQ.reshape(G, K, S).mT
+
+
+def _unnormalized_balance(
+    probs_GSE: jax.Array, first_GS: jax.Array, real_GS: jax.Array
+) -> jax.Array:
+    """E times the sum over experts of (first choices) x (probability mass), for each group."""
+    E = probs_GSE.shape[-1]
+    count_GE = (jax.nn.one_hot(first_GS, E) * real_GS[..., None]).sum(1)
+    mass_GE = (probs_GSE * real_GS[..., None]).sum(1)
+    return E * (count_GE * mass_GE).sum(-1)

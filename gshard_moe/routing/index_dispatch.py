@@ -1,0 +1,97 @@
+"""Dispatch by gathering rows, in time and memory proportional to the tokens.
+
+Each device gathers within its own groups, in a manual region. N counts its tokens and P its slots.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from gshard_moe.routing.record import Routing
+from gshard_moe.sharding import manual
+
+_BY_TOKEN = ("group", None, None)
+_BY_SLOT = (None, "group", None, None)
+
+
+def dispatch(x_GSM: jax.Array, routing: Routing, num_experts: int, capacity: int) -> jax.Array:
+    """Puts each token into its slots, giving [E,G,C,M]. Empty slots hold zeros."""
+
+    def local(x_GSM: jax.Array, expert_GSK: jax.Array, slot_GSK: jax.Array) -> jax.Array:
+        G, S, M = x_GSM.shape
+        place_NK, choice_P = _places(expert_GSK, slot_GSK, num_experts, capacity)
+        x_PM = _move(x_GSM.reshape(G * S, M), choice_P // place_NK.shape[1], place_NK)
+        return x_PM.reshape(num_experts, G, capacity, M)
+
+    return manual(local, [_BY_TOKEN] * 3, _BY_SLOT)(x_GSM, routing.expert, routing.slot)
+
+
+def combine(y_EGCM: jax.Array, routing: Routing) -> jax.Array:
+    """The weighted sum of each token's slots, giving [G,S,M]."""
+
+    def local(
+        y_EGCM: jax.Array, expert_GSK: jax.Array, slot_GSK: jax.Array, weight_GSK: jax.Array
+    ) -> jax.Array:
+        E, _, C, M = y_EGCM.shape
+        place_NK, choice_P = _places(expert_GSK, slot_GSK, E, C)
+        weight_NK = weight_GSK.reshape(place_NK.shape)
+        y_NM = _weighted_sum(y_EGCM.reshape(-1, M), weight_NK, place_NK, choice_P)
+        return y_NM.reshape(*expert_GSK.shape[:2], M)
+
+    region = manual(local, [_BY_SLOT, *[_BY_TOKEN] * 3], _BY_TOKEN)
+    return region(y_EGCM, routing.expert, routing.slot, routing.weight)
+
+
+def _places(
+    expert_GSK: jax.Array, slot_GSK: jax.Array, num_experts: int, capacity: int
+) -> tuple[jax.Array, jax.Array]:
+    """The flat slot of each choice, and the flat choice in each slot; out of range for none."""
+    G, S, K = expert_GSK.shape
+    P, choices = num_experts * G * capacity, G * S * K
+    place_GSK = (expert_GSK * G + jnp.arange(G)[:, None, None]) * capacity + slot_GSK
+    place_NK = jnp.where(expert_GSK >= 0, place_GSK, P).reshape(G * S, K)
+    choice_P = jnp.full(P, choices).at[place_NK.ravel()].set(jnp.arange(choices), mode="drop")
+    return place_NK, choice_P
+
+
+def _rows(x: jax.Array, index: jax.Array) -> jax.Array:
+    return x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+# Autodiff would transpose these gathers into scatter-adds. We know the inverse indices, so the
+# backward passes are gathers too.
+
+
+@jax.custom_vjp
+def _move(x_NM: jax.Array, token_P: jax.Array, place_NK: jax.Array) -> jax.Array:
+    return _rows(x_NM, token_P)
+
+
+def _move_backward(place_NK: jax.Array, dx_PM: jax.Array) -> tuple[jax.Array, None, None]:
+    return jax.tree.reduce(jnp.add, [_rows(dx_PM, place_N) for place_N in place_NK.T]), None, None
+
+
+_move.defvjp(lambda x, token, place: (_move(x, token, place), place), _move_backward)
+
+
+@jax.custom_vjp
+def _weighted_sum(
+    y_PM: jax.Array, weight_NK: jax.Array, place_NK: jax.Array, choice_P: jax.Array
+) -> jax.Array:
+    terms = [
+        weight_N[:, None] * _rows(y_PM, place_N)
+        for weight_N, place_N in zip(weight_NK.T, place_NK.T, strict=True)
+    ]
+    return jax.tree.reduce(jnp.add, terms).astype(y_PM.dtype)
+
+
+def _weighted_sum_backward(
+    saved: tuple[jax.Array, ...], dy_NM: jax.Array
+) -> tuple[jax.Array, jax.Array, None, None]:
+    y_PM, weight_NK, place_NK, choice_P = saved
+    dy_PM = _rows(dy_NM, choice_P // place_NK.shape[1])
+    dweight_P = (dy_PM.astype(jnp.float32) * y_PM).sum(-1)
+    dy_PM = (_rows(weight_NK.ravel(), choice_P)[:, None] * dy_PM).astype(y_PM.dtype)
+    return dy_PM, _rows(dweight_P, place_NK), None, None
+
+
+_weighted_sum.defvjp(lambda *args: (_weighted_sum(*args), args), _weighted_sum_backward)

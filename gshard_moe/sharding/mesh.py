@@ -1,0 +1,75 @@
+"""Choosing, checking and building the device mesh."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
+
+from gshard_moe.errors import UserError, suggest
+
+MESH_AXES = ("data", "expert", "model")
+
+
+def parse_mesh(text: str) -> dict[str, int]:
+    """Reads `data=2,expert=4`."""
+    sizes = {}
+    for item in text.split(","):
+        axis, _, size = (part.strip() for part in item.partition("="))
+        if not size.isdecimal() or axis in sizes:
+            raise UserError(f"Write a mesh as in data=2,expert=4, each axis once; got '{text}'.")
+        sizes[axis] = int(size)
+    return sizes
+
+
+def format_mesh(sizes: Mapping[str, int]) -> str:
+    return ",".join(f"{axis}={size}" for axis, size in sizes.items() if size != 1) or "data=1"
+
+
+def mesh_sizes(
+    sizes: Mapping[str, int] | str | None, device_count: int, num_experts: int = 1
+) -> dict[str, int]:
+    """The size of every axis. By default, experts spread as widely as they can."""
+    spread = math.gcd(device_count, num_experts)
+    default = {"data": device_count // spread, "expert": spread, "model": 1}
+    if sizes is None:
+        return default
+    if isinstance(sizes, str):
+        sizes = parse_mesh(sizes)
+    for axis in sizes.keys() - set(MESH_AXES):
+        raise UserError(f"Unknown mesh axis '{axis}'. {suggest(axis, MESH_AXES)}")
+    full = {axis: sizes.get(axis, 1) for axis in MESH_AXES}
+    problems = []
+    if (needed := math.prod(full.values())) != device_count:
+        problems.append(
+            f"it needs {needed} devices and there are {device_count} "
+            "(--cpu_devices=N makes virtual ones)"
+        )
+    if num_experts > 1 and needed and num_experts % full["expert"]:
+        problems.append(f"{num_experts} experts do not divide over expert={full['expert']}")
+    if problems:
+        raise UserError(
+            f"The mesh {format_mesh(full)} does not fit: {', and '.join(problems)}. "
+            f"--mesh={format_mesh(default)} fits."
+        )
+    return full
+
+
+def make_mesh(
+    sizes: Mapping[str, int] | str | None = None,
+    *,
+    num_experts: int = 1,
+    devices: Sequence[jax.Device] | None = None,
+) -> Mesh:
+    """A `(data, expert, model)` mesh with Auto axes, laid along the physical topology."""
+    devices = devices or jax.devices()
+    shape = tuple(mesh_sizes(sizes, len(devices), num_experts).values())
+    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES)
+
+
+def targets_tpu() -> bool:
+    """Whether the program being traced is for a TPU, which need not be attached."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return "TPU" in device.device_kind if device else jax.default_backend() == "tpu"

@@ -1,0 +1,124 @@
+"""The training step: one program, compiled for one mesh."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from gshard_moe.config import Config
+from gshard_moe.data.batches import FIELDS
+from gshard_moe.layers.noise import row_keys
+from gshard_moe.layers.weights import place, split_weights, weight_axes
+from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.sharding.layout import named_sharding, shard_count
+from gshard_moe.training import loss
+from gshard_moe.training.optimizer import Optimizer, learning_rate
+
+Arrays = dict[str, jax.Array]
+
+
+class State(NamedTuple):
+    weights: Any
+    optimizer: Any
+
+
+class TrainStep:
+    """Shapes and shardings of the state and the batch, and the functions over them.
+
+    A batch is [A,B,L]: A microbatches of B rows. Making this object allocates nothing.
+    """
+
+    def __init__(self, config: Config, vocab: VocabSizes, mesh: Mesh) -> None:
+        self.config, self.vocab, self.mesh = config, vocab, mesh
+        model = Seq2Seq.abstract(config.model, vocab)
+        self.graph, weights = split_weights(model)
+        axes = weight_axes(model)
+        self.optimizer = Optimizer(config.train.optimizer, axes)
+        self.state_shapes = State(
+            place(weights, axes, mesh),
+            place(
+                jax.eval_shape(self.optimizer.init, weights),
+                self.optimizer.state_axes(weights),
+                mesh,
+            ),
+        )
+        self._shardings = jax.tree.map(lambda x: x.sharding, self.state_shapes)
+
+        # Rows of padding give every device whole routing groups, and change no result.
+        row_AB = np.arange(config.data.batch_rows).reshape(config.train.microbatches, -1)
+        unit = shard_count("batch", mesh) * (
+            config.group_rows if config.model.num_experts > 1 else 1
+        )
+        self.row_AB = np.pad(row_AB, [(0, 0), (0, -row_AB.shape[1] % unit)], constant_values=-1)
+        shape = (*self.row_AB.shape, config.data.row_length)
+        sharding = named_sharding((None, "batch", "length"), shape, mesh)
+        self.batch_shape = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(x.shape) for x in jax.tree.leaves(self.state_shapes.weights))
+
+    def initial_state(self) -> State:
+        """Born sharded: no device ever holds all the experts."""
+
+        def create() -> State:
+            rngs = nnx.Rngs(self._key(0))
+            _, weights = split_weights(Seq2Seq(self.config.model, self.vocab, rngs))
+            return State(weights, self.optimizer.init(weights))
+
+        with jax.set_mesh(self.mesh):
+            return jax.jit(create, out_shardings=self._shardings)()
+
+    def compile(self) -> jax.stages.Compiled:
+        """`(state, batch, step) -> (state, metrics)`, which consumes the old state."""
+        replicated = NamedSharding(self.mesh, PartitionSpec())
+        # Pinned, or the compiler may return a sharded weight's update replicated.
+        update = jax.jit(
+            self._update, out_shardings=(self._shardings, replicated), donate_argnums=0
+        )
+        step = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
+        batch = dict.fromkeys(FIELDS, self.batch_shape)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return update.lower(self.state_shapes, batch, step).compile()
+
+    def gradients(self, weights: Any, batch: Arrays, step: jax.Array) -> tuple[Any, Arrays]:
+        """The raw gradients of the whole batch's loss, and its metrics."""
+        routing, smoothing = self.config.model.routing, self.config.train.label_smoothing
+        tokens = loss.token_counts(batch)
+        key = self._key(step)
+
+        def objective(weights: Any, rows: Arrays, row_B: jax.Array) -> tuple[jax.Array, loss.Sums]:
+            model = nnx.merge(self.graph, weights)
+            sums = loss.loss_sums(model, rows, row_keys(key, row_B), smoothing)
+            return loss.losses(sums, tokens, routing)["loss"], sums
+
+        def accumulate(total: Any, microbatch: tuple[Arrays, jax.Array]) -> tuple[Any, loss.Sums]:
+            grads, sums = jax.grad(objective, has_aux=True)(weights, *microbatch)
+            total = optax.tree.add(total, grads)
+            return jax.lax.with_sharding_constraint(total, self._shardings.weights), sums
+
+        microbatches = batch, jnp.asarray(self.row_AB, jnp.int32)
+        grads, sums = jax.lax.scan(accumulate, optax.tree.zeros_like(weights), microbatches)
+        sums = jax.tree.map(lambda x: x.sum(0), sums)
+        return grads, {
+            **loss.losses(sums, tokens, routing),
+            "dropped_fraction": loss.dropped_fraction(sums),
+            "tokens": tokens["source"] + tokens["target"],
+        }
+
+    def _key(self, step: jax.Array | int) -> jax.Array:
+        """All randomness comes from the seed and the step. Step 0 makes the weights."""
+        return jax.random.fold_in(jax.random.key(self.config.seed), step)
+
+    def _update(self, state: State, batch: Arrays, step: jax.Array) -> tuple[State, Arrays]:
+        train = self.config.train
+        grads, metrics = self.gradients(state.weights, batch, step)
+        norm = optax.tree.norm(grads)
+        rate = learning_rate(train.optimizer, train.steps, step)
+        new = State(*self.optimizer.update(*state, grads, norm, rate))
+        return new, {**metrics, "grad_norm": norm, "learning_rate": rate}

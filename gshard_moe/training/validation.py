@@ -1,0 +1,79 @@
+"""Dev loss and BLEU during training."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from gshard_moe.data.batches import Batch, to_batch
+from gshard_moe.data.packing import pack
+from gshard_moe.data.vocabulary import Vocabulary
+from gshard_moe.decoding import Translator
+from gshard_moe.evaluation.held_out import HeldOut, mean_bleu
+from gshard_moe.sharding.layout import put_rows
+from gshard_moe.training.loss import loss_sums
+from gshard_moe.training.step import Arrays, TrainStep
+
+
+class Validation:
+    def __init__(
+        self,
+        dev: HeldOut,
+        vocabulary: Vocabulary,
+        source_languages: Collection[str],
+        program: TrainStep,
+    ) -> None:
+        config, self._mesh = program.config, program.mesh
+        self._dev = dev
+        self._batches = _batches(dev, vocabulary, *program.batch_shape.shape[1:])
+        self._translator = Translator(
+            config.model, config.decode, vocabulary, source_languages, self._mesh
+        )
+
+        def summed_loss(weights: Any, batch: Arrays) -> jax.Array:
+            return loss_sums(nnx.merge(program.graph, weights), batch, None, 0).cross_entropy
+
+        self._summed_loss = jax.jit(summed_loss)
+
+    def loss(self, weights: Any) -> float:
+        """Cross-entropy per target token, without smoothing."""
+        total = 0.0
+        for batch in self._batches:
+            rows = put_rows(batch, self._mesh)
+            with jax.set_mesh(self._mesh):
+                total += float(self._summed_loss(weights, rows))
+        return total / sum(int(np.count_nonzero(b["target_segment"])) for b in self._batches)
+
+    def __call__(self, weights: Any) -> dict[str, float]:
+        self._translator.weights = weights
+        results = self._dev.score(self._translator)
+        return {
+            "dev_loss": self.loss(weights),
+            "dev_bleu": mean_bleu(results),
+            **{f"dev_bleu/{d}": result.score.bleu for d, result in results.items()},
+        }
+
+
+def _batches(dev: HeldOut, vocabulary: Vocabulary, rows: int, length: int) -> list[Batch]:
+    """All of the dev set, in rows that are as long as in training, or longer if they must be."""
+    encoded = [
+        (
+            vocabulary.start(direction.target),
+            vocabulary.encode_source([line[0] for line in lines], direction.target),
+            vocabulary.encode_target([line[1] for line in lines]),
+        )
+        for direction, lines in dev.lines.items()
+    ]
+    length = max(
+        length, *(len(ids) for _, sources, targets in encoded for ids in sources + targets)
+    )
+    packed = [(start, pack(sources, targets, length)) for start, sources, targets in encoded]
+    start_R = np.concatenate([np.full(len(part), start) for start, part in packed])
+    rows_R2L = np.concatenate([part for _, part in packed])
+    extra = -len(start_R) % rows
+    whole = to_batch(
+        np.pad(rows_R2L, [(0, extra), (0, 0), (0, 0)]), np.pad(start_R, (0, extra)), vocabulary.ends
+    )
+    return [{k: v[i : i + rows] for k, v in whole.items()} for i in range(0, len(start_R), rows)]
