@@ -17,7 +17,7 @@ from gshard_moe.config.section import Fraction, Section
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "adafactor"] = "adamw"
+    name: Literal["adamw", "adafactor", "muon"] = "adamw"
     learning_rate: PositiveFloat = 0.001
     schedule: Literal["rsqrt", "flat_rsqrt", "linear", "cosine", "constant"] = "rsqrt"
     warmup_steps: NonNegativeInt = 1000

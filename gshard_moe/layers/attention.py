@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.layers.linear import linear
 from gshard_moe.layers.weights import weight
 from gshard_moe.sharding import constrain
 
@@ -48,9 +49,9 @@ class Attention(nnx.Module):
         # A finite floor keeps rows that see nothing, which are padding, free of NaN.
         share_BNLT = jax.nn.softmax(jnp.where(mask_BLT[:, None], score_BNLT, -1e30))
         y_BNLD = jnp.einsum("BNLT,BNTD->BNLD", share_BNLT.astype(x_BLM.dtype), seen.value_BNTD)
-        y_BLM = y_BNLD.swapaxes(1, 2).reshape(B, L, -1) @ self.wo[...].astype(x_BLM.dtype)
+        y_BLM = linear(y_BNLD.swapaxes(1, 2).reshape(B, L, -1), self.wo[...])
         return constrain(y_BLM, "batch", "length", "embed")
 
     def _project(self, x_BLM: jax.Array, w: nnx.Param) -> jax.Array:
-        y_BLND = (x_BLM @ w[...].astype(x_BLM.dtype)).reshape(*x_BLM.shape[:2], self.heads, -1)
+        y_BLND = linear(x_BLM, w[...]).reshape(*x_BLM.shape[:2], self.heads, -1)
         return constrain(y_BLND.swapaxes(1, 2), "batch", "heads", "length", None)

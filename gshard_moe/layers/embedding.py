@@ -6,6 +6,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from gshard_moe.layers.softmax_loss import cross_entropy_sum
 from gshard_moe.layers.weights import weight
 from gshard_moe.sharding import constrain
 
@@ -33,6 +34,13 @@ class Embedding(nnx.Module):
             real_V = jnp.arange(len(table_VM)) < self.vocab_size
             logits_BLV = jnp.where(real_V, logits_BLV, _IMPOSSIBLE)
         return constrain(logits_BLV, "batch", "length", "vocab")
+
+    def cross_entropy(
+        self, x_BLM: jax.Array, target_BL: jax.Array, real_BL: jax.Array, smoothing: float
+    ) -> jax.Array:
+        """Of `logits(x)`, summed over the real tokens."""
+        table_VM = self.table[...]
+        return cross_entropy_sum(x_BLM, table_VM, target_BL, real_BL, self.vocab_size, smoothing)
 
 
 def _sinusoids(position_BL: jax.Array, width: int) -> jax.Array:

@@ -3,6 +3,7 @@
 import jax
 from flax import nnx
 
+from gshard_moe.layers.linear import linear, relu
 from gshard_moe.layers.weights import weight
 from gshard_moe.sharding import constrain
 
@@ -13,6 +14,6 @@ class FeedForward(nnx.Module):
         self.wo = weight(rngs, (hidden, width), ("mlp", "embed"), fan_in=hidden)
 
     def __call__(self, x_BLM: jax.Array) -> jax.Array:
-        h_BLH = constrain(x_BLM @ self.wi[...].astype(x_BLM.dtype), "batch", "length", "mlp")
-        y_BLM = jax.nn.relu(h_BLH) @ self.wo[...].astype(x_BLM.dtype)
+        h_BLH = constrain(linear(x_BLM, self.wi[...]), "batch", "length", "mlp")
+        y_BLM = linear(relu(h_BLH), self.wo[...])
         return constrain(y_BLM, "batch", "length", "embed")

@@ -10,6 +10,7 @@ from flax import nnx
 from gshard_moe.config import RoutingConfig
 from gshard_moe.errors import UserError
 from gshard_moe.layers import noise
+from gshard_moe.layers.linear import expert_linear, relu
 from gshard_moe.layers.weights import weight
 from gshard_moe.routing import (
     RouterStats,
@@ -22,7 +23,7 @@ from gshard_moe.routing import (
 from gshard_moe.routing.dropless import serve_in_rounds
 from gshard_moe.sharding import constrain
 from gshard_moe.sharding.layout import shard_count
-from gshard_moe.sharding.mesh import targets_tpu
+from gshard_moe.sharding.mesh import target_platform
 
 
 class MoE(nnx.Module):
@@ -113,15 +114,15 @@ def _serve(
 ) -> jax.Array:
     """The paper's layer. Where the split moves between G and E, the compiler adds an all-to-all."""
     wi_EMH, wo_EHM = weights
-    use_einsum = targets_tpu() if method == "auto" else method == "einsum"
+    use_einsum = target_platform() == "tpu" if method == "auto" else method == "einsum"
     mover = einsum_dispatch if use_einsum else index_dispatch
 
     x_EGCM = mover.dispatch(x_GSM, routing, len(wi_EMH), capacity)
     x_EGCM = constrain(x_EGCM, None, "group", None, "embed")
     x_EGCM = constrain(x_EGCM, "expert", "expert_group", None, "embed")
-    h_EGCH = jax.nn.relu(jnp.einsum("EGCM,EMH->EGCH", x_EGCM, wi_EMH))
+    h_EGCH = relu(expert_linear(x_EGCM, wi_EMH))
     h_EGCH = constrain(h_EGCH, "expert", "expert_group", None, "mlp")
-    y_EGCM = jnp.einsum("EGCH,EHM->EGCM", h_EGCH, wo_EHM)
+    y_EGCM = expert_linear(h_EGCH, wo_EHM)
     y_EGCM = constrain(y_EGCM, "expert", "expert_group", None, "embed")
     y_EGCM = constrain(y_EGCM, None, "group", None, "embed")
     return constrain(mover.combine(y_EGCM, routing), "group", None, "embed")

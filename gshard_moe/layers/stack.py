@@ -1,6 +1,7 @@
 """A stack of blocks, scanned so that compile time does not grow with depth."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +14,14 @@ from gshard_moe.layers.block import KEYS_PER_BLOCK, Block, BlockCache, Context, 
 from gshard_moe.layers.noise import dropout, split_rows
 from gshard_moe.routing import RouterStats
 from gshard_moe.sharding import constrain
+
+
+def scan(function: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> tuple[Any, Any]:
+    """`jax.lax.scan`, but without a loop for one iteration, whose buffers would cost copies."""
+    if len(jax.tree.leaves(xs)[0]) > 1:
+        return jax.lax.scan(function, carry, xs)
+    carry, ys = function(carry, jax.tree.map(lambda x: x.reshape(x.shape[1:]), xs))
+    return carry, jax.tree.map(lambda y: y[None], ys)
 
 
 class Repeat(nnx.Module):
@@ -44,7 +53,7 @@ class Repeat(nnx.Module):
             return constrain(x_BLM, "batch", "length", "embed"), found
 
         keys = None if key_B is None else split_rows(key_B, shape)
-        return jax.lax.scan(jax.checkpoint(period) if self.remat else period, x_BLM, (state, keys))
+        return scan(jax.checkpoint(period) if self.remat else period, x_BLM, (state, keys))
 
     def unstack(self) -> list[Block]:
         graph, state = nnx.split(self.blocks)

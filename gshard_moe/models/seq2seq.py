@@ -11,7 +11,7 @@ from gshard_moe.config import ModelConfig
 from gshard_moe.layers import masks
 from gshard_moe.layers.block import Context
 from gshard_moe.layers.embedding import Embedding
-from gshard_moe.layers.noise import split_rows
+from gshard_moe.layers.noise import hash_key, split_rows
 from gshard_moe.layers.stack import CachedStack, Stack
 from gshard_moe.routing import RouterStats
 
@@ -34,7 +34,7 @@ class Seq2Seq(nnx.Module):
     @classmethod
     def abstract(cls, config: ModelConfig, vocab: VocabSizes) -> "Seq2Seq":
         """The model with shapes in place of weights."""
-        return nnx.eval_shape(lambda: cls(config, vocab, nnx.Rngs(0)))
+        return nnx.eval_shape(lambda: cls(config, vocab, nnx.Rngs(hash_key(0))))
 
     def __call__(
         self, batch: Mapping[str, jax.Array], key_B: jax.Array | None = None

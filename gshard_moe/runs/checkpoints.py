@@ -4,6 +4,7 @@ Arrays are stored whole under flat names, so they load on any mesh and outlive l
 """
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from gshard_moe.errors import UserError
+
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoints:
@@ -44,11 +48,8 @@ class Checkpoints:
             return steps if which == "all" else steps[-1:]
         if which == "best":
             if (best := self.best()) is None:
-                raise UserError(
-                    "No checkpoint has a dev score, so none is best. Use --step=latest, or train "
-                    "with data.dev and train.eval_every."
-                )
-            return [best]
+                log.warning("No checkpoint has a dev score, so the latest stands for the best.")
+            return [best or steps[-1]]
         if str(which) not in map(str, steps):
             raise UserError(
                 f"No checkpoint at step '{which}'. Choose from: latest, best, all, "

@@ -69,7 +69,9 @@ def make_mesh(
     return Mesh(grid, MESH_AXES)
 
 
-def targets_tpu() -> bool:
-    """Whether the program being traced is for a TPU, which need not be attached."""
+def target_platform() -> str:
+    """Whether the program being traced is for a cpu, a gpu or a tpu, which need not be attached."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return "TPU" in device.device_kind if device else jax.default_backend() == "tpu"
+    if device is None:
+        return jax.default_backend()
+    return "tpu" if "TPU" in device.device_kind else "cpu" if device.device_kind == "cpu" else "gpu"

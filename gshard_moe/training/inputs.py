@@ -31,7 +31,7 @@ def prepare_inputs(config: Config, run: RunFolder) -> Inputs:
         if bitexts and (missing := sizes.keys() - direction_sizes(bitexts).keys()):
             log.warning("data.%s has no text for %s.", split, ", ".join(sorted(map(str, missing))))
     dev = None
-    if held_out["dev"] and train.eval_every:
+    if held_out["dev"] and 0 < train.eval_every <= train.steps:
         dev = HeldOut(held_out["dev"], config.eval, train.eval_sentences)
 
     if run.started():

@@ -20,19 +20,8 @@ def loss_sums(
     model: Seq2Seq, batch: Mapping[str, jax.Array], key_B: jax.Array | None, smoothing: float
 ) -> Sums:
     y_BLM, routers = model(batch, key_B)
-    logits_BLV = model.embedding.logits(y_BLM)
-    loss_BL = cross_entropy(logits_BLV, batch["target"], model.embedding.vocab_size, smoothing)
-    return Sums(jnp.where(batch["target_segment"] > 0, loss_BL, 0).sum(), routers)
-
-
-def cross_entropy(
-    logits_BLV: jax.Array, target_BL: jax.Array, vocab_size: int, smoothing: float
-) -> jax.Array:
-    """Against a target that spreads `smoothing` evenly over the first `vocab_size` columns."""
-    id_V = jnp.arange(logits_BLV.shape[-1])
-    wanted_BLV = (id_V == target_BL[..., None]) * (1 - smoothing)
-    wanted_BLV += (id_V < vocab_size) * (smoothing / vocab_size)
-    return jax.nn.logsumexp(logits_BLV, axis=-1) - (wanted_BLV * logits_BLV).sum(-1)
+    real_BL = batch["target_segment"] > 0
+    return Sums(model.embedding.cross_entropy(y_BLM, batch["target"], real_BL, smoothing), routers)
 
 
 def token_counts(batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:

@@ -1,4 +1,4 @@
-"""AdamW and Adafactor, with their schedules."""
+"""AdamW, Adafactor and Muon, with their schedules."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,8 @@ from gshard_moe.sharding.layout import Axes
 
 # A stacked weight is many independent matrices, one for each layer and expert.
 _STACKING_AXES = ("layer", "expert")
+
+Moments = dict[str, jax.Array]
 
 
 def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.Array:
@@ -31,81 +33,107 @@ def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.A
 
 
 class Optimizer:
-    """Its state holds the moments alone, so a resumed run may change any other setting."""
+    """Updates each matrix by itself: Optax would factor, clip and scale across a whole stack.
+
+    Its state holds the moments alone, so a resumed run may change any other setting.
+    """
 
     def __init__(self, config: OptimizerConfig, axes: Any) -> None:
         """`axes` has the logical axes of each weight."""
         self.config = config
         self.axes = axes
-        if config.name == "adamw":
-            self.core = optax.scale_by_adam(config.beta1, config.beta2)
-        else:
-            self.core = _adafactor(axes)
 
     def init(self, weights: Any) -> Any:
-        return self.core.init(weights)
+        def of_weight(w: jax.Array, axes: Axes) -> Moments:
+            return _each_matrix(lambda w: _moments(self._rule(axes).init(w)), axes)(w)
+
+        return jax.tree.map(of_weight, weights, self.axes)
 
     def state_axes(self, weights: Any) -> Any:
         """Logical axes for `init(weights)`, so that an expert's moments lie with the expert."""
-        state = jax.eval_shape(self.init, weights)
-        if self.config.name == "adamw":
-            return state._replace(count=(), mu=self.axes, nu=self.axes)
 
-        def of_weight(_: Any, axes: Axes, moments: optax.FactoredState) -> optax.FactoredState:
-            return jax.tree.map(lambda x: _stacking(axes)[: x.ndim], moments)
+        def of_weight(w: jax.Array, axes: Axes, moments: Moments) -> dict[str, Axes]:
+            return {k: axes if x.shape == w.shape else _stacking(axes) for k, x in moments.items()}
 
-        return jax.tree.map(of_weight, weights, self.axes, state)
+        return jax.tree.map(of_weight, weights, self.axes, jax.eval_shape(self.init, weights))
 
     def update(
-        self, weights: Any, state: Any, grads: Any, norm: jax.Array, rate: jax.Array
+        self,
+        weights: Any,
+        state: Any,
+        grads: Any,
+        norm: jax.Array,
+        rate: jax.Array,
+        step: jax.Array,
     ) -> tuple[Any, Any]:
-        """The new weights and state. `norm` is the global norm of `grads`."""
-        if limit := self.config.clip_norm:
-            grads = optax.tree.scale(limit / jnp.maximum(norm, limit), grads)
-        directions, state = self.core.update(grads, state, weights)
+        """The new weights and state. `norm` is the global norm of `grads`; `step` counts from 1."""
+        limit = self.config.clip_norm
+        clip = limit / jnp.maximum(norm, limit) if limit else 1
 
-        def step(w: jax.Array, direction: jax.Array, axes: Axes) -> jax.Array:
-            is_matrix = len(axes) - len(_stacking(axes)) > 1  # the norms' scales do not decay
-            return w - rate * (direction + self.config.weight_decay * is_matrix * w)
+        def of_weight(w: jax.Array, axes: Axes, moments: Moments, grad: jax.Array) -> Any:
+            rule = self._rule(axes)
 
-        return jax.tree.map(step, weights, directions, self.axes), state
+            def of_matrix(w: jax.Array, moments: Moments, grad: jax.Array) -> Any:
+                before = rule.init(w)._replace(count=step - 1, **moments)
+                direction, after = rule.update(grad * clip, before, w)
+                if self.config.weight_decay and w.ndim > 1:  # the norms' scales do not decay
+                    direction += self.config.weight_decay * w
+                return w - rate * direction, _moments(after)
+
+            return _each_matrix(of_matrix, axes)(w, moments, grad)
+
+        pairs = jax.tree.map(of_weight, weights, self.axes, state, grads)
+        return (
+            jax.tree.map(lambda _, pair: pair[0], weights, pairs),
+            jax.tree.map(lambda _, pair: pair[1], weights, pairs),
+        )
+
+    def _rule(self, axes: Axes) -> Any:
+        config = self.config
+        if config.name == "adafactor":
+            return _adafactor()
+        if config.name == "muon" and {"heads", "mlp"} & set(axes):
+            return _muon()
+        return optax.scale_by_adam(config.beta1, config.beta2)
 
 
 def _stacking(axes: Axes) -> tuple[str | None, ...]:
     return tuple(axis for axis in axes if axis in _STACKING_AXES)
 
 
-def _adafactor(axes: Any) -> optax.GradientTransformation:
-    """The paper's Adafactor, on each matrix by itself.
+def _each_matrix(function: Callable[..., Any], axes: Axes) -> Callable[..., Any]:
+    for _ in _stacking(axes):
+        function = jax.vmap(function)
+    return function
 
-    Given a stacked weight, Optax would factor, clip and scale across experts and layers.
-    """
-    moments = optax.scale_by_factored_rms(decay_rate=0.8, min_dim_size_to_factor=2)
-    rescale = optax.chain(optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms())
 
-    def update_matrix(grad: Any, state: Any, w: Any) -> tuple[Any, Any]:
-        direction, state = moments.update(grad, state, w)
+def _moments(state: Any) -> Moments:
+    return {k: x for k, x in state._asdict().items() if k not in ("count", "ns_coeffs")}
+
+
+def _then(
+    rule: optax.GradientTransformation, rescale: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    """A chain whose state is that of `rule`, as `rescale` has none."""
+
+    def update(grad: Any, state: Any, w: Any = None) -> tuple[Any, Any]:
+        direction, state = rule.update(grad, state, w)
         return rescale.update(direction, rescale.init(w), w)[0], state
 
-    def each_matrix(function: Callable[..., Any], own: Axes) -> Callable[..., Any]:
-        for _ in _stacking(own):
-            function = jax.vmap(function)
-        return function
+    return optax.GradientTransformation(rule.init, update)
 
-    def init(weights: Any) -> Any:
-        return jax.tree.map(lambda w, own: each_matrix(moments.init, own)(w), weights, axes)
 
-    def update(grads: Any, state: Any, weights: Any = None) -> tuple[Any, Any]:
-        pairs = jax.tree.map(
-            lambda g, s, w, own: each_matrix(update_matrix, own)(g, s, w),
-            grads,
-            state,
-            weights,
-            axes,
-        )
-        return (
-            jax.tree.map(lambda _, pair: pair[0], grads, pairs),
-            jax.tree.map(lambda _, pair: pair[1], grads, pairs),
-        )
+def _adafactor() -> optax.GradientTransformation:
+    """As in the paper: factored, without momentum, and with updates clipped."""
+    return _then(
+        optax.scale_by_factored_rms(decay_rate=0.8, min_dim_size_to_factor=2),
+        optax.chain(optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()),
+    )
 
-    return optax.GradientTransformation(init, update)
+
+def _muon() -> optax.GradientTransformation:
+    """Scaled to the size of Adam's updates (Liu et al. 2025), so that one rate serves both."""
+    return _then(
+        optax.contrib.scale_by_muon(),
+        optax.stateless_with_tree_map(lambda u, _: u * 0.2 * max(u.shape) ** 0.5),
+    )

@@ -12,10 +12,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gshard_moe.config import Config
 from gshard_moe.data.batches import FIELDS
-from gshard_moe.layers.noise import row_keys
+from gshard_moe.layers.noise import hash_key, row_keys
+from gshard_moe.layers.stack import scan
 from gshard_moe.layers.weights import place, split_weights, weight_axes
 from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.sharding import cpu
 from gshard_moe.sharding.layout import named_sharding, shard_count
+from gshard_moe.sharding.mesh import target_platform
 from gshard_moe.training import loss
 from gshard_moe.training.optimizer import Optimizer, learning_rate
 
@@ -84,7 +87,9 @@ class TrainStep:
         step = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
         batch = dict.fromkeys(FIELDS, self.batch_shape)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return update.lower(self.state_shapes, batch, step).compile()
+            tuned = target_platform() == "cpu" and self.config.model.dtype == "float32"
+            lowered = update.lower(self.state_shapes, batch, step)
+        return lowered.compile(cpu.float32_options() if tuned else None)
 
     def gradients(self, weights: Any, batch: Arrays, step: jax.Array) -> tuple[Any, Arrays]:
         """The raw gradients of the whole batch's loss, and its metrics."""
@@ -103,7 +108,7 @@ class TrainStep:
             return jax.lax.with_sharding_constraint(total, self._shardings.weights), sums
 
         microbatches = batch, jnp.asarray(self.row_AB, jnp.int32)
-        grads, sums = jax.lax.scan(accumulate, optax.tree.zeros_like(weights), microbatches)
+        grads, sums = scan(accumulate, optax.tree.zeros_like(weights), microbatches)
         sums = jax.tree.map(lambda x: x.sum(0), sums)
         return grads, {
             **loss.losses(sums, tokens, routing),
@@ -113,12 +118,12 @@ class TrainStep:
 
     def _key(self, step: jax.Array | int) -> jax.Array:
         """All randomness comes from the seed and the step. Step 0 makes the weights."""
-        return jax.random.fold_in(jax.random.key(self.config.seed), step)
+        return jax.random.fold_in(hash_key(self.config.seed), step)
 
     def _update(self, state: State, batch: Arrays, step: jax.Array) -> tuple[State, Arrays]:
         train = self.config.train
         grads, metrics = self.gradients(state.weights, batch, step)
         norm = optax.tree.norm(grads)
         rate = learning_rate(train.optimizer, train.steps, step)
-        new = State(*self.optimizer.update(*state, grads, norm, rate))
+        new = State(*self.optimizer.update(*state, grads, norm, rate, step))
         return new, {**metrics, "grad_norm": norm, "learning_rate": rate}

@@ -1,0 +1,32 @@
+"""Settings that make XLA's CPU backend faster. docs/performance.md has what each one gains."""
+
+import ctypes
+import functools
+import platform
+
+import jax
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from unmapping a step's scratch memory, only to fault it in at the next step.
+
+    It affects the whole process, and must come before JAX starts its threads.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in (_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+@functools.cache
+def float32_options() -> dict[str, str | bool]:
+    """Compiler options that leave matrix products to Eigen, where this XLA knows them."""
+    options: dict[str, str | bool] = {
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"
+    }
+    try:
+        jax.jit(lambda: None).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
