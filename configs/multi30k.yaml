@@ -6,8 +6,8 @@ model:
   encoder_layers: 2
   decoder_layers: 2
   num_experts: 8
-  dropout: 0.15
-  routing: {group_size: 512}
+  expert_hidden: 256
+  dropout: 0.1
 data:
   directions: [de-en, fr-en, cs-en]
   train: https://raw.githubusercontent.com/multi30k/dataset/master/data/task1/raw/train.{lang}.gz
@@ -26,15 +26,15 @@ data:
     val.de.gz: f0cba2f995189cf5770f29a8a9a537a3ad3f51657ad873405082ff6863a5e75a
     val.en.gz: 14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28
     val.fr.gz: ca3106f1a72390591d25f6c45cb4cd39dec4cd3f123e099748a3ce5256c160e9
-  vocab: {size: 10000, target_size: 4000}
+  vocab: {size: 9000, target_size: 3000}
   row_length: 64
-  batch_rows: 64
+  batch_rows: 32
 train:
-  steps: 5000
-  optimizer: {learning_rate: 0.003, schedule: linear, warmup_steps: 400, weight_decay: 0.1}
+  steps: 3600
+  optimizer: {name: muon, learning_rate: 0.006, schedule: linear, warmup_steps: 150, weight_decay: 0.1}
   log_every: 100
-  checkpoint_every: 1000
-  eval_every: 1000
-  eval_sentences: 500
+  checkpoint_every: 600
+  eval_every: 1800
+  eval_sentences: 200
 decode:
   length_penalty: 1.0

@@ -9,7 +9,6 @@ def start_jax(values: Flags) -> None:
     import jax
 
     from gshard_moe.data.cache import cache_root
-
     from gshard_moe.sharding.cpu import keep_freed_memory
 
     has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))

@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 
 
+_BLOCK = 64
+
+
 class Step(Protocol):
     def __call__(
         self,
@@ -79,7 +82,7 @@ def beam_search(
         total_BKV = jnp.where(allowed_B1V, s.logprob_BK[..., None] + next_BKV, -jnp.inf)
 
         # Twice K candidates: at most K of them end, so K always go on.
-        total_BC, flat_BC = jax.lax.top_k(total_BKV.reshape(B, K * V), 2 * K)
+        total_BC, flat_BC = _top_k_of_many(total_BKV.reshape(B, K * V), 2 * K)
         parent_BC, word_BC = jnp.divmod(flat_BC, V)
         ends_BC = word_BC == end
 
@@ -91,10 +94,10 @@ def beam_search(
             jnp.where(finishes_BK, total_BC[:, :K] / length_penalty(t + 1, alpha), -jnp.inf),
         )
         both = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), s.finished, new)
-        _, best_BK = jax.lax.top_k(both.score_BK, keep)
-        finished = jax.tree.map(lambda x: _pick(x, best_BK), both)
+        score_BK, best_BK = _top_k(both.score_BK, keep)
+        finished = jax.tree.map(lambda x: _pick(x, best_BK), both)._replace(score_BK=score_BK)
 
-        logprob_BK, live_BK = jax.lax.top_k(jnp.where(ends_BC, -jnp.inf, total_BC), K)
+        logprob_BK, live_BK = _top_k(jnp.where(ends_BC, -jnp.inf, total_BC), K)
         parent_BK, word_BK = _pick(parent_BC, live_BK), _pick(word_BC, live_BK)
         # A log-probability only falls, and the longest output divides it by the most.
         bound_B = logprob_BK[:, 0] / length_penalty(limit_B + 1, alpha)
@@ -124,6 +127,29 @@ def beam_search(
         cache=cache,
     )
     return jax.lax.while_loop(lambda s: ~s.done_B.all(), advance, first).finished
+
+
+def _top_k(x_BN: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """As `jax.lax.top_k`, which may sort whole rows. An index with the value -inf means nothing."""
+
+    def take(x_BN: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        index_B = x_BN.argmax(1)
+        taken_BN = jax.nn.one_hot(index_B, x_BN.shape[1], dtype=bool)
+        return jnp.where(taken_BN, -jnp.inf, x_BN), (x_BN.max(1), index_B)
+
+    _, (value_KB, index_KB) = jax.lax.scan(take, x_BN, length=k)
+    return value_KB.T, index_KB.T
+
+
+def _top_k_of_many(x_BN: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """Reads `x` once: the k largest values lie in the k blocks with the largest maxima."""
+    B, N = x_BN.shape
+    x_BN = jnp.pad(x_BN, [(0, 0), (0, -N % _BLOCK)], constant_values=-jnp.inf)
+    blocks = x_BN.reshape(B, -1, _BLOCK)
+    top_BK, block_BK = _top_k(blocks.max(2), k)
+    chosen = jnp.where(top_BK[..., None] > -jnp.inf, _pick(blocks, block_BK), -jnp.inf)
+    value_BK, index_BK = _top_k(chosen.reshape(B, k * _BLOCK), k)
+    return value_BK, _pick(block_BK, index_BK // _BLOCK) * _BLOCK + index_BK % _BLOCK
 
 
 def _pick(x: jax.Array, index_BK: jax.Array) -> jax.Array:

@@ -14,7 +14,6 @@ from etils import epath
 
 from gshard_moe.errors import UserError
 
-
 log = logging.getLogger(__name__)
 
 

@@ -1,0 +1,80 @@
+"""Tests see 8 virtual devices, and share one cache and one trained run among all workers."""
+
+import fcntl
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+from gshard_moe.cli import main
+from tests.commands import command
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+# Programs here run once, so compiling is what takes time. Commands in subprocesses do optimise.
+jax.config.update("jax_disable_most_optimizations", True)
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def common(tmp_path_factory):
+    """A folder that all workers see."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["GSHARD_MOE_CACHE"] = str(base / "cache")
+    os.environ["TFDS_DATA_DIR"] = str(base / "tfds")
+    jax.config.update("jax_compilation_cache_dir", str(base / "compiled"))
+    return base
+
+
+@pytest.fixture(autouse=True)
+def _logs_reach_caplog():
+    logger = logging.getLogger("gshard_moe")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.INFO)
+
+
+@pytest.fixture(scope="session")
+def trained(common):
+    """The `tiny` preset, trained by the real command. Not to be changed."""
+    folder = common / "trained"
+    with open(common / "trained.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (common / "trained.log").exists():
+            done = command("train", "--config=tiny", f"--workdir={folder}")
+            (common / "trained.log").write_text(done.stderr)
+    return folder
+
+
+@pytest.fixture
+def run_copy(trained, tmp_path):
+    return Path(shutil.copytree(trained, tmp_path / "moved run"))
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    if "GSHARD_MOE_TEST_DATA" not in os.environ:
+        pytest.skip("GSHARD_MOE_TEST_DATA does not name a folder of real corpora")
+    return Path(os.environ["GSHARD_MOE_TEST_DATA"])
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command in this process, expects exit 2, and returns the message."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        output = capsys.readouterr()
+        assert (stopped.value.code, output.out) == (2, ""), output.err
+        return output.err
+
+    return run

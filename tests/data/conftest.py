@@ -1,0 +1,28 @@
+import gzip
+
+import pytest
+
+from gshard_moe.config import DataConfig
+from gshard_moe.data.corpus import training_corpus
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        content = content.encode() if isinstance(content, str) else content
+        (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+        return str(tmp_path / name)
+
+    return write
+
+
+@pytest.fixture
+def read(tmp_path):
+    """The pairs of each direction in a source. A string is taken as a name in `tmp_path`."""
+
+    def read(source, directions="de-en", **data):
+        source = str(tmp_path / source) if isinstance(source, str) else source
+        corpus = training_corpus(DataConfig(train=source, directions=directions, **data))
+        return {str(bitext.direction): list(bitext.lines()) for bitext in corpus}
+
+    return read

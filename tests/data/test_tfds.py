@@ -1,0 +1,67 @@
+import pytest
+import tensorflow_datasets as tfds
+
+from gshard_moe.errors import UserError
+from tests.commands import command, metrics, settings
+
+PAIRS = [(f"{n} Hunde für dich", f"{n} dogs for you") for n in range(30)]
+FIELDS = ("source_language", "source_sentence", "target_language", "target_sentence")
+
+
+def prepare(name, features, example, folder):
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    examples = [(i, example(*pair)) for i, pair in enumerate(PAIRS)]
+    builder = tfds.dataset_builders.AdhocBuilder(
+        name=name,
+        version="1.0.0",
+        features=features,
+        split_datasets={"train": examples, "validation": examples[:3]},
+        data_dir=folder,
+        file_format="array_record",
+    )
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+    return {"path": f"tfds:{name}", "data_dir": str(folder)}
+
+
+SCHEMAS = {
+    "by_language": (tfds.features.Translation(["de", "en"]), lambda de, en: {"de": de, "en": en}),
+    "parallel_lists": (
+        tfds.features.FeaturesDict(
+            {
+                "translations": tfds.features.TranslationVariableLanguages(["de", "en", "fr"]),
+                "talk_name": tfds.features.Text(),
+            }
+        ),
+        lambda de, en: {"translations": {"de": de, "en": en}, "talk_name": "dogs"},
+    ),
+    "source_and_target": (
+        tfds.features.FeaturesDict({name: tfds.features.Text() for name in FIELDS}),
+        lambda de, en: dict(zip(FIELDS, ("de", de, "en", en), strict=True)),
+    ),
+}
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_every_schema_gives_the_pairs(schema, tmp_path, read):
+    source = prepare(schema, *SCHEMAS[schema], tmp_path)
+    assert {k: sorted(v) for k, v in read(source, "xx-en").items()} == {"de-en": sorted(PAIRS)}
+    assert len(read(source | {"split": "train[:4]"})["de-en"]) == 4
+    with pytest.raises(UserError, match="no split 'test'"):
+        read(source | {"split": "test"})
+
+
+def test_an_unknown_name(tmp_path, read):
+    with pytest.raises(UserError, match="no dataset 'nothing_here'"):
+        read({"path": "tfds:nothing_here", "data_dir": str(tmp_path)})
+
+
+def test_trains_without_tensorflow(tmp_path):
+    source = prepare("pets", *SCHEMAS["by_language"], tmp_path / "data")
+    # Commands import from their working directory first, so this hides an installed TensorFlow.
+    (tmp_path / "tensorflow.py").write_text("raise ModuleNotFoundError(name='tensorflow')")
+    overrides = settings(f"data.train={source}", "data.directions=de-en", "model.num_experts=1")
+    command("train", "--config=tiny", "--steps=40", *overrides, cwd=tmp_path)
+    lines = metrics(tmp_path / "runs/tiny")
+    assert lines[-1]["loss"] < lines[0]["loss"] - 1

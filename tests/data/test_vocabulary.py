@@ -1,0 +1,57 @@
+import pytest
+from etils import epath
+
+from gshard_moe.config import DataConfig
+from gshard_moe.data.corpus import training_corpus
+from gshard_moe.data.vocabulary import Vocabulary, build_vocabulary
+from gshard_moe.errors import UserError
+
+
+@pytest.fixture
+def build(write, tmp_path):
+    def build(german="ein Hund\nzwei Hunde", directions="de-en", tag=None, **vocab):
+        write("t.de", german), write("t.en", "one dog\ntwo dogs")
+        source = {"path": f"{tmp_path}/t.{{lang}}", "tag": tag}
+        config = DataConfig(train=source, directions=directions, vocab=vocab)
+        return build_vocabulary(config, training_corpus(config))
+
+    return build
+
+
+@pytest.mark.parametrize(
+    "text", ["你好，世界！（１）", "ශ්\u200dරී", "می\u200cخواهم", "ﬁ ½ 🙂 <unk> </s>", "a\xa0b"]
+)
+def test_unseen_text_comes_back_unchanged(build, text):
+    vocabulary = build()
+    [ids] = vocabulary.encode_target([text])
+    assert vocabulary.writable()[ids].all()
+    assert vocabulary.decode_target(ids[:-1]) == text
+
+
+def test_size_is_an_upper_bound(build):
+    assert build(size=32000).sizes[0] < 400
+    many = "".join(map(chr, range(0x4E00, 0x4E00 + 900)))
+    vocabulary = build(f"{many}\nzwei", size=300)
+    assert vocabulary.sizes[0] <= 300
+    assert vocabulary.decode_target(vocabulary.encode_target([many])[0][:-1]) == many
+
+
+def test_tags_tell_target_languages_and_sources_apart(build):
+    vocabulary = build(directions=["de-en", "en-de"], tag="bt")
+    [plain], [german], [tagged] = (
+        vocabulary.encode_source(["dog"], *tags) for tags in [("en",), ("de",), ("en", "bt")]
+    )
+    assert plain[0] != german[0] and plain[1:] == german[1:] == tagged[2:]
+    assert vocabulary.start("en") != vocabulary.start("de")
+    assert len({*tagged[:2], german[0], *vocabulary.ends}) == 4
+    assert max(tagged) == vocabulary.sizes[0] - 1
+
+
+def test_separate_vocabularies_are_stored_and_can_be_given(build, write, tmp_path):
+    vocabulary = build(target_size=300)
+    assert vocabulary.source.digest != vocabulary.target.digest
+    paths = [write(name, content) for name, content in vocabulary.files().items()]
+    assert Vocabulary.load(epath.Path(tmp_path)).digest == vocabulary.digest
+    assert build("x\ny", model=paths[0], target_model=paths[1]).digest == vocabulary.digest
+    with pytest.raises(UserError, match="not a SentencePiece model"):
+        build(model=paths[2])

@@ -1,0 +1,69 @@
+import csv
+import importlib.util
+
+import pytest
+
+from gshard_moe.config import Direction
+from gshard_moe.data.lines import read_lines
+from gshard_moe.errors import UserError
+from gshard_moe.evaluation.held_out import resource_tiers
+from gshard_moe.evaluation.scores import Scorer
+
+
+def test_reproduces_wmt22(corpora):
+    folder = corpora / "wmt22"
+    rows = list(
+        csv.DictReader((folder / "expected_scores.tsv").read_text().splitlines(), delimiter="\t")
+    )
+    assert len(rows) == 20
+    scores = {}
+    for row in sorted(rows, key=lambda row: row["metric"]):
+        key = pair, system, refs = row["pair"], row["system"], row["refs"]
+        if key not in scores:
+            language, stem = pair[3:], f"generaltest2022.{pair}"
+            paths = sorted(folder.glob(f"{stem}.ref.{'*' if refs == 'all' else refs}.{language}"))
+            scorer = Scorer(language, {"ja": "char"})  # as WMT did
+            scores[key] = scorer(
+                list(read_lines(folder / f"{stem}.hyp.{system}.{language}")),
+                list(zip(*map(read_lines, paths), strict=True)),
+            )
+            assert f"tok:{row['bleu_tokenizer']}|" in scores[key].signature
+        assert getattr(scores[key], row["metric"]) == pytest.approx(
+            float(row["recomputed"]), abs=1e-9
+        )
+
+
+@pytest.mark.parametrize(
+    ("language", "tokenizer"),
+    [
+        ("zh", "zh"),
+        ("zho_Hans", "zh"),
+        ("zh-TW", "zh"),
+        ("th", "char"),
+        ("km", "char"),
+        ("lo", "char"),
+        ("my", "char"),
+        ("de", "13a"),
+    ],
+)
+def test_the_tokenizer_follows_the_language(language, tokenizer):
+    assert f"tok:{tokenizer}|" in Scorer(language, {})(["a"], [["a"]]).signature
+
+
+@pytest.mark.parametrize(("language", "module"), [("ja", "ipadic"), ("ko", "mecab_ko")])
+def test_mecab_is_used_or_asked_for(language, module):
+    if importlib.util.find_spec(module):
+        assert f"tok:{language}-mecab" in Scorer(language, {})(["a"], [["a"]]).signature
+    else:
+        with pytest.raises(UserError, match=rf"sacrebleu\[{language}\]"):
+            Scorer(language, {})
+
+
+def test_any_of_several_references_may_match():
+    score = Scorer("en", {})(["a b c d", "e f g h"], [["w x y z", "a b c d"], ["e f g h"]])
+    assert (score.bleu, score.chrf) == pytest.approx((100, 100))
+
+
+def test_tiers_are_thirds_by_size():
+    sizes = {Direction(f"l{size}", "en"): size for size in (5, 60, 1, 40, 2, 30)}
+    assert list(resource_tiers(sizes).values()) == ["mid", "high", "low", "high", "low", "mid"]

@@ -1,0 +1,66 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from gshard_moe.config import OptimizerConfig
+from gshard_moe.training.optimizer import Optimizer, learning_rate
+from tests.small import assert_trees_close
+
+RNG = np.random.default_rng(0)
+# More experts than rows or columns, of very different scales; one gets no tokens.
+WEIGHT = (RNG.normal(size=(2, 7, 3, 5)) * np.arange(1, 8)[:, None, None]).astype(np.float32)
+GRADS = (RNG.normal(size=(3, 2, 7, 3, 5)) * np.arange(7)[:, None, None] ** 2).astype(np.float32)
+
+
+def ours(**settings):
+    optimizer = Optimizer(OptimizerConfig(**settings), {"w": ("layer", "expert", "embed", "mlp")})
+    weights = {"w": WEIGHT}
+    state, update = optimizer.init(weights), jax.jit(optimizer.update)
+    for step, grad in enumerate(GRADS, 1):
+        weights, state = update(weights, state, {"w": grad}, np.linalg.norm(grad), 0.1, step)
+    return weights["w"]
+
+
+def with_optax(optimizer, w, grads):
+    state = optimizer.init(w)
+    for grad in grads:
+        update, state = optimizer.update(grad, state, w)
+        w += update
+    return w
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [
+        ("adafactor", optax.adafactor(0.1, min_dim_size_to_factor=2)),
+        ("muon", optax.contrib.muon(0.1, consistent_rms=0.2)),
+    ],
+)
+def test_a_stack_of_experts_is_updated_like_separate_matrices(name, plain):
+    found = ours(name=name, clip_norm=None)
+    separately = jax.jit(lambda w, grads: with_optax(plain, w, grads))
+    for at in np.ndindex(2, 7):
+        assert_trees_close(found[at], separately(WEIGHT[at], GRADS[:, *at]), 1e-4)
+
+
+def test_adamw_with_clipping():
+    plain = optax.chain(optax.clip_by_global_norm(2), optax.adamw(0.1, b2=0.98, weight_decay=0.3))
+    expected = jax.jit(lambda: with_optax(plain, jnp.asarray(WEIGHT), GRADS))()
+    assert_trees_close(ours(clip_norm=2, weight_decay=0.3), expected)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("rsqrt", [0.1, 1, 0.5]),
+        ("flat_rsqrt", [1, 1, 0.5]),
+        ("linear", [0.1, 1, 2 / 3]),
+        ("cosine", [0.1, 1, 0.75]),
+        ("constant", [0.1, 1, 1]),
+    ],
+)
+def test_schedules(schedule, expected):
+    config = OptimizerConfig(learning_rate=1, warmup_steps=10, schedule=schedule)
+    assert learning_rate(config, 99, jnp.array([1, 10, 40])).tolist() == pytest.approx(expected)
