@@ -12,6 +12,14 @@ class RunError(RuntimeError):
     """A failure that is no bug, such as a diverged run; commands exit 1."""
 
 
+class Stopped(Exception):
+    """A run that saved and ended because of a signal; commands exit 128 plus its number."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or else lists them."""
     choices = sorted(choices)

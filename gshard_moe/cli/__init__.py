@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from gshard_moe.cli import flags, terminal
-from gshard_moe.errors import RunError, UserError, suggest
+from gshard_moe.errors import RunError, Stopped, UserError, suggest
 
-COMMANDS = ("train", "eval", "translate")
+COMMANDS = ("train", "eval", "translate", "plan")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -22,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         _fail(2, str(error))
     except RunError as error:
         _fail(1, str(error))
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(128 + stop.signal)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

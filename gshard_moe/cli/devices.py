@@ -1,21 +1,61 @@
 """Starting JAX as the flags ask."""
 
+import contextlib
 import importlib.util
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
 
 from gshard_moe.cli.flags import Flags
+from gshard_moe.errors import UserError
 
 
-def start_jax(values: Flags) -> None:
+@contextlib.contextmanager
+def running_jax(values: Flags, handles_sigterm: bool = False) -> Iterator[None]:
+    """Joins the other processes, if there are any, and leaves together with them."""
+    _check_cluster_flags(values)
+
     import jax
 
     from gshard_moe.data.cache import cache_root
+    from gshard_moe.sharding import processes
     from gshard_moe.sharding.cpu import keep_freed_memory
 
-    has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
-    if values.cpu_devices or jax.config.jax_platforms == "cpu" or not has_accelerator:
-        keep_freed_memory()
     if values.cpu_devices:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", values.cpu_devices)
+    has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
+    if jax.config.jax_platforms == "cpu" or not has_accelerator:
+        keep_freed_memory()
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
+    if values.coordinator or processes.cluster_detected():
+        jax.config.update("jax_enable_preemption_service", handles_sigterm)
+        processes.join(values.coordinator, values.num_processes, values.process_id)
+        _share_terminal(processes.is_leader())
+    yield
+    processes.on_all()
+
+
+def _check_cluster_flags(values: Flags) -> None:
+    given = [values.coordinator, values.num_processes, values.process_id]
+    if given == [None] * 3:
+        return
+    if None in given:
+        raise UserError("Give --coordinator, --num_processes and --process_id together.")
+    if not re.fullmatch(r".+:\d{1,5}", values.coordinator):
+        raise UserError(f"--coordinator is HOST:PORT; got '{values.coordinator}'.")
+    if values.process_id >= values.num_processes:
+        raise UserError(f"--process_id counts from 0 to {values.num_processes - 1}.")
+
+
+def _share_terminal(leader: bool) -> None:
+    """Only the leader speaks. Gloo prints to stdout, so that is moved away from the results."""
+    sys.stdout.flush()
+    results = os.dup(1) if leader else os.devnull
+    os.dup2(2, 1)
+    sys.stdout = open(results, "w", encoding=sys.stdout.encoding)  # noqa: SIM115
+    if not leader:
+        logging.getLogger("gshard_moe").setLevel(logging.ERROR)

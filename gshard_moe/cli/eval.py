@@ -9,7 +9,7 @@ import json
 from typing import Any
 
 from gshard_moe.cli import flags
-from gshard_moe.cli.devices import start_jax
+from gshard_moe.cli.devices import running_jax
 from gshard_moe.cli.terminal import print_table
 from gshard_moe.errors import UserError
 
@@ -25,8 +25,11 @@ def run(values: flags.Flags) -> None:
     workdir = flags.required(values, "workdir")
     if values.split not in ("dev", "test"):
         raise UserError(f"--split is dev or test; got '{values.split}'.")
-    start_jax(values)
+    with running_jax(values):
+        _evaluate(workdir, values)
 
+
+def _evaluate(workdir: str, values: flags.Flags) -> None:
     from gshard_moe.evaluation.checkpoints import evaluate
     from gshard_moe.runs.folder import RunFolder
 

@@ -38,9 +38,22 @@ def define_set(values: Flags) -> None:
     flags.DEFINE_multi_string("set", [], help, flag_values=values)
 
 
-def define_devices(values: Flags) -> None:
+def define_config(values: Flags) -> None:
+    text(values, "config", "A YAML file or a preset.")
+    number(values, "num_experts", "Experts in each MoE layer; 1 is the dense model.")
+    define_set(values)
+
+
+def define_mesh(values: Flags) -> None:
     text(values, "mesh", "Axis sizes, as in data=2,expert=4. By default one is chosen.")
-    number(values, "cpu_devices", "Run on this many virtual CPU devices.")
+
+
+def define_devices(values: Flags) -> None:
+    define_mesh(values)
+    number(values, "cpu_devices", "Run on this many virtual CPU devices in this process.")
+    text(values, "coordinator", "HOST:PORT of process 0. Not needed on Cloud TPU, Slurm or MPI.")
+    number(values, "num_processes", "With --coordinator: how many processes there are.")
+    number(values, "process_id", "With --coordinator: which one this is, from 0.", least=0)
 
 
 def define_decoding(values: Flags) -> None:

@@ -7,12 +7,12 @@ Example:
 import contextlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from gshard_moe.cli import flags
-from gshard_moe.cli.devices import start_jax
+from gshard_moe.cli.devices import running_jax
 from gshard_moe.errors import UserError
 
 
@@ -28,23 +28,21 @@ def define(values: flags.Flags) -> None:
 
 def run(values: flags.Flags) -> None:
     workdir = flags.required(values, "workdir")
-    _check_files(values.input, values.output)
-    start_jax(values)
+    with running_jax(values):
+        _translate(workdir, values)
 
-    from gshard_moe.data.lines import decode_lines, read_lines
+
+def _translate(workdir: str, values: flags.Flags) -> None:
     from gshard_moe.decoding import Translator
+    from gshard_moe.sharding.processes import is_leader, on_leader
 
+    on_leader(lambda: _check_files(values.input, values.output))
     translator = Translator.load(
         workdir, values.step, mesh=values.mesh, overrides=flags.overrides(values)
     )
     language = translator.check_languages(values.source_lang, values.target_lang)
-    lines = (
-        read_lines(Path(values.input)) if values.input else decode_lines(sys.stdin.buffer, "stdin")
-    )
-    typed = not values.input and not values.output and sys.stdin.isatty()
-    chunks: Iterable[list[str]] = ([line] for line in lines) if typed else [list(lines)]
-    number = 0
-    for chunk in chunks:
+    chunks, number = _chunks(values), 0
+    while (chunk := on_leader(lambda: next(chunks, None))) is not None:
         text = []
         for hypotheses in translator.nbest(chunk, values.nbest or 1, language):
             number += 1
@@ -52,9 +50,22 @@ def run(values: flags.Flags) -> None:
                 f"{number}\t{score:.4f}\t{line}\n" if values.nbest else f"{line}\n"
                 for line, score in hypotheses
             ]
-        with _open(values.output) as output:
-            output.write("".join(text).encode())
-            output.flush()
+        if is_leader():
+            with _open(values.output) as output:
+                output.write("".join(text).encode())
+                output.flush()
+
+
+def _chunks(values: flags.Flags) -> Iterator[list[str]]:
+    """All the input at once, to sort it by length; but each line as it is typed."""
+    from gshard_moe.data.lines import decode_lines, read_lines
+
+    if values.input:
+        yield list(read_lines(Path(values.input)))
+    elif sys.stdin.isatty() and not values.output:
+        yield from ([line] for line in decode_lines(sys.stdin.buffer, "stdin"))
+    else:
+        yield list(decode_lines(sys.stdin.buffer, "stdin"))
 
 
 def _check_files(source: str | None, target: str | None) -> None:

@@ -70,6 +70,7 @@ class TrainingRows:
                 streams.append(stream.map(label))
                 weights.append(share * len(part) / part.counts["pairs"])  # shares count pairs
         self._mix = grain.MapDataset.mix(streams, weights)
+        self.digests = [part.digest for part in parts]
         self._length = config.row_length
         self._ends = vocabulary.ends
 

@@ -1,4 +1,4 @@
-"""Fetching URLs into the cache."""
+"""Fetching URLs and objects in buckets into the cache."""
 
 import hashlib
 import http.client
@@ -9,6 +9,8 @@ import urllib.parse
 import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
+
+from etils import epath
 
 from gshard_moe.data.cache import cached
 from gshard_moe.errors import UserError
@@ -22,6 +24,8 @@ def is_url(path: str) -> bool:
 
 def local_copy(path: str, checksums: Mapping[str, str]) -> Path | None:
     """The file at a path or URL, or None if there is none. `checksums` go by file name."""
+    if path.startswith("gs://"):
+        return _from_bucket(epath.Path(path))
     if not is_url(path):
         return Path(path) if Path(path).is_file() else None
     name = Path(urllib.parse.urlsplit(path).path).name or "file"
@@ -42,6 +46,14 @@ def local_copy(path: str, checksums: Mapping[str, str]) -> Path | None:
             f"Could not download {path}: {getattr(error, 'reason', error)}. "
             "Try again, or point the config at a local copy with --set."
         ) from None
+
+
+def _from_bucket(path: epath.Path) -> Path | None:
+    if not path.exists():
+        return None
+    stat = path.stat()
+    key = [str(path), stat.length, stat.mtime]
+    return cached("downloads", key, lambda entry: path.copy(entry / path.name)) / path.name
 
 
 def _fetch(url: str, target: Path, expected: str | None) -> None:

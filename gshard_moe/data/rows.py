@@ -24,6 +24,7 @@ class CachedRows:
         key = [_VERSION, texts, vocabulary.digest, bitext.direction.target, bitext.tag, length]
         entry = cached("rows", key, lambda new: _write(new, bitext, vocabulary, length))
         self.counts = collections.Counter(json.loads((entry / "counts.json").read_text()))
+        self.digest = entry.name
         self.length = length
         self._path = str(entry / "rows.int32")
 

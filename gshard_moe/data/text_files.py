@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from etils import epath
+
 from gshard_moe.config import Direction, Source
 from gshard_moe.data.download import is_url, local_copy
 from gshard_moe.errors import UserError
@@ -17,6 +19,14 @@ _EXTENSIONS = {"bak", "bz2", "csv", "gz", "ids", "log", "md", "tmx", "tsv", "txt
 def fill(pattern: str, pair: Direction, language: str = "") -> str:
     values = {"lang": language, "pair": "-".join(pair), "src": pair.source, "tgt": pair.target}
     return _PLACEHOLDER.sub(lambda match: values[match[1]], pattern)
+
+
+def _matching(literals: list[str]) -> list[str]:
+    """The paths that have anything between these parts."""
+    if not literals[0].startswith("gs://"):
+        return glob.glob("*".join(map(glob.escape, literals)))
+    folder, _, start = literals[0].rpartition("/")
+    return [str(path) for path in epath.Path(folder).glob("*".join([start, *literals[1:]]))]
 
 
 class TextFiles:
@@ -42,7 +52,7 @@ class TextFiles:
         first = names.index("lang")
         groups = [f"({_CODE})" if i == first else "[^/]+" for i in range(len(names))]
         regex = "".join(re.escape(a) + b for a, b in zip(literals, [*groups, ""], strict=True))
-        paths = glob.glob("*".join(map(glob.escape, literals)))
+        paths = _matching(literals)
         return {match[1] for path in paths if (match := re.fullmatch(regex, path))} - _EXTENSIONS
 
     def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:

@@ -25,6 +25,7 @@ from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.sharding import make_mesh
 from gshard_moe.sharding.layout import put_rows, shard_count
+from gshard_moe.sharding.processes import on_leader
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ class Translator:
         config = run.config(overrides)
         if step == "all":
             raise UserError("A translator takes one step: latest, best or a number.")
-        [step] = Checkpoints(run.checkpoints).select(step)
+        [number] = on_leader(lambda: Checkpoints(run.checkpoints).select(step))
         translator = cls(
             config.model,
             config.decode,
@@ -91,7 +92,7 @@ class Translator:
             {direction.source for direction in run.directions()},
             make_mesh(mesh, num_experts=config.model.num_experts),
         )
-        translator.restore(Checkpoints(run.checkpoints), step)
+        translator.restore(Checkpoints(run.checkpoints), number)
         return translator
 
     def restore(self, checkpoints: Checkpoints, step: int) -> None:

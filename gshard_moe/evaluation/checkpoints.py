@@ -17,6 +17,7 @@ from gshard_moe.evaluation.held_out import TIERS, HeldOut, Result, mean_bleu, re
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file, write_json
 from gshard_moe.runs.folder import RunFolder
+from gshard_moe.sharding.processes import is_leader, leader_first, on_leader
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,8 @@ def evaluate(
     """For each chosen checkpoint, the summary that `eval --json` prints."""
     config, sizes = run.config(overrides), run.directions()
     checkpoints = Checkpoints(run.checkpoints)
-    steps = checkpoints.select(which)
-    corpus = held_out_corpus(config.data, split, sizes)
+    steps = on_leader(lambda: checkpoints.select(which))
+    corpus = leader_first(lambda: held_out_corpus(config.data, split, sizes))
     if not corpus:
         raise UserError(f"This run has no {split} set. Add --set data.{split}='PATH.{{lang}}'.")
     held_out = HeldOut(corpus, config.eval)
@@ -44,10 +45,11 @@ def evaluate(
         folder = run.path / "eval" / str(step) / label
         summary = {"step": step, "split": split, **_summarize(results, sizes, folder)}
         summary["samples"] = _samples(held_out, results)
-        for direction, result in results.items():
-            text = "".join(f"{line}\n" for line in result.hypotheses)
-            write_file(_hypotheses_path(folder, direction), text.encode())
-        write_json(folder / "scores.json", summary)
+        if is_leader():
+            for direction, result in results.items():
+                text = "".join(f"{line}\n" for line in result.hypotheses)
+                write_file(_hypotheses_path(folder, direction), text.encode())
+            write_json(folder / "scores.json", summary)
         yield summary
 
 

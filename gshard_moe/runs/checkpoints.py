@@ -3,8 +3,12 @@
 Arrays are stored whole under flat names, so they load on any mesh and outlive library classes.
 """
 
+import concurrent.futures
+import itertools
 import json
 import logging
+import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +16,16 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from gshard_moe.errors import UserError
+from gshard_moe.errors import RunError, UserError
+from gshard_moe.runs import files
+from gshard_moe.runs.checksums import checksums
+from gshard_moe.sharding.processes import is_leader, on_all, on_leader
 
 log = logging.getLogger(__name__)
+
+# On a bucket, Orbax writes a checkpoint in place and this file last. On a disk, it renames.
+_COMMIT_MARK = "commit_success.txt"
+_LEFTOVER = re.compile(r"\d+(\.removed|\.orbax-checkpoint-tmp.*)?")
 
 
 class Checkpoints:
@@ -26,16 +37,27 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """The complete checkpoints, oldest first."""
         paths = self.folder.iterdir() if self.folder.exists() else ()
-        numbered = (path for path in paths if path.name.isdecimal())
-        return sorted(int(p.name) for p in numbered if ocp.utils.is_checkpoint_finalized(p))
+        return sorted(
+            int(path.name)
+            for path in paths
+            if path.name.isdecimal()
+            and (not files.is_remote(path) or (path / _COMMIT_MARK).exists())
+        )
 
     def info(self, step: int) -> dict[str, Any]:
-        return json.loads((self.folder / str(step) / "info" / "metadata").read_bytes())
+        """Empty if it is damaged."""
+        try:
+            info = json.loads((self.folder / str(step) / "info" / "metadata").read_bytes())
+            return {key: info[key] for key in ("vocabulary", "scores", "checksums")}
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return {}
 
     def best(self) -> int | None:
         """The step with the highest dev BLEU; ties go to the lower dev loss."""
-        scores = {step: self.info(step)["scores"] for step in self.steps()}
-        ranks = {step: (s["dev_bleu"], -s["dev_loss"]) for step, s in scores.items() if s}
+        scores = {step: self.info(step).get("scores") for step in self.steps()}
+        ranks = {
+            step: (s["dev_bleu"], -s.get("dev_loss", math.inf)) for step, s in scores.items() if s
+        }
         return max(ranks, key=ranks.__getitem__, default=None)
 
     def select(self, which: str | int) -> list[int]:
@@ -58,17 +80,43 @@ class Checkpoints:
 
     def restore(self, step: int, vocabulary: str, **shapes: Any) -> dict[str, Any]:
         """Loads `weights`, `optimizer` or both, each as its tree of `shapes` says."""
-        if self.info(step)["vocabulary"] != vocabulary:
+        try:
+            return self._restore(step, vocabulary, shapes)
+        except RunError as error:
+            raise UserError(
+                f"{self.folder / str(step)} is damaged: {error} Choose another --step."
+            ) from None
+
+    def _restore(self, step: int, vocabulary: str, shapes: dict[str, Any]) -> dict[str, Any]:
+        """Raises a `RunError` in all processes if any of them finds damage."""
+        info = on_leader(lambda: self.info(step))
+        if not info:
+            raise RunError("Its info cannot be read.")
+        if info["vocabulary"] != vocabulary:
             raise UserError(
                 f"The vocabulary in {self.folder.parent} is not the one that checkpoint {step} "
                 "was trained with. Put the original SentencePiece model and vocabulary.json back."
             )
-        flat = {item: _flatten(tree) for item, tree in shapes.items()}
-        args = {item: ocp.args.StandardRestore(arrays) for item, arrays in flat.items()}
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
-            found = reader.restore(self.folder / str(step), ocp.args.Composite(**args))
+        found = {}
+
+        def read() -> None:
+            # The handler, unlike a Checkpointer, has no barrier for a failed process to miss.
+            handler = ocp.StandardCheckpointHandler()
+            for item, tree in shapes.items():
+                args = ocp.args.StandardRestore(_flatten(tree))
+                try:
+                    found[item] = handler.restore(self.folder / str(step) / item, args=args)
+                except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
+                    raise  # no fault of the checkpoint
+                except Exception as error:  # Orbax wraps some causes in a bare Exception
+                    raise RunError(f"Its {item} cannot be read: {str(error)[:200]}.") from None
+
+        on_all(read)
+        for item, arrays in found.items():
+            if checksums(arrays) != info["checksums"][item]:
+                raise RunError(f"Its {item} do not match their checksums.")
         return {
-            item: jax.tree.structure(tree).unflatten([found[item][name] for name in flat[item]])
+            item: jax.tree.structure(tree).unflatten([found[item][name] for name in _flatten(tree)])
             for item, tree in shapes.items()
         }
 
@@ -79,26 +127,89 @@ class CheckpointWriter(Checkpoints):
     def __init__(self, folder: epath.Path, keep: int) -> None:
         super().__init__(folder)
         self._keep = keep
-        self._writer = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(),
-            async_options=ocp.AsyncOptions(post_finalization_callback=self._prune),
-        )
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._background = concurrent.futures.ThreadPoolExecutor(1)
+        self._saving: concurrent.futures.Future[None] | None = None
+
+    def resume(self, vocabulary: str, **shapes: Any) -> tuple[int, dict[str, Any]]:
+        """The newest sound checkpoint, or step 0 if there are none. Damaged ones are set aside."""
+        damaged: dict[int, RunError] = {}
+        step, found = 0, {}
+        for step in reversed(on_leader(self.steps)):
+            try:
+                found = self._restore(step, vocabulary, shapes)
+                break
+            except RunError as error:
+                damaged[step] = error
+        if damaged and not found:
+            raise UserError(
+                f"No checkpoint in {self.folder} can be loaded. Step {step}: {damaged[step]} "
+                "Nothing was changed. To start again, move that folder away."
+            )
+        on_leader(lambda: self._tidy(damaged))
+        return step, found
 
     def save(self, step: int, vocabulary: str, scores: Mapping[str, float], **trees: Any) -> None:
         """Returns once the arrays are copied to the host."""
-        args = {item: ocp.args.StandardSave(_flatten(tree)) for item, tree in trees.items()}
-        info = ocp.args.JsonSave({"step": step, "vocabulary": vocabulary, "scores": dict(scores)})
-        self._writer.save(self.folder / str(step), ocp.args.Composite(info=info, **args))
+        self.wait()
+        flat = {item: _flatten(tree) for item, tree in trees.items()}
+        info = {
+            "step": step,
+            "vocabulary": vocabulary,
+            "scores": {name: value for name, value in scores.items() if math.isfinite(value)},
+            "checksums": {item: checksums(arrays) for item, arrays in flat.items()},
+        }
+        args = {item: ocp.args.StandardSave(arrays) for item, arrays in flat.items()}
+        args = ocp.args.Composite(info=ocp.args.JsonSave(info), **args)
+        self._writer.save(self.folder / str(step), args)
+        self._saving = self._background.submit(self._finish)
+
+    def raise_failure(self) -> None:
+        """Reports a save that has failed, without waiting for one in progress."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
 
     def close(self) -> None:
-        """Waits for the save in progress."""
-        self._writer.close()
+        self._background.shutdown()
+        self.wait()
 
-    def _prune(self) -> None:
-        best = self.best()
-        for step in self.steps()[: -self._keep]:
-            if step != best:
-                (self.folder / str(step)).rmtree()
+    def _finish(self) -> None:
+        self._writer.wait_until_finished()
+        if is_leader():
+            best = self.best()
+            for step in self.steps()[: -self._keep]:
+                if step != best and self.info(step):
+                    _remove(self.folder / str(step))
+
+    def _tidy(self, damaged: Mapping[int, RunError]) -> None:
+        for step, reason in damaged.items():
+            path = self.folder / str(step)
+            names = (path.with_name(f"damaged-{step}-{n}") for n in itertools.count(1))
+            aside = next(name for name in names if not name.exists())
+            if files.is_remote(path):
+                files.copy_tree(path, aside)
+                _remove(path)
+            else:
+                path.rename(aside)
+            log.warning("Checkpoint %d is damaged. %s It is kept as %s.", step, reason, aside)
+        complete = set(map(str, self.steps()))
+        for path in self.folder.iterdir() if self.folder.exists() else ():
+            if _LEFTOVER.fullmatch(path.name) and path.name not in complete and path.is_dir():
+                path.rmtree()
+
+
+def _remove(path: epath.Path) -> None:
+    """First stops it from counting as a checkpoint, so that a crash leaves no half of one."""
+    if files.is_remote(path):
+        (path / _COMMIT_MARK).unlink(missing_ok=True)
+    else:
+        path = path.rename(path.with_name(f"{path.name}.removed"))
+    path.rmtree()
 
 
 def _flatten(tree: Any) -> dict[str, Any]:

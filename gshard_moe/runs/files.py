@@ -1,10 +1,20 @@
-"""Writing files so that a reader, or a crash, never meets half of one."""
+"""Changing files so that a reader, or a crash, never meets half of the change.
 
+A bucket has neither append nor atomic rename, but it publishes an object only when it is whole.
+"""
+
+import contextlib
 import json
 import os
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
+
+from gshard_moe.errors import RunError, UserError
+
+_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large")
 
 
 def is_remote(path: epath.Path) -> bool:
@@ -13,7 +23,7 @@ def is_remote(path: epath.Path) -> bool:
 
 def write_file(path: epath.Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    if is_remote(path):  # an object store publishes an object only when it is whole
+    if is_remote(path):
         path.write_bytes(content)
         return
     draft = path.with_name(f".{path.name}.partial")
@@ -26,3 +36,28 @@ def write_file(path: epath.Path, content: bytes) -> None:
 
 def write_json(path: epath.Path, value: Any) -> None:
     write_file(path, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def copy_tree(source: epath.Path, target: epath.Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for path in source.iterdir():
+        if path.is_dir():
+            copy_tree(path, target / path.name)
+        else:
+            path.copy(target / path.name, overwrite=True)
+
+
+@contextlib.contextmanager
+def reporting_write_errors(folder: epath.Path) -> Iterator[None]:
+    """Explains a full disk, which TensorStore reports as a ValueError."""
+    try:
+        yield
+    except (UserError, RunError):
+        raise
+    except Exception as error:
+        if not (reason := _NO_ROOM.search(f"{error} {error.__cause__}")):
+            raise
+        raise RunError(
+            f"The disk is full ({reason[0]}) while writing to {folder} or to the cache. Finished "
+            "checkpoints are whole. Free some space, and run the same command."
+        ) from None

@@ -69,8 +69,6 @@ class RunFolder:
         if self.started():
             for key, (old, new) in self._changes(config).items():
                 log.info("Changed since the last start: %s: %s -> %s", key, _show(old), _show(new))
-        elif self.path.exists() and not self.path.is_dir():
-            raise UserError(f"The workdir {self.path} is a file. Choose a new folder.")
         elif not self._info():
             for name in (*_OUR_NAMES, "sentencepiece.model", "sentencepiece.target.model"):
                 if (self.path / name).exists():

@@ -2,15 +2,21 @@
 
 import json
 import math
+import os
+import tempfile
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
-from tensorboardX import SummaryWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import RecordWriter
+from tensorboardX.summary import scalar
 
-from gshard_moe.runs.files import write_file
+from gshard_moe.runs import files
 
 _NAME = "metrics.jsonl"
+_UPLOAD_SECONDS = 60
 
 
 def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
@@ -20,23 +26,52 @@ def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
 
 
 class MetricsLog:
-    """One line for each logged step. Opening it forgets whatever came after `step`."""
+    """One line for each logged step. Opening it forgets whatever came after `step`.
+
+    For a bucket the files grow in a local folder, and are uploaded whole now and then.
+    """
 
     def __init__(self, folder: epath.Path, step: int) -> None:
-        self._path = folder / _NAME
+        self._folder = folder
+        self._staging = tempfile.TemporaryDirectory() if files.is_remote(folder) else None
+        self._local = epath.Path(self._staging.name) if self._staging else folder
+        self._flushed = time.monotonic()
         kept = [line for line in read_metrics(folder) if line["step"] <= step]
-        write_file(self._path, b"".join(map(_encode, kept)))
-        self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        files.write_file(self._local / _NAME, b"".join(map(_encode, kept)))
+        # Not SummaryWriter: once its thread dies of a full disk, closing it hangs.
+        (self._local / "tensorboard").mkdir(exist_ok=True)
+        name = f"tensorboard/events.out.tfevents.{int(time.time())}.{step}"
+        self._events = RecordWriter(os.fspath(self._local / name))
+        self._event(file_version="brain.Event:2")
+        self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        with self._path.open("ab") as file:
+        with open(self._local / _NAME, "ab") as file:
             file.write(_encode({"step": step, **{name: finite.get(name) for name in values}}))
         for name, value in finite.items():
-            self._events.add_scalar(name, value, step)
+            self._event(step=step, summary=scalar(name, value))
+        self._events.flush()
+        if time.monotonic() - self._flushed > _UPLOAD_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        """Makes the lines so far outlive this machine."""
+        self._flushed = time.monotonic()
+        if self._staging:
+            files.copy_tree(self._local, self._folder)
+        else:
+            with open(self._local / _NAME, "rb") as file:
+                os.fsync(file.fileno())
 
     def close(self) -> None:
         self._events.close()
+        self.flush()
+        if self._staging:
+            self._staging.cleanup()
+
+    def _event(self, **fields: Any) -> None:
+        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 def _encode(line: Mapping[str, Any]) -> bytes:

@@ -28,10 +28,10 @@ def format_mesh(sizes: Mapping[str, int]) -> str:
 
 
 def mesh_sizes(
-    sizes: Mapping[str, int] | str | None, device_count: int, num_experts: int = 1
+    sizes: Mapping[str, int] | str | None, device_count: int, num_experts: int = 1, slices: int = 1
 ) -> dict[str, int]:
-    """The size of every axis. By default, experts spread as widely as they can."""
-    spread = math.gcd(device_count, num_experts)
+    """The size of every axis. By default, experts spread as widely as they can in a slice."""
+    spread = math.gcd(device_count // slices, num_experts)
     default = {"data": device_count // spread, "expert": spread, "model": 1}
     if sizes is None:
         return default
@@ -48,6 +48,8 @@ def mesh_sizes(
         )
     if num_experts > 1 and needed and num_experts % full["expert"]:
         problems.append(f"{num_experts} experts do not divide over expert={full['expert']}")
+    if full["data"] % slices:
+        problems.append(f"only data may cross between the {slices} slices, and it does not divide")
     if problems:
         raise UserError(
             f"The mesh {format_mesh(full)} does not fit: {', and '.join(problems)}. "
@@ -64,14 +66,18 @@ def make_mesh(
 ) -> Mesh:
     """A `(data, expert, model)` mesh with Auto axes, laid along the physical topology."""
     devices = devices or jax.devices()
-    shape = tuple(mesh_sizes(sizes, len(devices), num_experts).values())
-    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    slices = len({getattr(d, "slice_index", 0) for d in devices if d.platform == "tpu"}) or 1
+    data, *rest = mesh_sizes(sizes, len(devices), num_experts, slices).values()
+    if slices == 1:
+        grid = mesh_utils.create_device_mesh((data, *rest), devices, allow_split_physical_axes=True)
+    else:
+        grid = mesh_utils.create_hybrid_device_mesh(
+            (data // slices, *rest), (slices, 1, 1), devices, allow_split_physical_axes=True
+        )
     return Mesh(grid, MESH_AXES)
 
 
 def target_platform() -> str:
     """Whether the program being traced is for a cpu, a gpu or a tpu, which need not be attached."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    if device is None:
-        return jax.default_backend()
-    return "tpu" if "TPU" in device.device_kind else "cpu" if device.device_kind == "cpu" else "gpu"
+    return device.platform if device else jax.default_backend()

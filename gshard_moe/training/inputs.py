@@ -1,5 +1,7 @@
 """All that a run reads, found and checked before it writes anything."""
 
+import hashlib
+import json
 import logging
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from gshard_moe.data.vocabulary import Vocabulary, build_vocabulary, load_pieces
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import HeldOut
 from gshard_moe.runs.folder import RunFolder
+from gshard_moe.sharding.processes import leader_first, on_all
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,15 @@ class Inputs(NamedTuple):
 
 
 def prepare_inputs(config: Config, run: RunFolder) -> Inputs:
+    inputs = leader_first(lambda: _prepare(config, run))
+    dev = inputs.dev and list(inputs.dev.lines.values())
+    digest = hashlib.sha256(json.dumps([inputs.rows.digests, dev]).encode()).hexdigest()
+    if on_all(lambda: digest, lambda digests: len(set(digests))) > 1:
+        raise UserError("The processes read different text. Give all the same config and files.")
+    return inputs
+
+
+def _prepare(config: Config, run: RunFolder) -> Inputs:
     data, train = config.data, config.train
     corpus = training_corpus(data)
     sizes = direction_sizes(corpus)

@@ -126,4 +126,6 @@ class TrainStep:
         norm = optax.tree.norm(grads)
         rate = learning_rate(train.optimizer, train.steps, step)
         new = State(*self.optimizer.update(*state, grads, norm, rate, step))
-        return new, {**metrics, "grad_norm": norm, "learning_rate": rate}
+        finite = jnp.isfinite(metrics["loss"] + norm + rate)
+        new = optax.tree.where(finite, new, state)
+        return new, {**metrics, "grad_norm": norm, "learning_rate": rate, "finite": finite}

@@ -80,3 +80,13 @@ def test_state_is_born_sharded_with_the_values_of_one_device(optimizer):
     assert len(experts) >= 12
     for x in experts:
         assert math.prod(x.sharding.shard_shape(x.shape)) == x.size // 4
+
+
+def test_a_step_that_is_not_finite_changes_nothing():
+    under_test = program(None, "train.optimizer.beta1=0", "train.optimizer.clip_norm=null")
+    state = under_test.initial_state()
+    state.weights["decoder"]["norm"]["scale"] *= 1e38
+    before = jax.tree.map(np.array, state)
+    after, metrics = under_test.compile()(state, placed(under_test, small.batch()), np.int32(1))
+    assert not metrics["finite"]
+    small.assert_trees_close(after, before, 0)

@@ -1,0 +1,1 @@
+"""Sizing a run for hardware that need not be present."""

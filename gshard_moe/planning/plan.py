@@ -1,0 +1,95 @@
+"""What a config needs on a topology, and what to change if it does not fit."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jax.sharding import AbstractMesh
+
+from gshard_moe.config import Config
+from gshard_moe.errors import UserError
+from gshard_moe.models import VocabSizes
+from gshard_moe.planning import estimate
+from gshard_moe.planning.compiler import compile_for
+from gshard_moe.planning.topology import GIB, Topology
+from gshard_moe.sharding.mesh import format_mesh, mesh_sizes
+from gshard_moe.training.cost import idle_parameters, step_flops
+from gshard_moe.training.step import TrainStep
+
+
+def plan(config: Config, topology: Topology, mesh: str | None, compile: bool) -> dict[str, Any]:
+    """The summary that `plan --json` prints."""
+    try:
+        sizes = mesh_sizes(mesh, topology.devices, config.model.num_experts)
+    except UserError as error:
+        raise UserError(f"On {topology}: {error}") from None
+    program = _program(config, sizes)
+    memory = estimate.memory(program, topology)
+    summary = {
+        "topology": str(topology),
+        "devices": topology.devices,
+        "mesh": sizes,
+        "parameters": program.parameters,
+        "active_parameters": program.parameters - idle_parameters(config.model),
+        "tokens_per_step": config.data.batch_rows * config.data.row_length,
+        "padding_rows": program.row_AB.size - config.data.batch_rows,
+        "flops_per_step": step_flops(config, program.vocab),
+        "all_to_all_bytes_per_device": estimate.all_to_all_bytes(program),
+        "estimated_bytes": memory,
+        "estimated_seconds": estimate.step_seconds(program, topology),
+        "device_memory": topology.device_memory,
+        "bytes_per_device": sum(memory.values()),
+        "fits": sum(memory.values()) <= topology.device_memory,
+    }
+    if compile:
+        summary |= compile_for(config, program.vocab, topology, sizes)
+    return summary | {"advice": [] if summary["fits"] else _advice(program, topology)}
+
+
+def _program(config: Config, sizes: dict[str, int]) -> TrainStep:
+    """The vocabulary is taken at its upper bound, as the corpus is not read."""
+    vocab = config.data.vocab
+    target = None if vocab.shared else vocab.target_size or vocab.size
+    mesh: Any = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    return TrainStep(config, VocabSizes(vocab.size, target), mesh)
+
+
+def _advice(program: TrainStep, topology: Topology) -> list[str]:
+    """Single changes that save memory, the largest saving first."""
+
+    def needed(program: TrainStep) -> int:
+        return sum(estimate.memory(program, topology).values())
+
+    options = sorted((needed(changed), flag) for flag, changed in _changes(program))
+    advice = [
+        f"{flag}: about {size / GIB:.1f} GiB"
+        for size, flag in options
+        if size < 0.97 * needed(program)
+    ]
+    if not options or options[0][0] > topology.device_memory:
+        advice.append(
+            "No one change is enough: combine them, or take more devices or fewer experts."
+        )
+    return advice
+
+
+def _changes(program: TrainStep) -> Iterator[tuple[str, TrainStep]]:
+    config, sizes = program.config, dict(program.mesh.shape)
+    model, train = config.model, config.train
+    twice = 2 * train.microbatches
+    changes = {
+        "model.remat=true": {"model": model.updated(remat=True)},
+        "model.dtype=bfloat16": {"model": model.updated(dtype="bfloat16")},
+        f"train.microbatches={twice}": {"train": train.updated(microbatches=twice)},
+        "train.optimizer.name=adafactor": {
+            "train": train.updated(optimizer=train.optimizer.updated(name="adafactor"))
+        },
+    }
+    for flag, change in changes.items():
+        try:
+            yield f"--set {flag}", _program(config.updated(**change), sizes)
+        except UserError:
+            continue
+    axis = "data" if sizes["data"] % 2 == 0 else "expert"
+    if sizes[axis] % 2 == 0:
+        sizes |= {axis: sizes[axis] // 2, "model": 2 * sizes["model"]}
+        yield f"--mesh={format_mesh(sizes)}", _program(config, sizes)

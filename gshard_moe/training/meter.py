@@ -1,0 +1,52 @@
+"""Following the steps' metrics one step behind, so that the devices never wait for the host."""
+
+import logging
+import time
+
+import jax
+
+from gshard_moe.errors import RunError
+from gshard_moe.training.step import Arrays
+
+log = logging.getLogger(__name__)
+
+_MOST_SKIPPED = 10  # in a row
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.skipping = 0  # how many of the latest steps in a row were not finite
+        self._skipped = 0
+        self._pending: tuple[int, Arrays] | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        self._tokens = 0
+        self._since = time.perf_counter()
+
+    def add(self, step: int, metrics: Arrays) -> None:
+        self._collect()
+        self._pending = step, metrics
+
+    def read(self) -> dict[str, float]:
+        """The newest step's metrics, and the speed since `restart`."""
+        values = self._collect()
+        values["tokens_per_second"] = self._tokens / (time.perf_counter() - self._since)
+        return values | ({"skipped_steps": self._skipped} if self._skipped else {})
+
+    def _collect(self) -> dict[str, float]:
+        if not self._pending:
+            return {}
+        (step, arrays), self._pending = self._pending, None
+        values = {name: float(value) for name, value in jax.device_get(arrays).items()}
+        self._tokens += int(values.pop("tokens"))
+        self.skipping = 0 if values.pop("finite") else self.skipping + 1
+        if self.skipping:
+            self._skipped += 1
+            log.warning("Step %d was skipped: its loss or gradient is not finite.", step)
+        if self.skipping == _MOST_SKIPPED:
+            raise RunError(
+                f"Training diverged: {_MOST_SKIPPED} steps in a row were not finite, up to step "
+                f"{step}. The checkpoints are unharmed. Lower train.optimizer.learning_rate."
+            )
+        return values

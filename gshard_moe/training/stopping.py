@@ -1,0 +1,36 @@
+"""Turning SIGTERM and Ctrl-C into a step at which all processes stop."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+import jax
+from jax.experimental import multihost_utils
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[int], int | None]]:
+    """A function to call at every step. It returns a signal's number at the step to stop at."""
+    received: list[int] = []
+    shared = jax.distributed.is_initialized()  # then JAX handles SIGTERM, and finds a common step
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+        if shared:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def requested(step: int) -> int | None:
+        due = multihost_utils.reached_preemption_sync_point(step) if shared else received
+        return (received[0] if received else signal.SIGTERM) if due else None
+
+    numbers = [signal.SIGINT] if shared else [signal.SIGINT, signal.SIGTERM]
+    allowed = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, note) for number in numbers if allowed}
+    try:
+        yield requested
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,79 @@
+import importlib.util
+import json
+
+import pytest
+
+from gshard_moe.config import load_config
+from gshard_moe.planning.plan import plan
+from gshard_moe.planning.topology import Topology
+from tests.commands import command
+
+
+def planned(name, topology, *overrides):
+    return plan(load_config(name, overrides), Topology.parse(topology), None, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "topology", "billions", "tokens"),
+    [
+        ("2048e_36l", "v3:32x32", 619.4, 2**22),
+        ("2048e_12l", "v3:32x32", 206.5, 2**22),
+        ("512e_36l", "v3:16x16", 155.5, 2**20),
+        ("512e_12l", "v3:16x16", 51.9, 2**20),
+        ("128e_36l", "v3:8x8", 39.5, 2**20),
+        ("128e_12l", "v3:8x8", 13.2, 2**20),
+    ],
+)
+def test_paper_presets_have_the_papers_sizes(name, topology, billions, tokens):
+    summary = planned(f"paper/moe_{name}", topology)
+    assert summary["parameters"] == pytest.approx(billions * 1e9, rel=0.01)
+    assert summary["devices"] == summary["mesh"]["expert"] == int(name.partition("e")[0])
+    assert (summary["tokens_per_step"], summary["padding_rows"]) == (tokens, 0)
+    assert summary["fits"]
+
+
+def test_experts_add_no_work_but_the_routers():
+    few, many = (planned("tiny", "h100:8", f"model.num_experts={n}") for n in (2, 64))
+    assert few["active_parameters"] == few["parameters"]
+    assert many["active_parameters"] == few["parameters"] + 2 * 32 * 62
+    assert many["flops_per_step"] == few["flops_per_step"]
+
+
+def test_advice_makes_it_fit():
+    change = "train.optimizer.name=adamw"
+    summary = planned("paper/moe_2048e_36l", "v3:32x32", change)
+    assert not summary["fits"]
+    assert any(
+        line.startswith("--set train.optimizer.name=adafactor") for line in summary["advice"]
+    )
+
+
+def test_the_table_calls_its_time_an_estimate():
+    shown = command("plan", "--config=v5e_64", "--topology=v5e:8x8").stdout
+    assert "step time at peak rates, estimated" in shown and "It fits" in shown
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--topology=v7:2x2", "Unknown chip"),
+        ("--topology=v4:2x2", "v4:4x4x4"),
+        ("--mesh=data=3", "expert=4 fits"),
+    ],
+)
+def test_mistakes(refusal, flag, words):
+    assert words in refusal("plan", "--config=tiny", flag)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+@pytest.mark.parametrize("dispatch", ["einsum", "index"])
+def test_the_step_compiles_for_a_tpu(dispatch):
+    flags = [
+        "--topology=v5e:2x2",
+        f"--set=model.routing.dispatch={dispatch}",
+        "--compile",
+        "--json",
+    ]
+    summary = json.loads(command("plan", "--config=tiny", *flags).stdout)
+    assert summary["fits"] and summary["collectives"]["all-to-all"] == 8
+    assert summary["largest_all_gather"] < 32 * 64
