@@ -15,11 +15,11 @@ data:
   test: cldr
   vocab: {size: 5000, target_size: 500}
   row_length: 32
-  batch_rows: 64
+  batch_rows: 32
 train:
-  steps: 2000
-  optimizer: {learning_rate: 0.008, schedule: linear, warmup_steps: 150}
+  steps: 700
+  optimizer: {name: muon, learning_rate: 0.015, schedule: linear, warmup_steps: 50}
   log_every: 100
-  checkpoint_every: 1000
-  eval_every: 1000
-  eval_sentences: 10
+  checkpoint_every: 350
+  eval_every: 350
+  eval_sentences: 2

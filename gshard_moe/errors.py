@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A failure that is no bug, such as a diverged run; commands exit 1."""
 
 
+class Damaged(RunError):
+    """A checkpoint whose files are at fault, and not the means of reading them."""
+
+
 class Stopped(Exception):
     """A run that saved and ended because of a signal; commands exit 128 plus its number."""
 

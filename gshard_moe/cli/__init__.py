@@ -3,6 +3,7 @@
 Commands import JAX only inside `run`, so that `--help` is quick and flags can configure it.
 """
 
+import errno
 import importlib
 import os
 import sys
@@ -28,7 +29,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (PermissionError, NotADirectoryError, IsADirectoryError) as error:
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            _fail(1, "The disk is full. Free some space, and run the same command.")
+        if not error.filename:
+            raise
         _fail(2, f"Cannot use {error.filename}: {error.strerror}. Choose another path.")
     except KeyboardInterrupt:
         _fail(130, "Interrupted.")

@@ -13,7 +13,7 @@ from gshard_moe.errors import UserError
 
 
 @contextlib.contextmanager
-def running_jax(values: Flags, handles_sigterm: bool = False) -> Iterator[None]:
+def running_jax(values: Flags) -> Iterator[None]:
     """Joins the other processes, if there are any, and leaves together with them."""
     _check_cluster_flags(values)
 
@@ -27,12 +27,11 @@ def running_jax(values: Flags, handles_sigterm: bool = False) -> Iterator[None]:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", values.cpu_devices)
     has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
-    if jax.config.jax_platforms == "cpu" or not has_accelerator:
+    if jax.config.values["jax_platforms"] == "cpu" or not has_accelerator:
         keep_freed_memory()
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
     if values.coordinator or processes.cluster_detected():
-        jax.config.update("jax_enable_preemption_service", handles_sigterm)
         processes.join(values.coordinator, values.num_processes, values.process_id)
         _share_terminal(processes.is_leader())
     yield

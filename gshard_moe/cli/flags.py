@@ -70,7 +70,7 @@ def define_decoding(values: Flags) -> None:
 def required(values: Flags, name: str) -> str:
     if not values[name].value:
         raise UserError(f"--{name} is required. {values[name].help}")
-    return values[name].value
+    return str(values[name].value)
 
 
 def overrides(values: Flags) -> list[str]:

@@ -30,6 +30,9 @@ def show_logs() -> None:
     logger = logging.getLogger("gshard_moe")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)
+    # Orbax logs a traceback in each of its threads for an error that it also raises.
+    for name in "absl", "asyncio", "concurrent.futures":
+        logging.getLogger(name).addFilter(lambda record: record.levelno < logging.ERROR)
 
 
 def print_table(
@@ -63,6 +66,9 @@ class TrainingProgress:
         self._task = self._bar.add_task("", total=steps)
 
     def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
+        if "dev_loss" in metrics:
+            scores = f"dev loss {metrics['dev_loss']:.3f}  dev BLEU {metrics['dev_bleu']:.2f}"
+            return print(f"step {step}  {scores}", file=sys.stderr, flush=True)
         self._first = first_step, since = self._first or (step, time.monotonic())
         line = (
             f"step {step}/{self._steps}  loss {metrics['loss']:.3f}  "
@@ -77,9 +83,6 @@ class TrainingProgress:
             self._bar.update(self._task, completed=step, description=line)
         else:
             print(line, file=sys.stderr, flush=True)
-        if "dev_loss" in metrics:
-            scores = f"dev loss {metrics['dev_loss']:.3f}  dev BLEU {metrics['dev_bleu']:.2f}"
-            print(f"step {step}  {scores}", file=sys.stderr, flush=True)
 
     def close(self) -> None:
         if self._bar.live.is_started:

@@ -32,11 +32,17 @@ def run(values: flags.Flags) -> None:
     folder = RunFolder(values.workdir or Path("runs", Path(values.config or "").stem))
     if values.config:
         config = load_config(values.config, flags.overrides(values))
+        if (
+            not values.workdir
+            and folder.started()
+            and folder.config().data.train != config.data.train
+        ):
+            raise UserError(f"{folder.path} holds a run on other text. Name a --workdir.")
     elif values.workdir and folder.started():
         config = folder.config(flags.overrides(values))
     else:
         raise UserError("Give a --config, such as tiny, or the --workdir of a run to resume.")
-    with running_jax(values, handles_sigterm=True):
+    with running_jax(values):
         from gshard_moe.training.loop import train
 
         with contextlib.closing(TrainingProgress(config.train.steps)) as progress:

@@ -73,6 +73,8 @@ def _check_files(source: str | None, target: str | None) -> None:
         raise UserError(f"No file {source}; check --input.")
     if target and (os.path.isdir(target) or not Path(target).parent.is_dir()):
         raise UserError(f"Cannot write {target}; --output must be a file in a folder that exists.")
+    if target and not os.access(target if os.path.exists(target) else Path(target).parent, os.W_OK):
+        raise UserError(f"Cannot write {target}; choose another --output.")
     if source and target and os.path.isfile(target) and os.path.samefile(source, target):
         raise UserError(f"--output would overwrite the input, {source}. Choose another file.")
 

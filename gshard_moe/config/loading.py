@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 from ruamel.yaml import YAML, YAMLError
 
+from gshard_moe.config.paths import as_path
 from gshard_moe.config.run import Config
 from gshard_moe.errors import UserError, suggest
 
@@ -52,7 +53,7 @@ def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
 
 
 def _read(name: str, folder: str, children: tuple[str, ...]) -> Tree:
-    path = epath.Path(_absolute(name, folder))
+    path = as_path(_absolute(name, folder))
     # A user's `tiny.yaml` may extend the preset of the same name.
     if os.fspath(path) in children or not path.exists() or path.is_dir():
         if name.removesuffix(".yaml") in presets():
@@ -84,7 +85,7 @@ def _parse_override(override: str) -> Tree:
         raise UserError(f"--set takes KEY=VALUE, as in model.width=256; got '{override}'.")
     # Only lists, mappings and literals are YAML: a path may hold ' #' or start with '{pair}'.
     is_yaml = re.fullmatch(r"\[.*\]|\{(.*:.*)?\}|[\w.+-]*|'.*'|\".*\"", text.strip(), re.DOTALL)
-    value = _parse_yaml(text, f"The value of --set {key}") if is_yaml else text
+    value: Any = _parse_yaml(text, f"The value of --set {key}") if is_yaml else text
     for part in reversed(key.strip().split(".")):
         value = {part: value}
     return value

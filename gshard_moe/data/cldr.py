@@ -46,7 +46,7 @@ class Cldr:
         return {"en", *LANGUAGES}
 
     def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
-        found = {}
+        found: dict[Direction, list[Path]] = {}
         for direction in directions:
             if set(direction) <= self.languages():
                 key = ["cldr", _VERSION, babel.__version__, self.split]

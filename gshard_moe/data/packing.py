@@ -52,9 +52,9 @@ def _plan(major: list[int], minor: list[int], length: int) -> list[list[int]]:
     rows = []
     while sizes:
         row, room, minor_room = [], length, length
-        while sizes and (i := take(room, minor_room)) is not None:
-            row.append(i)
-            room, minor_room = room - major[i], minor_room - minor[i]
+        while sizes and (pair := take(room, minor_room)) is not None:
+            row.append(pair)
+            room, minor_room = room - major[pair], minor_room - minor[pair]
         if not row:
             raise ValueError(f"A sentence is longer than a row of {length} tokens.")
         rows.append(row)

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
@@ -109,11 +109,13 @@ class Vocabulary:
 
     @classmethod
     def load(cls, folder: epath.Path) -> Self:
+        return cls.from_files(lambda name: (folder / name).read_bytes(), folder)
+
+    @classmethod
+    def from_files(cls, read: Callable[[str], bytes], folder: epath.Path) -> Self:
         try:
-            index = json.loads((folder / _INDEX).read_bytes())
-            models = [
-                Pieces((folder / name).read_bytes(), folder / name) for name in index["models"]
-            ]
+            index = json.loads(read(_INDEX))
+            models = [Pieces(read(name), folder / name) for name in index["models"]]
         except (OSError, json.JSONDecodeError) as error:
             raise UserError(f"Cannot read the vocabulary in {folder}: {error}.") from None
         return cls(models[0], models[-1], tuple(index["target_languages"]), tuple(index["tags"]))

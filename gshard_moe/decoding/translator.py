@@ -25,7 +25,7 @@ from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.sharding import make_mesh
 from gshard_moe.sharding.layout import put_rows, shard_count
-from gshard_moe.sharding.processes import on_leader
+from gshard_moe.sharding.processes import on_leader, require_same
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +82,7 @@ class Translator:
         """
         run = RunFolder(workdir)
         config = run.config(overrides)
+        require_same("flags", [config.decode.model_dump(), config.model.model_dump(), mesh])
         if step == "all":
             raise UserError("A translator takes one step: latest, best or a number.")
         [number] = on_leader(lambda: Checkpoints(run.checkpoints).select(step))

@@ -10,14 +10,14 @@ from typing import Any
 from etils import epath
 
 from gshard_moe.config import Config, Direction
-from gshard_moe.data.corpus import held_out_corpus
+from gshard_moe.data.corpus import expand, held_out_corpus
 from gshard_moe.decoding import Translator
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import TIERS, HeldOut, Result, mean_bleu, resource_tiers
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file, write_json
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.sharding.processes import is_leader, leader_first, on_leader
+from gshard_moe.sharding.processes import is_leader, leader_first, on_leader, require_same
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,12 @@ def evaluate(
     corpus = leader_first(lambda: held_out_corpus(config.data, split, sizes))
     if not corpus:
         raise UserError(f"This run has no {split} set. Add --set data.{split}='PATH.{{lang}}'.")
+    if missing := set(expand(config.data.directions, sizes)) - {b.direction for b in corpus}:
+        names = ", ".join(sorted(map(str, missing)))
+        log.warning("data.%s has no text for %s, so the means leave that out.", split, names)
     held_out = HeldOut(corpus, config.eval)
+    require_same("text", list(held_out.lines.values()))
+    on_leader(lambda: (run.path / "eval").mkdir(exist_ok=True))  # fails now if it is read-only
     translator = Translator.load(run.path, steps[0], mesh=mesh, overrides=overrides)
     label = split + _variant(run.config(), config, split)
     for step in steps:

@@ -57,8 +57,8 @@ def _count(shape: tuple[int, ...]) -> jax.Array:
     return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
 
 
-def _fold_in(key: jax.Array, counter: jax.Array) -> jax.Array:
-    return jnp.stack(_derive(key, counter), axis=-1)
+def _fold_in(key: jax.Array, counter: jax.Array | int) -> jax.Array:
+    return jnp.stack(_derive(key, jnp.asarray(counter)), axis=-1)
 
 
 def _random_bits(key: jax.Array, bit_width: int, shape: tuple[int, ...]) -> jax.Array:

@@ -1,6 +1,7 @@
 """Cross-entropy over a large vocabulary, without holding all the logits at once."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,9 +47,7 @@ def _forward(
     count = _chunk_count(B, L, V)
     dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
 
-    def chunk(
-        dtable_VM: jax.Array, inputs: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def chunk(dtable_VM: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
         x_NM, real_N1 = inputs
         logits_NV = constrain(
             jnp.einsum("NM,VM->NV", x_NM, table_VM, preferred_element_type=jnp.float32),

@@ -29,10 +29,10 @@ def compile_for(
     try:
         compiled = program.compile()
     except jax.errors.JaxRuntimeError as error:
-        if not (used := re.search(r"(?:Used|temporaries \() ?([\d.]+)([BKMGT])", str(error))):
+        if not (excess := re.search(r"(?:Used|temporaries \() ?([\d.]+)([BKMGT])", str(error))):
             raise
         # The compiler gives no program that it cannot fit, and so no collectives.
-        needed = round(float(used[1]) * _UNITS[used[2]])
+        needed = round(float(excess[1]) * _UNITS[excess[2]])
         return {"bytes_per_device": needed, "fits": False, "collectives": {}}
     seconds, text = time.perf_counter() - start, compiled.as_text() or ""
     used: Any = compiled.memory_analysis()

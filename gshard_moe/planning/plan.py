@@ -76,7 +76,7 @@ def _changes(program: TrainStep) -> Iterator[tuple[str, TrainStep]]:
     config, sizes = program.config, dict(program.mesh.shape)
     model, train = config.model, config.train
     twice = 2 * train.microbatches
-    changes = {
+    changes: dict[str, dict[str, Any]] = {
         "model.remat=true": {"model": model.updated(remat=True)},
         "model.dtype=bfloat16": {"model": model.updated(dtype="bfloat16")},
         f"train.microbatches={twice}": {"train": train.updated(microbatches=twice)},

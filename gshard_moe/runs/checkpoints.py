@@ -1,9 +1,10 @@
-"""Orbax checkpoints, in `checkpoints/STEP/{weights,optimizer,info}`.
+"""Orbax checkpoints, in `checkpoints/STEP/{weights,optimizer,info,scores.json}`.
 
 Arrays are stored whole under flat names, so they load on any mesh and outlive library classes.
 """
 
 import concurrent.futures
+import functools
 import itertools
 import json
 import logging
@@ -16,7 +17,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from gshard_moe.errors import RunError, UserError
+from gshard_moe.errors import Damaged, RunError, UserError
 from gshard_moe.runs import files
 from gshard_moe.runs.checksums import checksums
 from gshard_moe.sharding.processes import is_leader, on_all, on_leader
@@ -25,6 +26,10 @@ log = logging.getLogger(__name__)
 
 # On a bucket, Orbax writes a checkpoint in place and this file last. On a disk, it renames.
 _COMMIT_MARK = "commit_success.txt"
+_SCORES = "scores.json"
+_PASSING = re.compile(
+    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
+)
 _LEFTOVER = re.compile(r"\d+(\.removed|\.orbax-checkpoint-tmp.*)?")
 
 
@@ -48,13 +53,20 @@ class Checkpoints:
         """Empty if it is damaged."""
         try:
             info = json.loads((self.folder / str(step) / "info" / "metadata").read_bytes())
-            return {key: info[key] for key in ("vocabulary", "scores", "checksums")}
+            return {key: info[key] for key in ("vocabulary", "checksums")}
         except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return {}
+
+    def scores(self, step: int) -> dict[str, float]:
+        """On the dev set. Empty if the step was not scored."""
+        try:
+            return json.loads((self.folder / str(step) / _SCORES).read_bytes())
+        except (FileNotFoundError, ValueError):
             return {}
 
     def best(self) -> int | None:
         """The step with the highest dev BLEU; ties go to the lower dev loss."""
-        scores = {step: self.info(step).get("scores") for step in self.steps()}
+        scores = {step: self.scores(step) for step in self.steps()}
         ranks = {
             step: (s["dev_bleu"], -s.get("dev_loss", math.inf)) for step, s in scores.items() if s
         }
@@ -82,16 +94,16 @@ class Checkpoints:
         """Loads `weights`, `optimizer` or both, each as its tree of `shapes` says."""
         try:
             return self._restore(step, vocabulary, shapes)
-        except RunError as error:
+        except Damaged as error:
             raise UserError(
                 f"{self.folder / str(step)} is damaged: {error} Choose another --step."
             ) from None
 
     def _restore(self, step: int, vocabulary: str, shapes: dict[str, Any]) -> dict[str, Any]:
-        """Raises a `RunError` in all processes if any of them finds damage."""
+        """Raises `Damaged` in all processes if any of them finds damage."""
         info = on_leader(lambda: self.info(step))
         if not info:
-            raise RunError("Its info cannot be read.")
+            raise Damaged("Its info cannot be read.")
         if info["vocabulary"] != vocabulary:
             raise UserError(
                 f"The vocabulary in {self.folder.parent} is not the one that checkpoint {step} "
@@ -109,14 +121,16 @@ class Checkpoints:
                 except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
                     raise  # no fault of the checkpoint
                 except Exception as error:  # Orbax wraps some causes in a bare Exception
-                    raise RunError(f"Its {item} cannot be read: {str(error)[:200]}.") from None
+                    if _PASSING.search(f"{error} {error.__cause__}"):
+                        raise RunError(f"Cannot read checkpoint {step} now: {error}") from None
+                    raise Damaged(f"Its {item} cannot be read: {str(error)[:200]}.") from None
 
         on_all(read)
         for item, arrays in found.items():
             if checksums(arrays) != info["checksums"][item]:
-                raise RunError(f"Its {item} do not match their checksums.")
+                raise Damaged(f"Its {item} do not match their checksums.")
         return {
-            item: jax.tree.structure(tree).unflatten([found[item][name] for name in _flatten(tree)])
+            item: jax.tree.map_with_path(functools.partial(_look_up, found[item]), tree)
             for item, tree in shapes.items()
         }
 
@@ -133,13 +147,13 @@ class CheckpointWriter(Checkpoints):
 
     def resume(self, vocabulary: str, **shapes: Any) -> tuple[int, dict[str, Any]]:
         """The newest sound checkpoint, or step 0 if there are none. Damaged ones are set aside."""
-        damaged: dict[int, RunError] = {}
+        damaged: dict[int, Damaged] = {}
         step, found = 0, {}
         for step in reversed(on_leader(self.steps)):
             try:
                 found = self._restore(step, vocabulary, shapes)
                 break
-            except RunError as error:
+            except Damaged as error:
                 damaged[step] = error
         if damaged and not found:
             raise UserError(
@@ -149,20 +163,27 @@ class CheckpointWriter(Checkpoints):
         on_leader(lambda: self._tidy(damaged))
         return step, found
 
-    def save(self, step: int, vocabulary: str, scores: Mapping[str, float], **trees: Any) -> None:
+    def save(self, step: int, vocabulary: str, **trees: Any) -> None:
         """Returns once the arrays are copied to the host."""
         self.wait()
         flat = {item: _flatten(tree) for item, tree in trees.items()}
         info = {
             "step": step,
             "vocabulary": vocabulary,
-            "scores": {name: value for name, value in scores.items() if math.isfinite(value)},
             "checksums": {item: checksums(arrays) for item, arrays in flat.items()},
         }
         args = {item: ocp.args.StandardSave(arrays) for item, arrays in flat.items()}
         args = ocp.args.Composite(info=ocp.args.JsonSave(info), **args)
         self._writer.save(self.folder / str(step), args)
         self._saving = self._background.submit(self._finish)
+
+    def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
+        """Apart from `save`, so that a failure while scoring loses no training."""
+        self.wait()
+        if is_leader():
+            finite = {name: value for name, value in scores.items() if math.isfinite(value)}
+            files.write_json(self.folder / str(step) / _SCORES, finite)
+            self._prune()
 
     def raise_failure(self) -> None:
         """Reports a save that has failed, without waiting for one in progress."""
@@ -181,12 +202,15 @@ class CheckpointWriter(Checkpoints):
     def _finish(self) -> None:
         self._writer.wait_until_finished()
         if is_leader():
-            best = self.best()
-            for step in self.steps()[: -self._keep]:
-                if step != best and self.info(step):
-                    _remove(self.folder / str(step))
+            self._prune()
 
-    def _tidy(self, damaged: Mapping[int, RunError]) -> None:
+    def _prune(self) -> None:
+        best = self.best()
+        for step in self.steps()[: -self._keep]:
+            if step != best and self.info(step):
+                _remove(self.folder / str(step))
+
+    def _tidy(self, damaged: Mapping[int, Damaged]) -> None:
         for step, reason in damaged.items():
             path = self.folder / str(step)
             names = (path.with_name(f"damaged-{step}-{n}") for n in itertools.count(1))
@@ -213,5 +237,12 @@ def _remove(path: epath.Path) -> None:
 
 
 def _flatten(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _look_up(arrays: Mapping[str, jax.Array], path: Any, _: Any) -> jax.Array:
+    return arrays[_name(path)]
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")

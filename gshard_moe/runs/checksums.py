@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from gshard_moe.errors import RunError
+from gshard_moe.errors import Damaged
 from gshard_moe.sharding.processes import on_all
 
 
@@ -19,7 +19,7 @@ def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
                 if shard.replica_id == 0:
                     part = np.asarray(shard.data).ravel()
                     if not np.isfinite(part).all():
-                        raise RunError(f"{name} is not finite, so it is not a usable checkpoint.")
+                        raise Damaged(f"{name} is not finite, so it is not a usable checkpoint.")
                     sums[name] += int(part.view(np.uint32).sum(dtype=np.uint32))
         return sums
 

@@ -7,9 +7,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from etils import epath
-
 from gshard_moe.config import Config, Direction, changed_keys, load_config, to_yaml
+from gshard_moe.config.paths import as_path
 from gshard_moe.errors import UserError
 from gshard_moe.runs.files import write_file, write_json
 
@@ -37,8 +36,7 @@ _FIXED_KEYS = (
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        name = os.fspath(path)
-        self.path = epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
+        self.path = as_path(path)
         self.config_path = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"
 

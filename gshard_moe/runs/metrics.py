@@ -36,6 +36,7 @@ class MetricsLog:
         self._staging = tempfile.TemporaryDirectory() if files.is_remote(folder) else None
         self._local = epath.Path(self._staging.name) if self._staging else folder
         self._flushed = time.monotonic()
+        self._last: dict[str, Any] = {}
         kept = [line for line in read_metrics(folder) if line["step"] <= step]
         files.write_file(self._local / _NAME, b"".join(map(_encode, kept)))
         # Not SummaryWriter: once its thread dies of a full disk, closing it hangs.
@@ -46,9 +47,18 @@ class MetricsLog:
         self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
+        """More values for the same step join its line."""
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        with open(self._local / _NAME, "ab") as file:
-            file.write(_encode({"step": step, **{name: finite.get(name) for name in values}}))
+        path, last = self._local / _NAME, self._last
+        self._last = {"step": step, **{name: finite.get(name) for name in values}}
+        if last.get("step") == step:
+            self._last = last | self._last
+            files.write_file(
+                path, path.read_bytes().removesuffix(_encode(last)) + _encode(self._last)
+            )
+        else:
+            with open(path, "ab") as file:
+                file.write(_encode(self._last))
         for name, value in finite.items():
             self._event(step=step, summary=scalar(name, value))
         self._events.flush()

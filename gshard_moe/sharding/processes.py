@@ -4,6 +4,7 @@ Messages go through JAX's coordination service and not through the devices, whos
 out while one process is busy.
 """
 
+import hashlib
 import itertools
 import json
 import os
@@ -12,13 +13,14 @@ from typing import Any
 
 import jax
 from jax._src import distributed, hardware_utils
+from jax.experimental import multihost_utils
 
-from gshard_moe.errors import RunError, UserError
+from gshard_moe.errors import Damaged, RunError, UserError
 
 # A process that is silent for this long counts as dead, and the others exit.
 _HEARTBEAT_SECONDS = 30
 _FOREVER_MS = 365 * 86_400_000
-_ERRORS = {error.__name__: error for error in (UserError, RunError)}
+_ERRORS = {error.__name__: error for error in (UserError, RunError, Damaged)}
 
 _round = itertools.count()
 
@@ -30,13 +32,14 @@ def cluster_detected() -> bool:
     )
     if any(count != "1" for count in counts):
         return True
-    wanted = "tpu" in (jax.config.jax_platforms or "tpu")
+    wanted = "tpu" in (jax.config.values["jax_platforms"] or "tpu")
     described = "TPU_SKIP_MDS_QUERY" not in os.environ or "TPU_WORKER_HOSTNAMES" in os.environ
     return wanted and described and hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
 
 
 def join(coordinator: str | None, count: int | None, index: int | None) -> None:
     """Waits for all processes. Without a coordinator, JAX finds them from the cluster."""
+    jax.config.update("jax_enable_preemption_service", False)  # see `share_sigterm`
     on_loopback = coordinator and coordinator.startswith(("localhost:", "127."))
     try:
         jax.distributed.initialize(
@@ -55,6 +58,24 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
         ) from None
 
 
+def share_sigterm(step: int) -> None:
+    """From `step` on, SIGTERM ends no process, and `reached_preemption_sync_point` reports it.
+
+    JAX would start this on joining, and then lose a signal that came before the first step.
+    """
+    if distributed.global_state.preemption_sync_manager is None:
+        jax.config.update("jax_enable_preemption_service", True)
+        distributed.global_state.initialize_preemption_sync_manager()
+    multihost_utils.reached_preemption_sync_point(step)
+
+
+def require_same(what: str, value: Any) -> None:
+    """Processes that differ would wait for each other at different places."""
+    digest = hashlib.sha256(json.dumps(value).encode()).hexdigest()
+    if on_all(lambda: digest, lambda digests: len(set(digests))) > 1:
+        raise UserError(f"The processes differ in their {what}. Give all the same.")
+
+
 def is_leader() -> bool:
     """The leader builds what is shared, and is the only one to write logs and results."""
     return not jax.distributed.is_initialized() or distributed.global_state.process_id == 0
@@ -63,16 +84,19 @@ def is_leader() -> bool:
 def on_all(work: Callable[[], Any] = lambda: None, merge: Callable[[list[Any]], Any] = list) -> Any:
     """Runs `work` in each process, waits for all, and gives each the merged JSON results.
 
-    A `UserError` or `RunError` in one process is raised in all.
+    An error in one process is raised in all.
     """
     if not jax.distributed.is_initialized():
         return merge([work()])
     state, name = distributed.global_state, f"gshard_moe/{next(_round)}"
     client: Any = state.client
+    own_error = None
     try:
         outcome = {"value": work()}
-    except (UserError, RunError) as error:
-        outcome = {"error": [type(error).__name__, str(error)]}
+    except Exception as error:
+        own_error, kind = error, type(error).__name__
+        prefix = "" if kind in _ERRORS else f"Process {state.process_id} failed with {kind}: "
+        outcome = {"error": [kind, f"{prefix}{error}"]}
     if is_leader():
         keys = [f"{name}/{i}" for i in range(1, state.num_processes)]
         outcomes = [outcome, *(_receive(client, key) for key in keys)]
@@ -84,7 +108,9 @@ def on_all(work: Callable[[], Any] = lambda: None, merge: Callable[[list[Any]], 
         outcome = _receive(client, f"{name}/all")
     if "error" in outcome:
         kind, message = outcome["error"]
-        raise _ERRORS.get(kind, UserError)(message)
+        raise (
+            own_error if own_error and kind not in _ERRORS else _ERRORS.get(kind, RunError)(message)
+        )
     return outcome["value"]
 
 

@@ -1,7 +1,5 @@
 """All that a run reads, found and checked before it writes anything."""
 
-import hashlib
-import json
 import logging
 from typing import NamedTuple
 
@@ -13,7 +11,7 @@ from gshard_moe.data.vocabulary import Vocabulary, build_vocabulary, load_pieces
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import HeldOut
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.sharding.processes import leader_first, on_all
+from gshard_moe.sharding.processes import leader_first, on_leader, require_same
 
 log = logging.getLogger(__name__)
 
@@ -26,31 +24,41 @@ class Inputs(NamedTuple):
 
 
 def prepare_inputs(config: Config, run: RunFolder) -> Inputs:
-    inputs = leader_first(lambda: _prepare(config, run))
+    paths = {"train": True, "dev": True, "test": True, "vocab": {"model", "target_model"}}
+    require_same("config", config.model_dump(mode="json", exclude={"data": paths}))  # type: ignore[arg-type]
+    files = on_leader(lambda: {k: v.hex() for k, v in _vocabulary(config, run).files().items()})
+    vocabulary = Vocabulary.from_files(lambda name: bytes.fromhex(files[name]), run.path)
+    inputs = leader_first(lambda: _prepare(config, vocabulary))
     dev = inputs.dev and list(inputs.dev.lines.values())
-    digest = hashlib.sha256(json.dumps([inputs.rows.digests, dev]).encode()).hexdigest()
-    if on_all(lambda: digest, lambda digests: len(set(digests))) > 1:
-        raise UserError("The processes read different text. Give all the same config and files.")
+    require_same("text", [inputs.rows.digests, dev])
     return inputs
 
 
-def _prepare(config: Config, run: RunFolder) -> Inputs:
+def _vocabulary(config: Config, run: RunFolder) -> Vocabulary:
+    corpus, _, _ = _texts(config)  # finds every mistake in them before the long work
+    if not run.started():
+        return build_vocabulary(config.data, corpus)
+    _check_same_vocabulary(config, run, vocabulary := Vocabulary.load(run.path), corpus)
+    return vocabulary
+
+
+def _texts(config: Config) -> tuple[list[Bitext], dict[str, list[Bitext]], HeldOut | None]:
     data, train = config.data, config.train
     corpus = training_corpus(data)
     sizes = direction_sizes(corpus)
     held_out = {split: held_out_corpus(data, split, sizes) for split in ("dev", "test")}
-    for split, bitexts in held_out.items():
-        if bitexts and (missing := sizes.keys() - direction_sizes(bitexts).keys()):
-            log.warning("data.%s has no text for %s.", split, ", ".join(sorted(map(str, missing))))
     dev = None
     if held_out["dev"] and 0 < train.eval_every <= train.steps:
         dev = HeldOut(held_out["dev"], config.eval, train.eval_sentences)
+    return corpus, held_out, dev
 
-    if run.started():
-        vocabulary = Vocabulary.load(run.path)
-        _check_same_vocabulary(config, run, vocabulary, corpus)
-    else:
-        vocabulary = build_vocabulary(data, corpus)
+
+def _prepare(config: Config, vocabulary: Vocabulary) -> Inputs:
+    corpus, held_out, dev = _texts(config)
+    data, sizes = config.data, direction_sizes(corpus)
+    for split, bitexts in held_out.items():
+        if bitexts and (missing := sizes.keys() - direction_sizes(bitexts).keys()):
+            log.warning("data.%s has no text for %s.", split, ", ".join(sorted(map(str, missing))))
     return Inputs(sizes, vocabulary, TrainingRows(data, corpus, vocabulary, config.seed), dev)
 
 

@@ -18,7 +18,7 @@ from gshard_moe.runs.metrics import MetricsLog
 from gshard_moe.sharding import make_mesh
 from gshard_moe.sharding.collectives import count_collectives
 from gshard_moe.sharding.mesh import format_mesh
-from gshard_moe.sharding.processes import is_leader, on_all, on_leader
+from gshard_moe.sharding.processes import is_leader, on_all, on_leader, require_same
 from gshard_moe.training.feed import feed
 from gshard_moe.training.inputs import prepare_inputs
 from gshard_moe.training.meter import Meter
@@ -43,6 +43,7 @@ def train(
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(reporting_write_errors(run.path))
         check_lock = cleanup.enter_context(exclusive(run.path))
+        require_same("mesh", dict(devices.shape))
         on_leader(lambda: run.check(config))
         sizes, vocabulary, rows, dev = prepare_inputs(config, run)
         program = TrainStep(config, VocabSizes(*vocabulary.sizes), devices)
@@ -71,7 +72,7 @@ def train(
         if done:
             log.info("Resuming from step %d", done)
 
-        meter, stop_requested = Meter(), cleanup.enter_context(stop_requests())
+        meter, stop_requested = Meter(), cleanup.enter_context(stop_requests(done))
         for step, batch in enumerate(feed(rows, program, done + 1, settings.steps), done + 1):
             state, metrics = update(state, batch, np.int32(step))
             meter.add(step, metrics)
@@ -82,24 +83,26 @@ def train(
             if not (logs or saves or stop):
                 continue
             values = meter.read()
-            # A preemption leaves little time, so then only a finished run is scored.
-            scores = (
-                validation(state.weights) if validation and validates and (last or not stop) else {}
-            )
             checkpoints.raise_failure()
             if is_leader():
                 check_lock()
                 if logs:
-                    metrics_log.write(step, values | scores)
-                    progress(step, values | scores)
+                    metrics_log.write(step, values)
+                    progress(step, values)
             # Weights that give no finite loss must not push out better checkpoints.
             if last or stop or (saves and not meter.skipping):
                 if is_leader():
                     metrics_log.flush()
-                checkpoints.save(step, vocabulary.digest, scores, **state._asdict())
-            if stop and not last:
-                checkpoints.wait()
-                raise Stopped(stop, f"Saved step {step} and stopped. The same command resumes.")
+                checkpoints.save(step, vocabulary.digest, **state._asdict())
+                if last or stop:
+                    checkpoints.wait()
+                if stop and not last:
+                    raise Stopped(stop, f"Saved step {step} and stopped. The same command resumes.")
+                if validation and validates:
+                    checkpoints.add_scores(step, scores := validation(state.weights))
+                    if is_leader():
+                        metrics_log.write(step, scores)
+                        progress(step, scores)
             meter.restart()
 
 

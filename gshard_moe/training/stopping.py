@@ -9,12 +9,17 @@ from collections.abc import Callable, Iterator
 import jax
 from jax.experimental import multihost_utils
 
+from gshard_moe.sharding.processes import share_sigterm
+
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[int], int | None]]:
-    """A function to call at every step. It returns a signal's number at the step to stop at."""
+def stop_requests(done: int) -> Iterator[Callable[[int], int | None]]:
+    """A function to call at each step after `done`. It gives a signal's number to stop."""
     received: list[int] = []
     shared = jax.distributed.is_initialized()  # then JAX handles SIGTERM, and finds a common step
+
+    if shared:
+        share_sigterm(done)
 
     def note(number: int, _: object) -> None:
         received.append(number)

@@ -12,7 +12,7 @@ from gshard_moe.data.packing import pack
 from gshard_moe.data.vocabulary import Vocabulary
 from gshard_moe.decoding import Translator
 from gshard_moe.evaluation.held_out import HeldOut, mean_bleu
-from gshard_moe.sharding.layout import put_rows
+from gshard_moe.sharding.layout import put_rows, shard_count
 from gshard_moe.training.loss import loss_sums
 from gshard_moe.training.step import Arrays, TrainStep
 
@@ -27,7 +27,8 @@ class Validation:
     ) -> None:
         config, self._mesh = program.config, program.mesh
         self._dev = dev
-        self._batches = _batches(dev, vocabulary, *program.batch_shape.shape[1:])
+        _, rows, length = program.batch_shape.shape
+        self._batches = _batches(dev, vocabulary, rows, length, shard_count("batch", self._mesh))
         self._translator = Translator(
             config.model, config.decode, vocabulary, source_languages, self._mesh
         )
@@ -56,7 +57,9 @@ class Validation:
         }
 
 
-def _batches(dev: HeldOut, vocabulary: Vocabulary, rows: int, length: int) -> list[Batch]:
+def _batches(
+    dev: HeldOut, vocabulary: Vocabulary, rows: int, length: int, unit: int
+) -> list[Batch]:
     """All of the dev set, in rows that are as long as in training, or longer if they must be."""
     encoded = [
         (
@@ -66,9 +69,9 @@ def _batches(dev: HeldOut, vocabulary: Vocabulary, rows: int, length: int) -> li
         )
         for direction, lines in dev.lines.items()
     ]
-    length = max(
-        length, *(len(ids) for _, sources, targets in encoded for ids in sources + targets)
-    )
+    longest = max(len(ids) for _, sources, targets in encoded for ids in sources + targets)
+    if longest > length:  # fewer rows, so that attention needs no more memory than in training
+        rows, length = max(rows * length**2 // longest**2 // unit, 1) * unit, longest
     packed = [(start, pack(sources, targets, length)) for start, sources, targets in encoded]
     start_R = np.concatenate([np.full(len(part), start) for start, part in packed])
     rows_R2L = np.concatenate([part for _, part in packed])

@@ -95,6 +95,7 @@ def test_many_to_many_on_a_mesh_answers_in_the_language_asked_for(tmp_path, refu
         (["--mesh=expert=8", "--num_experts=12"], ["--mesh=data=2,expert=4 fits"]),
         (["--set=data.directions=qq-en"], ["qq-en", "its languages are af, ar"]),
         (["--stepps=3"], ["Did you mean '--steps'"]),
+        (["--workdir=gcs://runs/a"], ["starts with gs://"]),
         (["--steps=many"], ["--steps=many"]),
     ],
 )

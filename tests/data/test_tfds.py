@@ -11,14 +11,21 @@ FIELDS = ("source_language", "source_sentence", "target_language", "target_sente
 def prepare(name, features, example, folder):
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
     examples = [(i, example(*pair)) for i, pair in enumerate(PAIRS)]
-    builder = tfds.dataset_builders.AdhocBuilder(
-        name=name,
-        version="1.0.0",
-        features=features,
-        split_datasets={"train": examples, "validation": examples[:3]},
-        data_dir=folder,
-        file_format="array_record",
-    )
+
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            return tfds.core.DatasetInfo(builder=self, features=features)
+
+        def _split_generators(self, _):
+            return {"train": self._generate_examples(30), "validation": self._generate_examples(3)}
+
+        def _generate_examples(self, count):
+            return examples[:count]
+
+    Builder.name = name
+    builder = Builder(data_dir=folder, file_format="array_record")
     builder.download_and_prepare(
         download_config=tfds.download.DownloadConfig(try_download_gcs=False)
     )

@@ -18,6 +18,7 @@ gate = jax.jit(top2_gating, static_argnames=("normalize", "second_expert"))
 
 def test_all_vectors_are_found():
     assert len(CASES) == 18
+    assert sum("grad_combine" in path.read_text() for path in CASES) == 13
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
@@ -43,12 +44,12 @@ def test_matches_reference_vectors(path):
 
         return route(logits)._asdict() | {
             "grad_aux": jax.grad(lambda logits: route(logits).aux_loss)(logits),
-            "grad_combine": jax.grad(combined)(logits),
+            "grad_combine": jax.grad(combined)(logits) if "cotangent" in case else None,
         }
 
     found = jax.jit(lambda x: {mode: results(x, mode) for mode in MODES})(jnp.array(case["logits"]))
     for mode in MODES:
-        gradients = ["grad_aux", "grad_combine"] if mode == "pre" else []
+        gradients = [name for name in case["expected"][mode] if name.startswith("grad_")]
         for name in ["expert", "slot", "weight", "aux_loss", *gradients]:
             expected = case["expected"][mode][name]
             tolerance = {"expert": 0, "slot": 0, "weight": 1e-6}.get(name, 1e-5)

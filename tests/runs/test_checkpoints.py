@@ -2,6 +2,7 @@ import os
 
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from etils import epath
 
@@ -17,8 +18,9 @@ def folder(tmp_path, storage):
     """Five saves, of which the second is the best."""
     writer = CheckpointWriter(epath.Path(tmp_path), keep=2)
     for step, bleu in enumerate([1, 9, 5, None, 2], 1):
-        scores = {"dev_bleu": bleu, "dev_loss": 1} if bleu else {}
-        writer.save(step, "digest", scores, weights={"w": jnp.asarray(NOISE + step)})
+        writer.save(step, "digest", weights={"w": jnp.asarray(NOISE + step)})
+        if bleu:
+            writer.add_scores(step, {"dev_bleu": bleu, "dev_loss": 1})
     writer.wait()
     return writer
 
@@ -69,6 +71,16 @@ def test_nothing_moves_if_no_checkpoint_loads(folder, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["2", "4", "5"]
 
 
+def test_a_passing_failure_is_no_damage(folder, monkeypatch):
+    def unavailable(*args, **options):
+        raise ValueError("UNAVAILABLE: try later")
+
+    monkeypatch.setattr(ocp.StandardCheckpointHandler, "restore", unavailable)
+    with pytest.raises(RunError, match="Cannot read checkpoint 5 now"):
+        folder.resume("digest", **SHAPES)
+    assert folder.steps() == [2, 4, 5]
+
+
 def test_an_unfinished_save_is_cleared(folder, storage, tmp_path):
     (tmp_path / ("6" if storage == "bucket" else "6.orbax-checkpoint-tmp") / "weights").mkdir(
         parents=True
@@ -79,7 +91,5 @@ def test_an_unfinished_save_is_cleared(folder, storage, tmp_path):
 
 def test_values_that_are_not_finite_are_never_saved(tmp_path):
     with pytest.raises(RunError, match="w is not finite"):
-        CheckpointWriter(epath.Path(tmp_path), 1).save(
-            1, "", {}, weights={"w": jnp.array([np.inf])}
-        )
+        CheckpointWriter(epath.Path(tmp_path), 1).save(1, "", weights={"w": jnp.array([np.inf])})
     assert not os.listdir(tmp_path)

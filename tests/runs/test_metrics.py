@@ -10,7 +10,8 @@ def test_after_a_crash_each_step_appears_once(tmp_path, storage):
     folder = epath.Path(tmp_path)
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}\n{"step": 3, "lo')
     log = MetricsLog(folder, 1)
-    log.write(2, {"loss": 0.5, "grad_norm": float("nan")})
+    log.write(2, {"loss": 0.5})
+    log.write(2, {"grad_norm": float("nan")})
     log.flush()
     assert read_metrics(folder) == [{"step": 1}, {"step": 2, "loss": 0.5, "grad_norm": None}]
     log.close()
