@@ -75,6 +75,8 @@ class TrainingProgress:
             f"{metrics['tokens_per_second']:,.0f} tokens/s  "
             f"dropped {metrics['dropped_fraction']:.1%}"
         )
+        if "utilisation" in metrics:
+            line += f"  utilisation {metrics['utilisation']:.0%}"
         if step > first_step:
             left = (time.monotonic() - since) / (step - first_step) * (self._steps - step)
             line += f"  ETA {datetime.timedelta(seconds=round(left))}"

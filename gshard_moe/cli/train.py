@@ -22,6 +22,7 @@ def define(values: flags.Flags) -> None:
     flags.define_config(values)
     flags.text(values, "workdir", "The run folder. By default, runs/ and the config's name.")
     flags.number(values, "steps", "Train up to this step. A larger value extends a run.")
+    flags.switch(values, "profile", "Trace five steps, for TensorBoard's profiler or Perfetto.")
     flags.define_devices(values)
 
 
@@ -46,5 +47,5 @@ def run(values: flags.Flags) -> None:
         from gshard_moe.training.loop import train
 
         with contextlib.closing(TrainingProgress(config.train.steps)) as progress:
-            train(config, folder, values.mesh, progress)
+            train(config, folder, values.mesh, progress, values.profile)
     log.info("The run is in %s", folder.path)

@@ -32,6 +32,7 @@ class ModelConfig(Section):
     dropout: Fraction = 0.1
     dtype: Literal["float32", "bfloat16"] = "float32"
     remat: bool = False
+    fused_attention: bool = False
     routing: RoutingConfig = RoutingConfig()
 
     @property

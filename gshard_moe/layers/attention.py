@@ -1,15 +1,18 @@
 """Multi-head attention."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.layers.fused_attention import KERNELS
 from gshard_moe.layers.linear import linear
+from gshard_moe.layers.masks import Mask, dense
 from gshard_moe.layers.weights import weight
 from gshard_moe.sharding import constrain
+from gshard_moe.sharding.mesh import target_platform
 
 
 class KeyValue(NamedTuple):
@@ -23,12 +26,24 @@ class KeyValue(NamedTuple):
         )
 
 
+def attend(
+    query_BNLD: jax.Array, key_BNTD: jax.Array, value_BNTD: jax.Array, mask: Mask
+) -> jax.Array:
+    score_BNLT = jnp.einsum(
+        "BNLD,BNTD->BNLT", query_BNLD, key_BNTD, preferred_element_type=jnp.float32
+    )
+    # A finite floor keeps rows that see nothing, which are padding, free of NaN.
+    share_BNLT = jax.nn.softmax(jnp.where(dense(mask)[:, None], score_BNLT, -1e30))
+    return jnp.einsum("BNLT,BNTD->BNLD", share_BNLT.astype(value_BNTD.dtype), value_BNTD)
+
+
 class Attention(nnx.Module):
     """Keys and values are projected apart from queries, so that decoding can keep them."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         M, inner = config.width, config.attention_width
         self.heads = config.heads
+        self.fused = config.fused_attention
         self.wq = weight(rngs, (M, inner), ("embed", "heads"), fan_in=M)
         self.wk = weight(rngs, (M, inner), ("embed", "heads"), fan_in=M)
         self.wv = weight(rngs, (M, inner), ("embed", "heads"), fan_in=M)
@@ -37,18 +52,12 @@ class Attention(nnx.Module):
     def key_value(self, x_BTM: jax.Array) -> KeyValue:
         return KeyValue(self._project(x_BTM, self.wk), self._project(x_BTM, self.wv))
 
-    def __call__(self, x_BLM: jax.Array, seen: KeyValue, mask_BLT: jax.Array) -> jax.Array:
+    def __call__(self, x_BLM: jax.Array, seen: KeyValue, mask: Mask, train: bool) -> jax.Array:
         B, L, _ = x_BLM.shape
         query_BNLD = self._project(x_BLM, self.wq)
-        score_BNLT = jnp.einsum(
-            "BNLD,BNTD->BNLT",
-            query_BNLD * query_BNLD.shape[-1] ** -0.5,
-            seen.key_BNTD,
-            preferred_element_type=jnp.float32,
-        )
-        # A finite floor keeps rows that see nothing, which are padding, free of NaN.
-        share_BNLT = jax.nn.softmax(jnp.where(mask_BLT[:, None], score_BNLT, -1e30))
-        y_BNLD = jnp.einsum("BNLT,BNTD->BNLD", share_BNLT.astype(x_BLM.dtype), seen.value_BNTD)
+        # Only training has rows of the lengths that the kernels ask for.
+        kernel: Any = KERNELS.get(target_platform(), attend) if self.fused and train else attend
+        y_BNLD = kernel(query_BNLD * query_BNLD.shape[-1] ** -0.5, *seen, mask)
         y_BLM = linear(y_BNLD.swapaxes(1, 2).reshape(B, L, -1), self.wo[...])
         return constrain(y_BLM, "batch", "length", "embed")
 

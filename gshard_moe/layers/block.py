@@ -8,6 +8,7 @@ from flax import nnx
 from gshard_moe.config import ModelConfig
 from gshard_moe.layers.attention import Attention, KeyValue
 from gshard_moe.layers.feed_forward import FeedForward
+from gshard_moe.layers.masks import Mask
 from gshard_moe.layers.moe import MoE
 from gshard_moe.layers.noise import dropout
 from gshard_moe.routing import RouterStats
@@ -19,9 +20,9 @@ class Context(NamedTuple):
     """What all blocks of a stack are told about the batch."""
 
     padding_BL: jax.Array
-    mask_BLT: jax.Array
+    mask: Mask
     memory_BTM: jax.Array | None = None  # the encoder's output
-    memory_mask_BLT: jax.Array | None = None
+    memory_mask: Mask | None = None
 
 
 class BlockCache(NamedTuple):
@@ -60,6 +61,7 @@ class Block(nnx.Module):
         cache: BlockCache | None = None,
     ) -> tuple[jax.Array, RouterStats | None, BlockCache | None]:
         """Trains if given `keys`, of shape [KEYS_PER_BLOCK, B]. Decodes if given `cache`."""
+        train = keys is not None
         own_key, cross_key, out_key, gate_key = [None] * KEYS_PER_BLOCK if keys is None else keys
 
         h_BLM = self.attention_norm(x_BLM)
@@ -67,17 +69,16 @@ class Block(nnx.Module):
         if cache:
             seen = cache.own.write(seen, cache.filled)
             cache = cache._replace(own=seen, filled=cache.filled + x_BLM.shape[1])
-        x_BLM += dropout(self.attention(h_BLM, seen, context.mask_BLT), self.dropout, own_key)
+        x_BLM += dropout(self.attention(h_BLM, seen, context.mask, train), self.dropout, own_key)
 
         if self.cross and self.cross_norm:
-            assert context.memory_BTM is not None and context.memory_mask_BLT is not None
+            assert context.memory_BTM is not None and context.memory_mask is not None
             seen = (cache and cache.memory) or self.cross.key_value(context.memory_BTM)
-            h_BLM = self.cross(self.cross_norm(x_BLM), seen, context.memory_mask_BLT)
+            h_BLM = self.cross(self.cross_norm(x_BLM), seen, context.memory_mask, train)
             x_BLM += dropout(h_BLM, self.dropout, cross_key)
 
         h_BLM, stats = self.feed_forward_norm(x_BLM), None
         if isinstance(self.feed_forward, MoE):
-            train = keys is not None
             h_BLM, stats = self.feed_forward(h_BLM, context.padding_BL, train=train, key=gate_key)
         else:
             h_BLM = self.feed_forward(h_BLM)

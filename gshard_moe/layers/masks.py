@@ -1,14 +1,25 @@
 """Who may attend to whom in packed rows. Segment 0 is padding."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 
-def same_segment(query_BL: jax.Array, key_BT: jax.Array) -> jax.Array:
-    """[B,L,T]: a token sees its own sentence only."""
-    return query_BL[:, :, None] == key_BT[:, None, :]
+class Segments(NamedTuple):
+    """A token sees its own sentence only; if `causal`, only up to itself."""
+
+    query_BL: jax.Array
+    key_BT: jax.Array
+    causal: bool = False
 
 
-def causal(segment_BL: jax.Array) -> jax.Array:
-    """[B,L,L]: a token sees its own sentence, up to itself."""
-    return same_segment(segment_BL, segment_BL) & jnp.tri(segment_BL.shape[1], dtype=bool)
+Mask = Segments | jax.Array
+
+
+def dense(mask: Mask) -> jax.Array:
+    """[B,L,T], true where a query sees a key."""
+    if not isinstance(mask, Segments):
+        return mask
+    same_BLT = mask.query_BL[:, :, None] == mask.key_BT[:, None, :]
+    return same_BLT & jnp.tri(same_BLT.shape[1], dtype=bool) if mask.causal else same_BLT

@@ -1,6 +1,5 @@
 """The mixture-of-experts layer."""
 
-import functools
 import math
 
 import jax
@@ -10,6 +9,7 @@ from flax import nnx
 from gshard_moe.config import RoutingConfig
 from gshard_moe.errors import UserError
 from gshard_moe.layers import noise
+from gshard_moe.layers.grouped import grouped_experts
 from gshard_moe.layers.linear import expert_linear, relu
 from gshard_moe.layers.weights import weight
 from gshard_moe.routing import (
@@ -20,7 +20,7 @@ from gshard_moe.routing import (
     index_dispatch,
     top2_gating,
 )
-from gshard_moe.routing.dropless import serve_in_rounds
+from gshard_moe.routing.dropless import serve_all
 from gshard_moe.sharding import constrain
 from gshard_moe.sharding.layout import shard_count
 from gshard_moe.sharding.mesh import target_platform
@@ -85,10 +85,10 @@ class MoE(nnx.Module):
         padding_GS = grouped(jnp.zeros(x.shape[:-1], bool) if padding is None else padding, True)
         x_GSM = jnp.where(padding_GS[..., None], 0, grouped(x, 0))  # padding may hold NaN
         random = train and config.second_expert == "random"
-        C = expert_capacity(factor or 1.0, S, E)
+        C = expert_capacity(factor, S, E) if factor else S
         routing = top2_gating(
             jnp.einsum("GSM,ME->GSE", x_GSM, self.wg[...], precision="highest"),
-            C if factor else S,
+            C,
             padding=padding_GS,
             normalize=config.normalize,
             second_expert="random" if random else "all",
@@ -96,12 +96,11 @@ class MoE(nnx.Module):
             uniform=grouped(_draws(key, x.shape[:-1]), 0) if random else None,
         )
 
-        serve = functools.partial(_serve, config.dispatch, C)
         weights = self.wi[...].astype(x.dtype), self.wo[...].astype(x.dtype)
         if factor:
-            y_GSM = serve(weights, x_GSM, routing)
+            y_GSM = _serve(config.dispatch, C, weights, x_GSM, routing)
         else:
-            y_GSM = serve_in_rounds(serve, C, weights, x_GSM, routing)
+            y_GSM = serve_all(grouped_experts, weights, x_GSM, routing)
         return y_GSM.reshape(G * S, -1)[:tokens].reshape(x.shape), routing.stats
 
 

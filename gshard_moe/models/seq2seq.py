@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
-from gshard_moe.layers import masks
 from gshard_moe.layers.block import Context
 from gshard_moe.layers.embedding import Embedding
+from gshard_moe.layers.masks import Segments
 from gshard_moe.layers.noise import hash_key, split_rows
 from gshard_moe.layers.stack import CachedStack, Stack
 from gshard_moe.routing import RouterStats
@@ -51,9 +51,9 @@ class Seq2Seq(nnx.Module):
         )
         context = Context(
             padding_BL=target_BL == 0,
-            mask_BLT=masks.causal(target_BL),
+            mask=Segments(target_BL, target_BL, causal=True),
             memory_BTM=memory_BTM,
-            memory_mask_BLT=masks.same_segment(target_BL, source_BT),
+            memory_mask=Segments(target_BL, source_BT),
         )
         x_BLM = self.embedding(batch["target_input"], batch["target_position"])
         y_BLM, target_stats = self.decoder(x_BLM, context, target_key)
@@ -68,7 +68,7 @@ class Seq2Seq(nnx.Module):
         key_B: jax.Array | None = None,
     ) -> tuple[jax.Array, RouterStats | None]:
         x_BLM = (self.source_embedding or self.embedding)(token_BL, position_BL)
-        context = Context(segment_BL == 0, masks.same_segment(segment_BL, segment_BL))
+        context = Context(segment_BL == 0, Segments(segment_BL, segment_BL))
         return self.encoder(x_BLM, context, key_B)
 
     def start_decoding(
@@ -92,9 +92,9 @@ class Seq2Seq(nnx.Module):
             mask_BKTK = jax.nn.one_hot(ancestor_BKT, beams, dtype=bool)
             context = Context(
                 padding_BL=jnp.broadcast_to(done_B[:, None], token_BK.shape),
-                mask_BLT=mask_BKTK.reshape(*token_BK.shape, steps * beams),
+                mask=mask_BKTK.reshape(*token_BK.shape, steps * beams),
                 memory_BTM=memory_BTM,
-                memory_mask_BLT=real_BT[:, None, :],
+                memory_mask=real_BT[:, None, :],
             )
             y_BKM, cache = decoder(self.embedding(token_BK, position), context, cache)
             return self.embedding.logits(y_BKM), cache

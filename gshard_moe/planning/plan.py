@@ -10,7 +10,8 @@ from gshard_moe.errors import UserError
 from gshard_moe.models import VocabSizes
 from gshard_moe.planning import estimate
 from gshard_moe.planning.compiler import compile_for
-from gshard_moe.planning.topology import GIB, Topology
+from gshard_moe.planning.topology import Topology
+from gshard_moe.sharding.chips import GIB
 from gshard_moe.sharding.mesh import format_mesh, mesh_sizes
 from gshard_moe.training.cost import idle_parameters, step_flops
 from gshard_moe.training.step import TrainStep

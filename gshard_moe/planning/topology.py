@@ -1,35 +1,11 @@
-"""Chips, and the slices made of them."""
+"""Slices of chips."""
 
 import math
 import re
 from typing import NamedTuple, Self
 
 from gshard_moe.errors import UserError, suggest
-
-GIB = 2**30
-
-
-class Chip(NamedTuple):
-    """Published figures for one chip. docs/pods.md names the sources."""
-
-    kind: str  # as JAX reports it
-    devices: int  # that JAX sees
-    dimensions: int  # of its network; 0 for a switch
-    memory: int
-    flops: float  # a second, in bfloat16
-    memory_bandwidth: float  # bytes a second
-    link_bandwidth: float  # bytes a second, one way
-
-
-CHIPS = {
-    "v3": Chip("TPU v3", 2, 2, 32 * GIB, 140e12, 900e9, 100e9),
-    "v4": Chip("TPU v4", 1, 3, 32 * GIB, 275e12, 1200e9, 45e9),
-    "v5e": Chip("TPU v5 lite", 1, 2, 16 * GIB, 197e12, 820e9, 45e9),
-    "v5p": Chip("TPU v5", 1, 3, 95 * GIB, 459e12, 2800e9, 90e9),
-    "v6e": Chip("TPU v6 lite", 1, 2, 32 * GIB, 920e12, 1600e9, 90e9),
-    "a100": Chip("NVIDIA A100-SXM4-80GB", 1, 0, 80 * GIB, 312e12, 2039e9, 300e9),
-    "h100": Chip("NVIDIA H100 80GB HBM3", 1, 0, 80 * GIB, 989e12, 3350e9, 450e9),
-}
+from gshard_moe.sharding.chips import CHIPS, Chip
 
 
 class Topology(NamedTuple):

@@ -67,7 +67,7 @@ def top2_gating(
         second_GS &= draw_GS < weight_GSK[..., 1] / threshold
     tried_GSK = jnp.stack([real_GS, second_GS], axis=-1)
 
-    slot_GSK = _queue_positions(jnp.where(tried_GSK, expert_GSK, -1), E)
+    slot_GSK = queue_positions(jnp.where(tried_GSK, expert_GSK, -1), E)
     kept_GSK = tried_GSK & (slot_GSK < capacity)
     weight_GSK = jnp.where(kept_GSK, weight_GSK, 0)
     if normalize == "after_drop":
@@ -110,8 +110,11 @@ def _sum_to_one(weight_GSK: jax.Array) -> jax.Array:
     return weight_GSK / jnp.where(total_GS1 > 1e-18, total_GS1, 1)
 
 
-def _queue_positions(expert_GSK: jax.Array, num_experts: int) -> jax.Array:
-    """Each choice's place in its expert's queue: all first choices, then all second ones."""
+def queue_positions(expert_GSK: jax.Array, num_experts: int) -> jax.Array:
+    """Each choice's place in its expert's queue: all first choices, then all second ones.
+
+    Expert -1 is no choice, and gets place -1.
+    """
     G, S, K = expert_GSK.shape
     asks_GQE = jax.nn.one_hot(expert_GSK.mT.reshape(G, K * S), num_experts, dtype=jnp.int32)
     position_GQ = (jnp.cumsum(asks_GQE, axis=1) * asks_GQE).sum(-1) - 1

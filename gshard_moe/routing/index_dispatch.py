@@ -3,6 +3,8 @@
 Each device gathers within its own groups, in a manual region. N counts its tokens and P its slots.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -39,6 +41,36 @@ def combine(y_EGCM: jax.Array, routing: Routing) -> jax.Array:
 
     region = manual(local, [_BY_SLOT, *[_BY_TOKEN] * 3], _BY_TOKEN)
     return region(y_EGCM, routing.expert, routing.slot, routing.weight)
+
+
+def labels(label_GSK: jax.Array, routing: Routing, num_experts: int, capacity: int) -> jax.Array:
+    """Puts each choice's label into its slot, giving [E,G,C,1]. Empty slots hold -1."""
+
+    def local(label_GSK: jax.Array, expert_GSK: jax.Array, slot_GSK: jax.Array) -> jax.Array:
+        _, choice_P = _places(expert_GSK, slot_GSK, num_experts, capacity)
+        return _rows(label_GSK.ravel() + 1, choice_P).reshape(num_experts, -1, capacity, 1) - 1
+
+    return manual(local, [_BY_TOKEN] * 3, _BY_SLOT)(label_GSK, routing.expert, routing.slot)
+
+
+def through_sorted(
+    serve: Callable[[jax.Array, jax.Array], jax.Array],
+    x_NM: jax.Array,
+    expert_NK: jax.Array,
+    weight_NK: jax.Array,
+    num_experts: int,
+) -> jax.Array:
+    """Dispatch and combine on one device, with one row for each choice and no capacity.
+
+    `serve` gets the rows in the order of their experts, and how many each expert has.
+    """
+    expert_P = jnp.where(expert_NK < 0, num_experts, expert_NK).ravel()
+    choice_P = jnp.argsort(expert_P)
+    place_NK = jnp.zeros_like(choice_P).at[choice_P].set(jnp.arange(len(choice_P)))
+    place_NK = place_NK.reshape(expert_NK.shape)
+    count_E = jnp.zeros(num_experts, jnp.int32).at[expert_P].add(1, mode="drop")
+    y_PM = serve(_move(x_NM, choice_P // place_NK.shape[1], place_NK), count_E)
+    return _weighted_sum(y_PM, weight_NK, place_NK, choice_P)
 
 
 def _places(

@@ -75,9 +75,12 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
 
 
 def manual(
-    function: Callable[..., jax.Array], in_axes: Sequence[Axes], out_axes: Axes
+    function: Callable[..., jax.Array], in_axes: Sequence[Axes], out_axes: Axes, check: bool = True
 ) -> Callable[..., jax.Array]:
-    """A manual region: `function` runs on each device, on that device's part of each argument."""
+    """A manual region: `function` runs on each device, on that device's part of each argument.
+
+    `check` has JAX verify that the result is the same wherever `out_axes` replicate it.
+    """
 
     def region(*args: Any) -> jax.Array:
         mesh = current_mesh()
@@ -85,7 +88,9 @@ def manual(
             return function(*args)
         in_specs = tuple(partition_spec(axes, mesh) for axes in in_axes)
         out_specs = partition_spec(out_axes, mesh)
-        return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs)(*args)
+        return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=check)(
+            *args
+        )
 
     return region
 

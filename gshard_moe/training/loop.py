@@ -28,6 +28,8 @@ from gshard_moe.training.validation import Validation
 
 log = logging.getLogger(__name__)
 
+_PROFILED = range(6, 11)  # steps of this start, after the first few have warmed up
+
 Progress = Callable[[int, Mapping[str, float]], None]
 
 
@@ -36,6 +38,7 @@ def train(
     run: RunFolder,
     mesh: Mapping[str, int] | str | None = None,
     progress: Progress = lambda step, metrics: None,
+    profile: bool = False,
 ) -> None:
     """Trains up to `config.train.steps`, from the newest sound checkpoint in `run`."""
     devices = make_mesh(mesh, num_experts=config.model.num_experts)
@@ -72,8 +75,16 @@ def train(
         if done:
             log.info("Resuming from step %d", done)
 
-        meter, stop_requested = Meter(), cleanup.enter_context(stop_requests(done))
-        for step, batch in enumerate(feed(rows, program, done + 1, settings.steps), done + 1):
+        meter, stop_requested = Meter(program), cleanup.enter_context(stop_requests(done))
+        tracing = cleanup.enter_context(contextlib.ExitStack())
+        batches = meter.timed(feed(rows, program, done + 1, settings.steps))
+        for step, batch in enumerate(batches, done + 1):
+            if profile and step == min(done + _PROFILED.start, settings.steps):
+                tracing.enter_context(jax.profiler.trace(run.path / "tensorboard"))
+                log.info("Tracing from step %d into %s", step, run.path / "tensorboard")
+            elif step == done + _PROFILED.stop and profile:
+                jax.block_until_ready(state)
+                tracing.close()
             state, metrics = update(state, batch, np.int32(step))
             meter.add(step, metrics)
             last, stop = step == settings.steps, stop_requested(step)

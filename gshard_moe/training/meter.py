@@ -2,11 +2,14 @@
 
 import logging
 import time
+from collections.abc import Iterator
 
 import jax
 
 from gshard_moe.errors import RunError
-from gshard_moe.training.step import Arrays
+from gshard_moe.sharding.chips import peak_flops
+from gshard_moe.training.cost import step_flops
+from gshard_moe.training.step import Arrays, TrainStep
 
 log = logging.getLogger(__name__)
 
@@ -14,24 +17,44 @@ _MOST_SKIPPED = 10  # in a row
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, program: TrainStep) -> None:
+        peak = peak_flops(program.mesh.devices.flat[0].device_kind)
+        self._ideal_seconds = (
+            peak and step_flops(program.config, program.vocab) / peak / program.mesh.size
+        )
         self.skipping = 0  # how many of the latest steps in a row were not finite
         self._skipped = 0
         self._pending: tuple[int, Arrays] | None = None
         self.restart()
 
     def restart(self) -> None:
-        self._tokens = 0
+        self._tokens = self._steps = 0
+        self._waited = 0.0
         self._since = time.perf_counter()
+
+    def timed(self, batches: Iterator[Arrays]) -> Iterator[Arrays]:
+        """`batches`, noting the time spent waiting for each."""
+        while True:
+            start, batch = time.perf_counter(), next(batches, None)
+            self._waited += time.perf_counter() - start
+            if batch is None:
+                return
+            yield batch
 
     def add(self, step: int, metrics: Arrays) -> None:
         self._collect()
         self._pending = step, metrics
+        self._steps += 1
 
     def read(self) -> dict[str, float]:
         """The newest step's metrics, and the speed since `restart`."""
         values = self._collect()
-        values["tokens_per_second"] = self._tokens / (time.perf_counter() - self._since)
+        seconds = time.perf_counter() - self._since
+        values["tokens_per_second"] = self._tokens / seconds
+        values["step_seconds"] = seconds / self._steps
+        values["input_wait_fraction"] = self._waited / seconds
+        if self._ideal_seconds:
+            values["utilisation"] = self._ideal_seconds / values["step_seconds"]
         return values | ({"skipped_steps": self._skipped} if self._skipped else {})
 
     def _collect(self) -> dict[str, float]:

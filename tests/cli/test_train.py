@@ -31,7 +31,8 @@ def test_tiny_learns_and_records_its_run(trained):
 
 def test_a_run_in_two_parts_equals_an_unbroken_one_and_shows_a_bar(trained, tmp_path):
     flags = ["--config=tiny", f"--workdir={tmp_path}"]
-    command("train", *flags, "--steps=20")
+    command("train", *flags, "--steps=20", "--profile")
+    assert list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
     screen, terminal = pty.openpty()
     subprocess.run(
         argv("train", *flags, "--steps=40"),

@@ -12,6 +12,7 @@ from gshard_moe.errors import UserError
 from gshard_moe.layers import MoE
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.sharding import make_mesh
+from gshard_moe.sharding.collectives import find_collectives
 from tests import reference
 from tests.small import assert_trees_close
 
@@ -148,3 +149,27 @@ def test_index_dispatch_costs_the_same_for_any_number_of_experts():
         return compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes
 
     assert cost(64) == pytest.approx(cost(4), rel=0.35)
+
+
+@pytest.mark.parametrize("mesh", ["expert=8", "data=2,expert=4", "data=8"])
+def test_dropless_is_exact_on_a_mesh_when_two_experts_take_everything(mesh):
+    def result(factor):
+        layer = make(16, capacity_factor=factor)
+        layer.wg[...] = layer.wg[...] * 0.01 + np.eye(16)[[4, 5] * 3]
+        return output_and_gradients(layer, np.abs(X), PADDING)
+
+    expected = result(8.0)
+    assert (np.abs(expected["wi"]).sum((1, 2)) > 0).sum() == 2
+    with jax.set_mesh(make_mesh(mesh)):
+        assert_trees_close(result(None), expected)
+
+
+def test_dropless_buffers_do_not_grow_with_the_experts():
+    def exchanged(experts):
+        graph, state = nnx.split(nnx.eval_shape(lambda: MoE(64, 8, experts, rngs=nnx.Rngs(0))))
+        forward = jax.jit(lambda state, x: nnx.merge(graph, state)(x)[0])
+        with jax.set_mesh(make_mesh("expert=8")):
+            text = forward.lower(state, np.zeros((8, 1024, 64), np.float32)).compile().as_text()
+        return [c.shapes for c in find_collectives(text) if c.kind == "all-to-all"]
+
+    assert exchanged(8) == exchanged(128) != []

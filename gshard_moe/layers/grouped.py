@@ -1,0 +1,71 @@
+"""The experts' products over rows that are sorted by expert, however many each has."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gshard_moe.layers.linear import relu
+from gshard_moe.sharding.mesh import target_platform
+
+Weights = tuple[jax.Array, jax.Array]
+
+
+def grouped_experts(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
+    """Rows after the last expert's give zeros."""
+    if target_platform() != "tpu":  # elsewhere ragged_dot may multiply every row by every expert
+        return _in_blocks(weights, x_RM, count_E)
+    used_R1 = jnp.arange(len(x_RM))[:, None] < count_E.sum()
+    h_RH = relu(jax.lax.ragged_dot(jnp.where(used_R1, x_RM, 0), weights[0], count_E))
+    return jnp.where(used_R1, jax.lax.ragged_dot(h_RH, weights[1], count_E), 0)
+
+
+def _expert(weights: Weights, x_BM: jax.Array) -> jax.Array:
+    return relu(x_BM @ weights[0]) @ weights[1]
+
+
+@jax.custom_vjp
+def _in_blocks(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
+    def block(e: jax.Array, total: None, x_BM: jax.Array) -> tuple[jax.Array, None]:
+        return _expert((weights[0][e], weights[1][e]), x_BM), None
+
+    return _each_block(block, None, count_E, x_RM)[0]
+
+
+def _backward(saved: Any, dy_RM: jax.Array) -> tuple[Weights, jax.Array, None]:
+    weights, x_RM, count_E = saved
+
+    def block(e: jax.Array, total: Weights, x_BM: jax.Array, dy_BM: jax.Array) -> Any:
+        own, dx_BM = jax.vjp(_expert, (weights[0][e], weights[1][e]), x_BM)[1](dy_BM)
+        return dx_BM, jax.tree.map(lambda all, part: all.at[e].set(all[e] + part), total, own)
+
+    zeros = jax.tree.map(lambda w: jnp.zeros(w.shape, jnp.float32), weights)
+    dx_RM, total = _each_block(block, zeros, count_E, x_RM, dy_RM)
+    return jax.tree.map(lambda dw: dw.astype(x_RM.dtype), total), dx_RM, None
+
+
+_in_blocks.defvjp(lambda *args: (_in_blocks(*args), args), _backward)
+
+
+def _each_block(
+    function: Callable[..., tuple[jax.Array, Any]], total: Any, count_E: jax.Array, *rows: jax.Array
+) -> tuple[jax.Array, Any]:
+    """Loops over as many blocks as there are. A block has one expert, and is padded with zeros."""
+    R = len(rows[0])
+    size = min(max(1 << (R // len(count_E) // 2).bit_length(), 16), 256)
+    blocks_E = -(-count_E // size)
+    end_E, last_block_E = count_E.cumsum(), blocks_E.cumsum()
+    padded = [jnp.pad(a, [(0, size), (0, 0)]) for a in rows]
+
+    def body(i: jax.Array, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        e = (last_block_E <= i).sum()
+        start = end_E[e] - count_E[e] + (i - last_block_E[e] + blocks_E[e]) * size
+        own_B1 = (start + jnp.arange(size) < end_E[e])[:, None]
+        parts = (jnp.where(own_B1, jax.lax.dynamic_slice_in_dim(a, start, size), 0) for a in padded)
+        y_BM, total = function(e, carry[1], *parts)
+        # The zeros at a block's end lie on rows that a later block writes.
+        return jax.lax.dynamic_update_slice_in_dim(carry[0], y_BM, start, 0), total
+
+    y_RM, total = jax.lax.fori_loop(0, last_block_E[-1], body, (jnp.zeros_like(padded[0]), total))
+    return y_RM[:R], total
