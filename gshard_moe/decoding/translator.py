@@ -62,7 +62,7 @@ class Translator:
         graph, shapes = split_weights(abstract)
         self._shapes = place(shapes, weight_axes(abstract), mesh)
         self._search = jax.jit(
-            functools.partial(_search, graph, vocabulary.writable()),
+            functools.partial(search, graph, vocabulary.writable()),
             static_argnames=("beams", "steps", "alpha", "keep"),
             out_shardings=NamedSharding(mesh, PartitionSpec()),
         )
@@ -203,7 +203,7 @@ class Translator:
         return jax.device_get(found), limit_B
 
 
-def _search(
+def search(
     graph: nnx.GraphDef,
     writable_V: np.ndarray,
     weights: Any,

@@ -28,7 +28,7 @@ def serve_all(
     experts: Experts, weights: tuple[jax.Array, jax.Array], x_GSM: jax.Array, routing: Routing
 ) -> jax.Array:
     """The weighted sum of each token's experts."""
-    (G, S, K), E = routing.expert.shape, len(weights[0])
+    (_, S, K), E = routing.expert.shape, len(weights[0])
     shards = shard_count("expert") if E % shard_count("expert") == 0 else 1
     if shards == 1:
         inputs = x_GSM[None], routing.expert[None], routing.weight[None]

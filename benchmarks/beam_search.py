@@ -1,0 +1,64 @@
+"""Beam 4 against Transformers' `generate`, with random weights and equal lengths. Takes --json."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import torch
+from flax import nnx
+
+import timing
+from gshard_moe.config import Config
+from gshard_moe.decoding.translator import search
+from gshard_moe.layers.noise import hash_key
+from gshard_moe.layers.weights import split_weights
+from gshard_moe.models import Seq2Seq, VocabSizes
+from nllb import DEVICE, nllb
+from shapes import shape
+
+SENTENCES, LENGTH, BEAMS = 64, 32, 4
+
+
+def ours(config: Config, source_BL: np.ndarray) -> Callable[[], None]:
+    size = config.data.vocab.size
+    model = nnx.jit(lambda: Seq2Seq(config.model, VocabSizes(size), nnx.Rngs(hash_key(0))))()
+    graph, weights = split_weights(model)
+    # A large length penalty makes every output run to its limit, which is checked below.
+    options = {"beams": BEAMS, "steps": LENGTH, "alpha": 8.0, "keep": 1}
+    run = jax.jit(functools.partial(search, graph, np.ones(size, bool), **options))
+    start_B, limit_B = np.zeros(SENTENCES, np.int32), np.full(SENTENCES, LENGTH - 1)
+
+    def decode() -> None:
+        assert (
+            run(weights, source_BL, source_BL >= 0, start_B, limit_B).length_BK == LENGTH - 1
+        ).all()
+
+    return decode
+
+
+def peer(config: Config, source_BL: np.ndarray, repaired: bool) -> Callable[[], None]:
+    model, source = nllb(config, repaired).eval(), torch.tensor(source_BL, device=DEVICE)
+
+    @torch.inference_mode()
+    def decode() -> None:
+        found = model.generate(
+            source, num_beams=BEAMS, min_new_tokens=LENGTH, max_new_tokens=LENGTH
+        )
+        assert found.cpu().shape == (SENTENCES, LENGTH + 1)
+
+    return decode
+
+
+def main() -> None:
+    config = shape("small")
+    source_BL = np.random.default_rng(0).integers(3, 3000, (SENTENCES, LENGTH))
+    peers = {"peer": peer(config, source_BL, False), "repaired_peer": peer(config, source_BL, True)}
+    seconds = timing.alternate({"ours": ours(config, source_BL), **peers}, 5)
+    timing.report(
+        seconds, {f"beam4_vs_{name}": timing.ratio(seconds, name, "ours") for name in peers}
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Timing contenders in turn, so that a busy machine slows them all alike."""
+
+import json
+import os
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gshard_moe.sharding.cpu import keep_freed_memory
+
+keep_freed_memory()  # as the commands do; PyTorch, in the same process, gains from it too
+
+Seconds = dict[str, list[float]]
+
+
+def alternate(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> Seconds:
+    """Each contender must wait for its own result."""
+    seconds: Seconds = {name: [] for name in contenders}
+    for i in range(-1, rounds):  # the first round warms up
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            run()
+            if i >= 0:
+                seconds[name].append(time.perf_counter() - start)
+    return seconds
+
+
+def ratio(seconds: Seconds, slower: str, faster: str) -> float:
+    return statistics.median(a / b for a, b in zip(seconds[slower], seconds[faster], strict=True))
+
+
+def hardware() -> str:
+    import jax
+
+    name, info = platform.processor(), Path("/proc/cpuinfo")
+    if info.exists() and "model name" in info.read_text():
+        name = info.read_text().partition("model name")[2].splitlines()[0].strip("\t :")
+    return (
+        f"{os.cpu_count()} cores of {name}; {jax.devices()[0].device_kind}; JAX {jax.__version__}"
+    )
+
+
+def report(seconds: Seconds, ratios: Mapping[str, float], **notes: Any) -> None:
+    """A table, or JSON with the flag --json."""
+    times = {
+        name: {"median": statistics.median(found), "least": min(found), "most": max(found)}
+        for name, found in seconds.items()
+    }
+    if "--json" in sys.argv:
+        print(
+            json.dumps(
+                {"hardware": hardware(), "seconds": times, "ratios": ratios, **notes}, indent=2
+            )
+        )
+        return
+    print(hardware())
+    for name, found in times.items():
+        median, least, most = (1000 * value for value in found.values())
+        print(f"{name:<32}{median:9.1f} ms  ({least:.1f} to {most:.1f})")
+    for name, value in {**ratios, **notes}.items():
+        print(f"{name:<32}{value:9.3f}" if isinstance(value, float) else f"{name}: {value}")
