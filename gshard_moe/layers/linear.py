@@ -19,11 +19,12 @@ def expert_linear(x_EGCI: jax.Array, w_EIO: jax.Array) -> jax.Array:
 
 def _backward(saved: tuple[jax.Array, jax.Array], dy_EGCO: jax.Array) -> tuple[jax.Array, ...]:
     x_EGCI, w_EIO = saved
-    # A CPU copies the left operand to transpose it, so that should be the narrower one.
-    if x_EGCI.shape[-1] <= dy_EGCO.shape[-1]:
-        dw_EIO = _outer(x_EGCI, dy_EGCO)
-    else:
+    (_, G, C, inputs), outputs = x_EGCI.shape, dy_EGCO.shape[-1]
+    # A CPU copies the left operand to transpose it. If that is large, transpose the result.
+    if inputs > outputs and 4 * outputs <= G * C:
         dw_EIO = jax.lax.optimization_barrier(_outer(dy_EGCO, x_EGCI)).mT
+    else:
+        dw_EIO = _outer(x_EGCI, dy_EGCO)
     return jnp.einsum("EGCO,EIO->EGCI", dy_EGCO, w_EIO), dw_EIO
 
 

@@ -44,7 +44,7 @@ def _forward(
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """The result is one number, so its gradients can be had while each chunk is at hand."""
     (B, L, M), V, dtype = x_BLM.shape, len(table_VM), x_BLM.dtype
-    count = _chunk_count(B, L, V)
+    count = _chunk_count(B, L, M, V)
     dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
 
     def chunk(dtable_VM: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
@@ -84,9 +84,9 @@ def _backward(
 _log_partition_sum.defvjp(_forward, _backward)
 
 
-def _chunk_count(rows: int, length: int, vocab_size: int) -> int:
+def _chunk_count(rows: int, length: int, width: int, vocab_size: int) -> int:
     most = _CPU_CHUNK if target_platform() == "cpu" else _ACCELERATOR_CHUNK
     tokens = rows * length / shard_count("batch")
     # A chunk of few tokens would spend its time on reading and writing the table.
-    wanted = min(tokens * vocab_size / shard_count("vocab") / most, tokens / 256)
+    wanted = min(tokens * vocab_size / shard_count("vocab") / most, tokens / max(width, 256))
     return next((n for n in range(1, length) if length % n == 0 and n >= wanted), length)
