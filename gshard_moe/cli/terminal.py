@@ -20,10 +20,37 @@ def printable(text: str) -> str:
 
 
 class _Handler(logging.Handler):
+    """Records with a `progress` of (done, total) make a bar, or a line now and then."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar: progress.Progress | None = None
+        self._shown = 0.0
+
     def emit(self, record: logging.LogRecord) -> None:
+        if hasattr(record, "progress"):
+            return self._advance(record.getMessage(), *record.progress)
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         # Looked up each time, because a progress bar replaces sys.stderr.
         print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+    def _advance(self, text: str, done: int, total: int) -> None:
+        if self._bar or sys.stderr.isatty():
+            if not self._bar:
+                self._bar = progress.Progress(console=Console(stderr=True), redirect_stdout=False)
+                self._bar.add_task(text, total=total)
+                self._bar.start()
+            self._bar.update(self._bar.task_ids[0], completed=done)
+            if done == total:
+                self.close()
+        elif done == total or time.monotonic() - self._shown > 10:
+            self._shown = time.monotonic()
+            print(f"{text}: {done:,} of {total:,}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
 
 
 def show_logs() -> None:

@@ -65,7 +65,7 @@ def _chunks(values: flags.Flags) -> Iterator[list[str]]:
     elif sys.stdin.isatty() and not values.output:
         yield from ([line] for line in decode_lines(sys.stdin.buffer, "stdin"))
     else:
-        yield list(decode_lines(sys.stdin.buffer, "stdin"))
+        yield list(decode_lines([sys.stdin.buffer.read()], "stdin"))
 
 
 def _check_files(source: str | None, target: str | None) -> None:

@@ -1,7 +1,7 @@
 """Corpora, vocabulary and batches. docs/configuration.md explains each key."""
 
 import re
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -50,6 +50,8 @@ class Source(Section):
 
     path: str | None = None
     files: dict[str, str] = Field(default_factory=dict)
+    format: Literal["tsv", "csv", "jsonl", "parquet", "tmx"] | None = None
+    columns: tuple[str | None, ...] | dict[str, PositiveInt | str] = ()
     references: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     directions: _Directions = ()
     weight: PositiveFloat = 1.0
@@ -66,6 +68,10 @@ class Source(Section):
     def _check(self) -> Self:
         if bool(self.path) == bool(self.files):
             raise ValueError("a source needs either 'path' or 'files'")
+        if len(list(filter(None, self.columns))) == 1:
+            raise ValueError("columns must name at least two languages")
+        if (self.columns or self.format) and (self.files or "{lang}" in str(self)):
+            raise ValueError("line-aligned text has no 'columns' or 'format'")
         return self
 
     def __str__(self) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from etils import epath
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 
+from gshard_moe.config.parsing import MOST_BYTES, parse_yaml
 from gshard_moe.config.paths import as_path
 from gshard_moe.config.run import Config
 from gshard_moe.errors import UserError, suggest
@@ -62,7 +63,8 @@ def _read(name: str, folder: str, children: tuple[str, ...]) -> Tree:
             raise UserError(f"No config file or preset '{name}'. {suggest(name, presets())}")
     if os.fspath(path) in children:
         raise UserError(f"{path} extends itself: {' > '.join(children)}. Remove one 'extends'.")
-    tree = _parse_yaml(path.read_bytes(), os.fspath(path)) or {}
+    with path.open("rb") as file:
+        tree = parse_yaml(file.read(MOST_BYTES + 1), os.fspath(path)) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold a mapping of keys, such as 'extends: tiny'.")
     folder, parent = os.fspath(path.parent), tree.pop("extends", None)
@@ -72,20 +74,13 @@ def _read(name: str, folder: str, children: tuple[str, ...]) -> Tree:
     return _inherit(base, _anchor(tree, folder))
 
 
-def _parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(text)  # YAML 1.2: `no` is Norwegian
-    except (YAMLError, ValueError) as error:
-        raise UserError(f"{origin} is not valid YAML: {error}") from None
-
-
 def _parse_override(override: str) -> Tree:
     key, equals, text = override.partition("=")
     if not equals:
         raise UserError(f"--set takes KEY=VALUE, as in model.width=256; got '{override}'.")
     # Only lists, mappings and literals are YAML: a path may hold ' #' or start with '{pair}'.
     is_yaml = re.fullmatch(r"\[.*\]|\{(.*:.*)?\}|[\w.+-]*|'.*'|\".*\"", text.strip(), re.DOTALL)
-    value: Any = _parse_yaml(text, f"The value of --set {key}") if is_yaml else text
+    value: Any = parse_yaml(text, f"The value of --set {key}") if is_yaml else text
     for part in reversed(key.strip().split(".")):
         value = {part: value}
     return value

@@ -10,7 +10,7 @@ import numpy as np
 from gshard_moe.config import DataConfig
 from gshard_moe.data.bitext import Bitext
 from gshard_moe.data.corpus import sampling_shares
-from gshard_moe.data.rows import CachedRows
+from gshard_moe.data.rows import CachedRows, cached_rows
 from gshard_moe.data.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 
@@ -58,7 +58,7 @@ class TrainingRows:
     def __init__(
         self, config: DataConfig, corpus: Sequence[Bitext], vocabulary: Vocabulary, seed: int
     ) -> None:
-        parts = [CachedRows(bitext, vocabulary, config.row_length) for bitext in corpus]
+        self.parts = parts = cached_rows(corpus, vocabulary, config.row_length)
         _report_skipped(corpus, parts, config.row_length)
         shares = sampling_shares(corpus, [p.counts["pairs"] for p in parts], config.temperature)
         seeds = np.random.SeedSequence(seed).generate_state(len(parts))
@@ -70,7 +70,6 @@ class TrainingRows:
                 streams.append(stream.map(label))
                 weights.append(share * len(part) / part.counts["pairs"])  # shares count pairs
         self._mix = grain.MapDataset.mix(streams, weights)
-        self.digests = [part.digest for part in parts]
         self._length = config.row_length
         self._ends = vocabulary.ends
 

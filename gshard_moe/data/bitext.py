@@ -16,6 +16,7 @@ class Bitext:
     files: tuple[TextFile, ...]  # the source, the target, and any further references
     weight: float = 1.0
     tag: str | None = None
+    origin: str = ""  # for messages: the files may be in the cache
 
     def __post_init__(self) -> None:
         source, *targets = self.files

@@ -14,7 +14,8 @@ import babel
 from babel import Locale, dates, lists, numbers, units
 
 from gshard_moe.config import Direction
-from gshard_moe.data.records import Record, extract
+from gshard_moe.data.columns import Record
+from gshard_moe.data.records import extract
 from gshard_moe.errors import UserError
 
 # From the largest training set to the smallest.

@@ -1,13 +1,17 @@
 """Finding a config's text: which directions there are, and the files of each."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 
 from gshard_moe.config import DataConfig, Direction, Source
 from gshard_moe.config.data import ANY_LANGUAGE
 from gshard_moe.data.bitext import Bitext, Reader
+from gshard_moe.data.languages import match
 from gshard_moe.data.lines import TextFile
+from gshard_moe.data.patterns import fill
+from gshard_moe.data.record_files import RecordFiles
 from gshard_moe.data.text_files import TextFiles
 from gshard_moe.errors import UserError
 
@@ -23,7 +27,7 @@ def training_corpus(config: DataConfig) -> list[Bitext]:
     patterns = [Direction.parse(text) for text in config.directions]
     found: set[str] = set()
     if any(ANY_LANGUAGE in pattern for pattern in patterns):
-        found = found.union(*(reader.languages() for reader in readers))
+        found = _languages(readers, _named(config))
     candidates = expand(config.directions, map(Direction._make, itertools.permutations(found, 2)))
     corpus = _bitexts(config.train, readers, candidates or patterns, "train")
     for pattern in patterns:
@@ -69,12 +73,12 @@ def sampling_shares(
     totals: dict[Direction, float] = collections.defaultdict(float)
     for direction, size in weighted:
         totals[direction] += size
-    largest = max(totals.values())
+    largest = max(totals.values()) or 1
     shares = [
         size and (totals[direction] / largest) ** (1 / temperature) * size / totals[direction]
         for direction, size in weighted
     ]
-    total = sum(shares)
+    total = sum(shares) or 1
     return [share / total for share in shares]
 
 
@@ -93,8 +97,28 @@ def _reader(config: DataConfig, source: Source, split: str) -> Reader:
     if str(source).startswith("tfds:"):
         from gshard_moe.data.tfds import Tfds
 
-        return Tfds(source, split)
-    return TextFiles(source, config.checksums)
+        return Tfds(source, split, _named(config))
+    if source.files or "{lang}" in str(source):
+        return TextFiles(source, config.checksums)
+    return RecordFiles(source, config.checksums, _named(config))
+
+
+def _named(config: DataConfig) -> set[str]:
+    return {name for text in config.directions for name in Direction.parse(text)} - {ANY_LANGUAGE}
+
+
+def _languages(readers: Sequence[Reader], named: set[str]) -> set[str]:
+    """What `xx` may stand for. A lone regional tag goes by the bare code that is used elsewhere."""
+    own = [reader.languages() for reader in readers]
+    bare = {tag for tags in own for tag in tags if "-" not in tag}
+    found = set()
+    for reader, tags in zip(readers, own, strict=True):
+        renamed = {}
+        for name in [] if isinstance(reader, TextFiles) else [*sorted(bare - tags), *named]:
+            with contextlib.suppress(UserError):  # several regions, which each keep their tag
+                renamed[match(name, tags)] = name
+        found |= {renamed.get(tag, tag) for tag in tags}
+    return found
 
 
 def _bitexts(
@@ -113,7 +137,8 @@ def _bitexts(
                 f"{reader.why_not(wanted[0])}."
             )
         for direction, paths in found.items():
-            bitext = Bitext(direction, tuple(map(TextFile.scan, paths)), source.weight, source.tag)
+            files, origin = tuple(map(TextFile.scan, paths)), fill(str(source), direction, "*")
+            bitext = Bitext(direction, files, source.weight, source.tag, origin)
             if not bitext.size:
                 raise UserError(f"{paths[0]}, in data.{split}, is empty.")
             corpus.append(bitext)

@@ -60,6 +60,10 @@ class Pieces:
     def decode(self, ids: Sequence[int]) -> str:
         return self._processor.decode(list(ids))
 
+    def byte_ids(self) -> list[int]:
+        ids = (self._processor.piece_to_id(f"<0x{byte:02X}>") for byte in range(256))
+        return [i for i in ids if self._processor.is_byte(i)]
+
     def textless(self) -> list[int]:
         """The ids that stand for no text."""
         processor = self._processor

@@ -1,20 +1,48 @@
 """Sources made of records, each with a text in several languages.
 
-One pass writes them into the cache as line-aligned files, so all later stages see only those.
+They are written into the cache as line-aligned files, so all later stages see only those.
 """
 
 import collections
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from gshard_moe.config import Direction
-from gshard_moe.data.cache import cached
+from gshard_moe.data.cache import cached, cached_json
+from gshard_moe.data.columns import Record
+from gshard_moe.data.languages import match
 from gshard_moe.data.lines import one_line
 
-Record = Mapping[str, str]
-
+_VERSION = 2
 _BUFFERED_PAIRS = 200_000
+
+
+class RecordReader:
+    def __init__(self, key: Any, records: Callable[[], Iterable[Record]]) -> None:
+        """`key` must change with the records."""
+        self._key, self._records = [_VERSION, key], records
+
+    def languages(self) -> set[str]:
+        def scan() -> list[str]:
+            tags: set[str] = set()
+            for record in self._records():
+                tags.update(record)
+            return sorted(tags - {""})
+
+        return set(cached_json("languages", self._key, scan))
+
+    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
+        tags = self.languages()
+        own = {name: match(name, tags) or "" for name in {n for pair in directions for n in pair}}
+        renamed = {d: Direction(own[d.source], own[d.target]) for d in directions}
+        wanted = [pair for pair in renamed.values() if all(pair) and pair.source != pair.target]
+        found = extract(self._key, self._records, wanted) if wanted else {}
+        return {direction: found[pair] for direction, pair in renamed.items() if pair in found}
+
+    def why_not(self, direction: Direction) -> str:
+        tags = sorted(self.languages())
+        return f"its languages are {', '.join(tags)}" if tags else "it holds no text"
 
 
 def extract(

@@ -1,28 +1,28 @@
 """Translation sets from TensorFlow Datasets, read without TensorFlow."""
 
 import functools
+import importlib
 import importlib.util
 import logging
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import pkgutil
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import tensorflow_datasets as tfds
 
-from gshard_moe.config import Direction, Source
-from gshard_moe.data.cache import cached_json
-from gshard_moe.data.records import Record, extract
+from gshard_moe.config import Source
+from gshard_moe.data.columns import Hints, ObjectReader, Record
+from gshard_moe.data.records import RecordReader
 from gshard_moe.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _SPLIT_NAMES = {"train": ["train"], "dev": ["validation", "dev"], "test": ["test"]}
-_FIELDS = {"source_language", "source_sentence", "target_language", "target_sentence"}
 _NEEDS_TENSORFLOW = "needs TensorFlow. Install the extra: pip install '.[tensorflow]'"
 
 
-class Tfds:
-    def __init__(self, source: Source, split: str) -> None:
+class Tfds(RecordReader):
+    def __init__(self, source: Source, split: str, named: Collection[str]) -> None:
         self.name = str(source).removeprefix("tfds:")
         self.builder = _prepared(self.name, source.data_dir)
         splits = self.builder.info.splits
@@ -36,21 +36,12 @@ class Tfds:
             ) from None
         stats = [tfds.core.Path(shard.filename).stat() for shard in shards]
         stamps = [(stat.length, stat.mtime) for stat in stats]
-        self.key = ["tfds", str(self.builder.data_dir), self.split, stamps]
+        self.hints = Hints(
+            source.columns if isinstance(source.columns, dict) else {}, sorted(named)
+        )
+        super().__init__([str(self.builder.data_dir), self.split, stamps, self.hints], self._read)
 
-    def languages(self) -> set[str]:
-        def scan() -> list[str]:
-            return sorted({language for record in self._records() for language in record})
-
-        return set(cached_json("languages", self.key, scan))
-
-    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
-        return extract(self.key, self._records, directions)
-
-    def why_not(self, direction: Direction) -> str:
-        return f"its languages are {', '.join(sorted(self.languages()))}"
-
-    def _records(self) -> Iterator[Record]:
+    def _read(self) -> Iterator[Record]:
         log.info("Reading tfds:%s, split %s", self.name, self.split)
         if self.builder.info.file_format in tfds.core.FileFormat.with_random_access():
             examples = self.builder.as_data_source(self.split)
@@ -58,23 +49,15 @@ class Tfds:
             examples = self.builder.as_dataset(self.split).as_numpy_iterator()
         else:
             raise UserError(f"tfds:{self.name} is stored as TFRecord, which {_NEEDS_TENSORFLOW}.")
-        return map(self._record, examples)
-
-    def _record(self, example: dict[str, Any]) -> Record:
-        if example.keys() >= _FIELDS:
-            sides = ("source", "target")
-            pairs = [(example[f"{s}_language"], example[f"{s}_sentence"]) for s in sides]
-        else:
-            texts = next((v for v in example.values() if isinstance(v, dict)), example)
-            if texts.keys() >= {"language", "translation"}:
-                pairs = list(zip(texts["language"], texts["translation"], strict=True))
-            else:
-                pairs = list(texts.items())
-        return {_text(k): _text(v) for k, v in pairs if isinstance(v, str | bytes)}
+        return map(ObjectReader(self.hints), examples)
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
+def _register(name: str) -> None:
+    """TFDS does not find WMT and its other older sets by name until their module is imported."""
+    package = importlib.import_module("tensorflow_datasets.translate")
+    for module in pkgutil.iter_modules(package.__path__):
+        if name.startswith(module.name):
+            importlib.import_module(f"{package.__name__}.{module.name}")
 
 
 @functools.cache
@@ -85,8 +68,13 @@ def _prepared(name: str, data_dir: str | None) -> Any:
         with tfds.core.visibility.set_availables_tmp(
             [tfds.core.visibility.DatasetType.TFDS_PUBLIC]
         ):
+            _register(name)
             builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
         if not builder.is_prepared():
+            # TFDS's own sets come as archives. Better to say so before gigabytes are downloaded.
+            shipped = type(builder).__module__.startswith("tensorflow_datasets.")
+            if shipped and not importlib.util.find_spec("tensorflow"):
+                raise ImportError("tensorflow")
             log.info("Downloading and preparing tfds:%s in %s", name, builder.data_dir)
             builder.download_and_prepare(
                 file_format="array_record",

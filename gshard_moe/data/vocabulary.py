@@ -6,6 +6,7 @@ Keeping our ids outside SentencePiece lets any given model serve, and no text ca
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -158,9 +159,11 @@ def _trained(
         log.info("Training a vocabulary of up to %d pieces", size)
         sample = []
         for bitext, quota in zip(corpus, quotas, strict=True):
-            for i, line in enumerate(bitext.lines()):
-                copies = (i + 1) * quota // bitext.size - i * quota // bitext.size
-                sample += [line[side] for side in sides] * copies
+            lines, read, line = bitext.lines(), 0, ("", "")
+            for k in range(1, quota + 1):  # evenly spread; a small bitext repeats its lines
+                if (wanted := -(-k * bitext.size // quota)) > read:
+                    line, read = next(itertools.islice(lines, wanted - read - 1, None)), wanted
+                sample += [line[side] for side in sides]
         return train_pieces(sample, size)
 
     key = [_VERSION, size, quotas, [[b.files[side].digest for side in sides] for b in corpus]]

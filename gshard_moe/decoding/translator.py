@@ -14,10 +14,11 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gshard_moe.config import DecodeConfig, ModelConfig
+from gshard_moe.config import Config, DecodeConfig
 from gshard_moe.data.lines import one_line
 from gshard_moe.data.vocabulary import Vocabulary
 from gshard_moe.decoding.beam_search import Hypotheses, beam_search
+from gshard_moe.decoding.splitting import split_line
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.layers.weights import place, split_weights, weight_axes
 from gshard_moe.models import Seq2Seq, VocabSizes
@@ -46,19 +47,19 @@ class Translator:
 
     def __init__(
         self,
-        model: ModelConfig,
-        decode: DecodeConfig,
+        config: Config,
         vocabulary: Vocabulary,
         source_languages: Collection[str],
         mesh: Mesh,
     ) -> None:
         """A translator whose `weights` are still to be set. See `load`."""
-        self.decode = decode
+        self.decode = config.decode
+        self.longest = config.data.row_length
         self.vocabulary = vocabulary
         self.source_languages = source_languages
         self.mesh = mesh
         self.weights: Any = None
-        abstract = Seq2Seq.abstract(model, VocabSizes(*vocabulary.sizes))
+        abstract = Seq2Seq.abstract(config.model, VocabSizes(*vocabulary.sizes))
         graph, shapes = split_weights(abstract)
         self._shapes = place(shapes, weight_axes(abstract), mesh)
         self._search = jax.jit(
@@ -87,8 +88,7 @@ class Translator:
             raise UserError("A translator takes one step: latest, best or a number.")
         [number] = on_leader(lambda: Checkpoints(run.checkpoints).select(step))
         translator = cls(
-            config.model,
-            config.decode,
+            config,
             Vocabulary.load(run.path),
             {direction.source for direction in run.directions()},
             make_mesh(mesh, num_experts=config.model.num_experts),
@@ -128,7 +128,23 @@ class Translator:
         if not 1 <= n <= decode.beam_size:
             raise UserError(f"nbest must be from 1 to the beam size, {decode.beam_size}; got {n}.")
         language = self.check_languages(source_lang, target_lang)
-        texts = [one_line(sentence) for sentence in sentences]
+
+        def fits(text: str) -> bool:
+            return len(self.vocabulary.encode_source([text], language)[0]) <= self.longest
+
+        lines = [split_line(one_line(sentence), fits) for sentence in sentences]
+        if long := sum(len(parts) > 1 for parts in lines):
+            log.warning(
+                "%d of %d lines have over %d tokens, the most that this model was trained on, "
+                "and are translated in parts.",
+                *(long, len(lines), self.longest),
+            )
+        found = iter(self._nbest([part for parts in lines for part in parts], n, language, decode))
+        return [_joined(list(itertools.islice(found, len(parts)))) for parts in lines]
+
+    def _nbest(
+        self, texts: list[str], n: int, language: str, decode: DecodeConfig
+    ) -> list[list[Hypothesis]]:
         sources = self.vocabulary.encode_source(texts, language)
         results = [[Hypothesis("", 0.0)] for _ in texts]
         todo = sorted((i for i, text in enumerate(texts) if text), key=lambda i: len(sources[i]))
@@ -222,6 +238,14 @@ def search(
         return jnp.where(allowed_V, jax.nn.log_softmax(logits_BKV), -jnp.inf), cache
 
     return beam_search(step, cache, start_B, limit_B, end=len(writable_V) - 1, **options)
+
+
+def _joined(parts: list[list[Hypothesis]]) -> list[Hypothesis]:
+    """A line that was translated in parts has one translation, with their mean score."""
+    if len(parts) == 1:
+        return parts[0]
+    texts, scores = zip(*(hypotheses[0] for hypotheses in parts), strict=True)
+    return [Hypothesis(" ".join(filter(None, texts)), sum(scores) / len(scores))]
 
 
 def _power_of_two(n: int) -> int:

@@ -4,6 +4,7 @@ import logging
 from typing import NamedTuple
 
 from gshard_moe.config import Config, Direction
+from gshard_moe.data.audit import audit
 from gshard_moe.data.batches import TrainingRows
 from gshard_moe.data.bitext import Bitext
 from gshard_moe.data.corpus import direction_sizes, held_out_corpus, training_corpus
@@ -14,6 +15,8 @@ from gshard_moe.runs.folder import RunFolder
 from gshard_moe.sharding.processes import leader_first, on_leader, require_same
 
 log = logging.getLogger(__name__)
+
+_MOST_WARNINGS = 20
 
 
 class Inputs(NamedTuple):
@@ -30,7 +33,7 @@ def prepare_inputs(config: Config, run: RunFolder) -> Inputs:
     vocabulary = Vocabulary.from_files(lambda name: bytes.fromhex(files[name]), run.path)
     inputs = leader_first(lambda: _prepare(config, vocabulary))
     dev = inputs.dev and list(inputs.dev.lines.values())
-    require_same("text", [inputs.rows.digests, dev])
+    require_same("text", [[part.digest for part in inputs.rows.parts], dev])
     return inputs
 
 
@@ -55,11 +58,13 @@ def _texts(config: Config) -> tuple[list[Bitext], dict[str, list[Bitext]], HeldO
 
 def _prepare(config: Config, vocabulary: Vocabulary) -> Inputs:
     corpus, held_out, dev = _texts(config)
-    data, sizes = config.data, direction_sizes(corpus)
-    for split, bitexts in held_out.items():
-        if bitexts and (missing := sizes.keys() - direction_sizes(bitexts).keys()):
-            log.warning("data.%s has no text for %s.", split, ", ".join(sorted(map(str, missing))))
-    return Inputs(sizes, vocabulary, TrainingRows(data, corpus, vocabulary, config.seed), dev)
+    rows = TrainingRows(config.data, corpus, vocabulary, config.seed)
+    warnings = audit(config.data, config.train.steps, corpus, rows.parts, held_out)["warnings"]
+    for text in warnings[:_MOST_WARNINGS]:
+        log.warning("%s", text)
+    if warnings[_MOST_WARNINGS:]:
+        log.warning("`gshard-moe check` shows %d more findings.", len(warnings) - _MOST_WARNINGS)
+    return Inputs(direction_sizes(corpus), vocabulary, rows, dev)
 
 
 def _check_same_vocabulary(

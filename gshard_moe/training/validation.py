@@ -29,9 +29,7 @@ class Validation:
         self._dev = dev
         _, rows, length = program.batch_shape.shape
         self._batches = _batches(dev, vocabulary, rows, length, shard_count("batch", self._mesh))
-        self._translator = Translator(
-            config.model, config.decode, vocabulary, source_languages, self._mesh
-        )
+        self._translator = Translator(config, vocabulary, source_languages, self._mesh)
 
         def summed_loss(weights: Any, batch: Arrays) -> jax.Array:
             return loss_sums(nnx.merge(program.graph, weights), batch, None, 0).cross_entropy

@@ -73,3 +73,32 @@ def test_the_manual_lists_every_key_with_its_default():
     defaults = [f"{key}={value}" for key, value in listed]
     assert load_config("tiny", defaults) == Config()
     assert all(f"| `{name}` |" in page for name in Source.model_fields)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_encodings_and_line_ends(tmp_path, encoding):
+    (path := tmp_path / "é [1].yaml").write_bytes(
+        "seed: 3\r\n# Grüße\r\ndata: {train: é}".encode(encoding)
+    )
+    config = load_config(path)
+    assert (config.seed, config.data.train[0].path) == (3, f"{tmp_path}/é")
+
+
+BOMB = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"seed: 1\n# Gr\xfc\xdfe", "line 2: byte 0xfc"),
+        (b"[" * 5000, "20 levels"),
+        (b"a: &a [*a]", "20 levels"),
+        (BOMB.encode(), "aliases"),
+        (b"seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+    ],
+    ids=["latin-1", "deep", "circular", "aliases", "object"],
+)
+def test_files_that_are_no_config(tmp_path, content, message):
+    (tmp_path / "own.yaml").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "own.yaml")

@@ -1,4 +1,8 @@
+import bz2
 import gzip
+import io
+import lzma
+import zipfile
 
 import pytest
 
@@ -10,7 +14,15 @@ from gshard_moe.data.corpus import training_corpus
 def write(tmp_path):
     def write(name, content):
         content = content.encode() if isinstance(content, str) else content
-        (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+        stem, _, suffix = name.rpartition(".")
+        if suffix == "zip":
+            with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+                archive.writestr(stem, content)
+                archive.writestr(f"__MACOSX/._{stem}", "")
+            content = buffer.getvalue()
+        elif module := {"gz": gzip, "bz2": bz2, "xz": lzma}.get(suffix):
+            content = module.compress(content)
+        (tmp_path / name).write_bytes(content)
         return str(tmp_path / name)
 
     return write

@@ -2,9 +2,12 @@ import functools
 import hashlib
 import http.server
 import threading
+import zipfile
+from pathlib import Path
 
 import pytest
 
+from gshard_moe.data import download
 from gshard_moe.errors import UserError
 
 
@@ -45,9 +48,27 @@ def test_invalid_bytes_name_their_line(write, read):
         read("t.{lang}")
 
 
+def test_files_in_an_archive(read, tmp_path):
+    with zipfile.ZipFile(tmp_path / "moses.zip", "w") as archive:
+        for suffix in "de", "en", "xml":
+            archive.writestr(f"News.de-en.{suffix}", suffix)
+    assert read("moses.zip/News.{pair}.{lang}", "xx-en") == {"de-en": [("de", "en")]}
+    with pytest.raises(UserError, match=r"Name one, as in .*moses.zip/News.de-en.de"):
+        read("moses.zip")
+
+
+class Handler(http.server.SimpleHTTPRequestHandler):
+    """A file FILE.cut makes one answer for FILE break off."""
+
+    def copyfile(self, source, target):
+        cut = Path(self.translate_path(self.path) + ".cut")
+        target.write(source.read(1 if cut.exists() else -1))
+        cut.unlink(missing_ok=True)
+
+
 @pytest.fixture
 def server(tmp_path):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    handler = functools.partial(Handler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
@@ -64,3 +85,14 @@ def test_downloads_are_verified_and_kept(write, read, server, tmp_path):
     assert read(source, checksums={"t.de": right}) == {"de-en": [("a", "b")]}
     (tmp_path / "t.de").unlink()
     assert read(source, checksums={"t.de": right}) == {"de-en": [("a", "b")]}
+
+
+def test_a_broken_download_is_tried_again_and_leaves_no_half(write, read, server, monkeypatch):
+    write("ü t.de", "ganz"), write("ü t.en", "whole"), write("ü t.de.cut", "")
+    source = {"path": server + "/ü t.{lang}"}
+    monkeypatch.setattr(download, "RETRY_SECONDS", ())
+    with pytest.raises(UserError, match="Could not download"):
+        read(source)
+    write("ü t.de.cut", "")
+    monkeypatch.setattr(download, "RETRY_SECONDS", (0,))
+    assert read(source) == {"de-en": [("ganz", "whole")]}

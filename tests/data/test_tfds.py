@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 import tensorflow_datasets as tfds
 
@@ -62,6 +64,27 @@ def test_every_schema_gives_the_pairs(schema, tmp_path, read):
 def test_an_unknown_name(tmp_path, read):
     with pytest.raises(UserError, match="no dataset 'nothing_here'"):
         read({"path": "tfds:nothing_here", "data_dir": str(tmp_path)})
+
+
+@pytest.mark.skipif(
+    bool(importlib.util.find_spec("tensorflow")), reason="it would download the set"
+)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "wmt14_translate/de-en",
+        "wmt19_translate/zh-en",
+        "ted_multi_translate",
+        "ted_hrlr_translate/pt_to_en",
+        "para_crawl/ende",
+        "opus/medical",
+        "flores/neen",
+        "tatoeba/tatoeba_de",
+    ],
+)
+def test_the_usual_sets_resolve_and_name_the_extra(name, tmp_path, read):
+    with pytest.raises(UserError, match=r"needs TensorFlow.*\[tensorflow\]"):
+        read({"path": f"tfds:{name}", "data_dir": str(tmp_path)})
 
 
 def test_trains_without_tensorflow(tmp_path):

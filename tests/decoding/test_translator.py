@@ -62,3 +62,11 @@ def test_nbest_is_ranked_and_starts_with_the_translation(translator):
 def test_mistakes(translator, sentences, options, message):
     with pytest.raises(UserError, match=message):
         translator.translate(sentences, **options)
+
+
+def test_a_long_line_is_translated_in_parts(translator, pairs, caplog):
+    parts = [f"{source}!" for source, _ in pairs[:8]]
+    parts = [part.replace(". ", ".") for part in parts]
+    [whole] = translator.translate([" ".join(parts)], batch_size=7)
+    assert whole == " ".join(translator.translate(parts, batch_size=7))
+    assert "translated in parts" in caplog.text

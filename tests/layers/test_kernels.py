@@ -35,7 +35,10 @@ def test_flash_attention_equals_plain_attention(causal):
 
 
 def test_the_grouped_product_equals_blocks(monkeypatch):
-    inputs, count_E = ((normal(4, 6, 8), normal(4, 8, 6)), normal(90, 6)), jax.numpy.int32([70, 0, 1, 9])
+    inputs, count_E = (
+        ((normal(4, 6, 8), normal(4, 8, 6)), normal(90, 6)),
+        jax.numpy.int32([70, 0, 1, 9]),
+    )
     expected = with_gradients(lambda *args: grouped.grouped_experts(*args, count_E), *inputs)
     monkeypatch.setattr(grouped, "target_platform", lambda: "tpu")
     assert_trees_close(

@@ -1,0 +1,56 @@
+"""Reading YAML within limits that no real config comes near."""
+
+import json
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
+
+from gshard_moe.errors import UserError
+
+MOST_BYTES, DEEPEST, MOST_VALUES = 4 << 20, 20, 500_000
+
+
+def parse_yaml(content: str | bytes, origin: str) -> Any:
+    """YAML 1.2, in which `no` is Norwegian. No tag can make an object."""
+    if len(content) > MOST_BYTES:
+        raise UserError(f"{origin} has over {MOST_BYTES >> 20} MiB, so it is not a config.")
+    text = content if isinstance(content, str) else _decode(content, origin)
+    too_deep = UserError(f"{origin} nests more than {DEEPEST} levels deep, so it is not a config.")
+    try:
+        depth = 0
+        for event in YAML(typ="safe", pure=True).parse(text):
+            depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+            if depth > DEEPEST:
+                break
+        else:
+            tree = YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError, TypeError) as error:
+        reason = str(error).replace('"<unicode string>", ', "").split("To suppress")[0].strip()
+        raise UserError(f"{origin} is not valid YAML: {reason}") from None
+    if depth:
+        raise too_deep
+
+    # An alias can make a short file deep or huge.
+    level, count = [tree], 0
+    for _ in range(DEEPEST + 1):
+        inner = [
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        ]
+        if (count := count + sum(map(len, inner))) > MOST_VALUES:
+            raise UserError(f"The aliases in {origin} expand to over {MOST_VALUES:,} values.")
+        if not (level := [value for values in inner for value in values]):
+            return tree
+    raise too_deep
+
+
+def _decode(content: bytes, origin: str) -> str:
+    encoding = json.detect_encoding(content)  # YAML marks UTF-8, 16 and 32 as JSON does
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise UserError(
+            f"{origin}, line {line}: byte {error.object[error.start]:#x} is not valid "
+            f"{error.encoding.upper()}. Save the file as UTF-8."
+        ) from None

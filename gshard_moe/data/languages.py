@@ -1,0 +1,81 @@
+"""Language tags: telling them from other words, and matching those of a config to a corpus."""
+
+import functools
+import re
+from collections.abc import Collection
+
+from babel import Locale, localedata
+from babel.core import get_global
+
+from gshard_moe.errors import UserError
+
+_TAG = re.compile(r"[A-Za-z]{2,3}([-_]([A-Za-z]{2}|[A-Za-z]{4}|\d{3}))*")
+_SCRIPT_GROUPS = {
+    "Hans": ["Hani"],
+    "Hant": ["Hani"],
+    "Jpan": ["Hani", "Hira", "Kana"],
+    "Kore": ["Hang", "Hani"],
+}
+
+
+@functools.lru_cache(4096)
+def spelled(tag: str) -> str:
+    """The usual spelling of a tag or an English name: pt-BR for PT_br, and de for German."""
+    tag = tag.strip()
+    if len(tag) > 3 and tag.casefold() in _names():
+        tag = _names()[tag.casefold()]
+    if not _TAG.fullmatch(tag):
+        return tag
+    base, *rest = re.split("[-_]", tag)
+    return "-".join([base.lower(), *(p.title() if len(p) == 4 else p.upper() for p in rest)])
+
+
+def is_language(word: str) -> bool:
+    tag = spelled(word)
+    return bool(_TAG.fullmatch(tag)) and _shortest(tag).split("-")[0] in _english().languages
+
+
+def match(wanted: str, tags: Collection[str]) -> str | None:
+    """An exact tag wins. A bare code matches a regional one if there is just one."""
+    if spelled(wanted) in tags:
+        return spelled(wanted)
+    short = _shortest(spelled(wanted))
+    found = sorted(tag for tag in tags if _shortest(tag) == short) or sorted(
+        tag for tag in tags if _shortest(tag).startswith(f"{short}-")
+    )
+    if len(found) > 1:
+        raise UserError(
+            f"'{wanted}' could be {' or '.join(found)}. "
+            f"Name one in data.directions, as in {found[0]}:en."
+        )
+    return found[0] if found else None
+
+
+@functools.cache
+def scripts(language: str) -> tuple[str, ...]:
+    """The Unicode scripts that a language is written in; none if it is unknown."""
+    base, *rest = _shortest(spelled(language)).split("-")
+    if not any(len(part) == 4 for part in rest):
+        likely = get_global("likely_subtags").get(base, "")
+        others = (name for name in localedata.locale_identifiers() if name.startswith(f"{base}_"))
+        rest = [part for name in (likely, *others) for part in name.split("_")[1:]]
+    codes = {part for part in rest if len(part) == 4}
+    return tuple(sorted({script for code in codes for script in _SCRIPT_GROUPS.get(code, [code])}))
+
+
+@functools.lru_cache(4096)
+def _shortest(tag: str) -> str:
+    """With a two-letter code for a three-letter one."""
+    base, hyphen, rest = tag.partition("-")
+    alias = get_global("language_aliases").get(base, base) if len(base) == 3 else base
+    return alias.split("_")[0] + hyphen + rest
+
+
+@functools.cache
+def _english() -> Locale:
+    return Locale("en")
+
+
+@functools.cache
+def _names() -> dict[str, str]:
+    return {name.casefold(): code for code, name in _english().languages.items()}
