@@ -25,7 +25,8 @@ def ours(config: Config, source_BL: np.ndarray) -> Callable[[], None]:
     model = nnx.jit(lambda: Seq2Seq(config.model, VocabSizes(size), nnx.Rngs(hash_key(0))))()
     graph, weights = split_weights(model)
     # A large length penalty makes every output run to its limit, which is checked below.
-    options = {"beams": BEAMS, "steps": LENGTH, "alpha": 8.0, "keep": 1}
+    # The cache has the room that `Translator` gives it by default.
+    options = {"beams": BEAMS, "steps": 2 * LENGTH + 17, "alpha": 8.0, "keep": 1}
     run = jax.jit(functools.partial(search, graph, np.ones(size, bool), **options))
     start_B, limit_B = np.zeros(SENTENCES, np.int32), np.full(SENTENCES, LENGTH - 1)
 

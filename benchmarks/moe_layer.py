@@ -16,7 +16,7 @@ from gshard_moe.config import ModelConfig
 from gshard_moe.layers import MoE
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.sharding.cpu import float32_options
-from nllb import DEVICE, finish
+from nllb import DEVICE, finish, nllb
 from shapes import shape
 
 
@@ -78,6 +78,10 @@ def main() -> None:
         x = np.random.default_rng(0).normal(size=(64, 32, model.width)).astype(np.float32)
         peers = {
             "Transformers grouped_mm": backward(mixtral(model, "grouped_mm"), x),
+            "NLLB repaired": backward(
+                nllb(shape(size, f"model.num_experts={experts}"), True).model.encoder.layers[1].ffn,
+                x,
+            ),
             "fairscale": backward(fairscale(model), x),
         }
         own = {

@@ -16,21 +16,22 @@ from gshard_moe.sharding.mesh import target_platform
 
 
 class KeyValue(NamedTuple):
-    key_BNTD: jax.Array
+    key_BNDT: jax.Array  # as the product reads it, or each step of decoding would transpose it
     value_BNTD: jax.Array
 
     def write(self, new: "KeyValue", start: jax.Array) -> "KeyValue":
         """This cache with `new` at positions from `start`."""
-        return jax.tree.map(
-            lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, start, 2), self, new
+        return KeyValue(
+            jax.lax.dynamic_update_slice_in_dim(self.key_BNDT, new.key_BNDT, start, 3),
+            jax.lax.dynamic_update_slice_in_dim(self.value_BNTD, new.value_BNTD, start, 2),
         )
 
 
 def attend(
-    query_BNLD: jax.Array, key_BNTD: jax.Array, value_BNTD: jax.Array, mask: Mask
+    query_BNLD: jax.Array, key_BNDT: jax.Array, value_BNTD: jax.Array, mask: Mask
 ) -> jax.Array:
     score_BNLT = jnp.einsum(
-        "BNLD,BNTD->BNLT", query_BNLD, key_BNTD, preferred_element_type=jnp.float32
+        "BNLD,BNDT->BNLT", query_BNLD, key_BNDT, preferred_element_type=jnp.float32
     )
     # A finite floor keeps rows that see nothing, which are padding, free of NaN.
     share_BNLT = jax.nn.softmax(jnp.where(dense(mask)[:, None], score_BNLT, -1e30))
@@ -50,7 +51,7 @@ class Attention(nnx.Module):
         self.wo = weight(rngs, (inner, M), ("heads", "embed"), fan_in=inner)
 
     def key_value(self, x_BTM: jax.Array) -> KeyValue:
-        return KeyValue(self._project(x_BTM, self.wk), self._project(x_BTM, self.wv))
+        return KeyValue(self._project(x_BTM, self.wk).mT, self._project(x_BTM, self.wv))
 
     def __call__(self, x_BLM: jax.Array, seen: KeyValue, mask: Mask, train: bool) -> jax.Array:
         B, L, _ = x_BLM.shape

@@ -11,7 +11,7 @@ _HEADS, _ROWS = ("batch", "heads", None, None), ("batch", None)
 
 
 def on_tpu(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -> jax.Array:
-    """Pallas's flash attention. Arrays are [B,N,L,D], and the query is already scaled."""
+    """Pallas's flash attention. It takes what `attention.attend` takes."""
     from jax.experimental.pallas.ops.tpu.flash_attention import SegmentIds, flash_attention
 
     if query.shape[2] % 128:
@@ -22,7 +22,7 @@ def on_tpu(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -
         return flash_attention(q, k, v, segment_ids=ids, causal=mask.causal)
 
     region = manual(local, [_HEADS] * 3 + [_ROWS] * 2, _HEADS, check=False)
-    return region(query, key, value, mask.query_BL, mask.key_BT)
+    return region(query, key.mT, value, mask.query_BL, mask.key_BT)
 
 
 def on_gpu(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -> jax.Array:
@@ -30,7 +30,7 @@ def on_gpu(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -
     if query.dtype != jnp.bfloat16:
         raise UserError("model.fused_attention on a GPU needs model.dtype: bfloat16.")
     y_BLND = jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in (query, key, value)),
+        *(x.swapaxes(1, 2) for x in (query, key.mT, value)),
         mask=dense(mask)[:, None],
         scale=1.0,
         implementation="cudnn",

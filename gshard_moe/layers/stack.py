@@ -98,10 +98,10 @@ class CachedStack:
         def cache(block: Block) -> BlockCache:
             assert block.cross
             memory = block.cross.key_value(memory_BTM)
-            B, N, _, D = memory.key_BNTD.shape
+            B, N, _, D = memory.value_BNTD.shape
             zeros = jnp.zeros((B, N, positions, D), memory_BTM.dtype)
             zeros = constrain(zeros, "batch", "heads", None, None)
-            return BlockCache(KeyValue(zeros, zeros), memory, jnp.int32(0))
+            return BlockCache(KeyValue(zeros.mT, zeros), memory, jnp.int32(0))
 
         return [cache(block) for block in self.blocks]
 

@@ -28,7 +28,8 @@ def with_gradients(function, *inputs):
 @pytest.mark.parametrize("causal", [False, True])
 def test_flash_attention_equals_plain_attention(causal):
     segment_BL = np.repeat([1, 2, 0], [50, 60, 18])[None]
-    mask, inputs = Segments(segment_BL, segment_BL, causal), normal(3, 1, 1, 128, 64)
+    mask = Segments(segment_BL, segment_BL, causal)
+    inputs = normal(1, 1, 128, 64), normal(1, 1, 64, 128), normal(1, 1, 128, 64)
     with tpu.force_tpu_interpret_mode():
         found = with_gradients(lambda *qkv: fused_attention.on_tpu(*qkv, mask), *inputs)
     assert_trees_close(found, with_gradients(lambda *qkv: attend(*qkv, mask), *inputs))
