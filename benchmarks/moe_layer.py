@@ -86,7 +86,7 @@ def main() -> None:
         }
         own = {
             "ours": ours(model, x),
-            "ours, dropless": ours(model, x, capacity_factor=None, second_expert="all"),
+            "ours, dropless": ours(model, x, capacity_factor=None),
         }
         found = timing.alternate(own | peers, 7 if size == "small" else 3)
         label = f"{size}_e{experts}"

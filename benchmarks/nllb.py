@@ -49,7 +49,7 @@ def nllb(config: Config, repaired: bool) -> NllbMoeForConditionalGeneration:
             dropout=model.dropout,
             attention_dropout=0.0,
             moe_token_dropout=0.0,
-            second_expert_policy="random",
+            second_expert_policy=model.routing.second_expert,
             normalize_router_prob_before_dropping=True,
             **stacks,
         )

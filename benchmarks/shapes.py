@@ -17,7 +17,8 @@ SHAPES = {
 }
 COMMON = [
     "model={heads: 4, encoder_layers: 2, decoder_layers: 2, num_experts: 8, dropout: 0.1}",
-    "model.routing={group_size: 2048, capacity_factor: 1.0}",
+    # The peer's "random" skips far more second choices than ours, so all get two experts a token.
+    "model.routing={group_size: 2048, capacity_factor: 1.0, second_expert: all}",
     "data={row_length: 64, batch_rows: 32}",
     "train.optimizer={name: adamw, learning_rate: 0.0001, weight_decay: 0.01, clip_norm: 1.0}",
 ]

@@ -22,4 +22,4 @@ train:
   log_every: 100
   checkpoint_every: 350
   eval_every: 350
-  eval_sentences: 2
+  eval_sentences: 8

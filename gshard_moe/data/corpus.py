@@ -28,7 +28,9 @@ def training_corpus(config: DataConfig) -> list[Bitext]:
     found: set[str] = set()
     if any(ANY_LANGUAGE in pattern for pattern in patterns):
         found = _languages(readers, _named(config))
-    candidates = expand(config.directions, map(Direction._make, itertools.permutations(found, 2)))
+    sides = [[found if name == ANY_LANGUAGE else [name] for name in p] for p in patterns]
+    pairs = {Direction(a, b) for both in sides for a, b in itertools.product(*both) if a != b}
+    candidates = expand(config.directions, pairs)
     corpus = _bitexts(config.train, readers, candidates or patterns, "train")
     for pattern in patterns:
         if not any(_matches(pattern, bitext.direction) for bitext in corpus):

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+import ssl
 import string
 import time
 import urllib.error
@@ -17,7 +18,7 @@ from pathlib import Path
 from etils import epath
 
 from gshard_moe.data import archives
-from gshard_moe.data.cache import cached
+from gshard_moe.data.cache import cached, entry_path
 from gshard_moe.data.lines import file_stamp
 from gshard_moe.errors import UserError
 
@@ -25,11 +26,26 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = (1, 2, 4)
 
-_NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError)
+_NETWORK_ERRORS = (
+    ssl.SSLError,
+    urllib.error.URLError,
+    http.client.HTTPException,
+    ConnectionError,
+    TimeoutError,
+)
 
 
 def is_url(path: str) -> bool:
     return path.startswith(("http://", "https://"))
+
+
+def is_downloaded(url: str, checksums: Mapping[str, str]) -> bool:
+    url, _ = split_archive(url)
+    return is_url(url) and entry_path("downloads", [url, checksums.get(_file_name(url))]).is_dir()
+
+
+def _file_name(url: str) -> str:
+    return Path(urllib.parse.urlsplit(url).path).name or "file"
 
 
 def split_archive(path: str) -> tuple[str, str | None]:
@@ -70,7 +86,7 @@ def _from_bucket(path: epath.Path) -> Path | None:
 
 
 def _from_url(url: str, checksums: Mapping[str, str]) -> Path | None:
-    name = Path(urllib.parse.urlsplit(url).path).name or "file"
+    name = _file_name(url)
     expected, waits = checksums.get(name), list(RETRY_SECONDS)
     while True:
         try:

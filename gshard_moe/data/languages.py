@@ -4,12 +4,18 @@ import functools
 import re
 from collections.abc import Collection
 
-from babel import Locale, localedata
+from babel import Locale, UnknownLocaleError
 from babel.core import get_global
 
 from gshard_moe.errors import UserError
 
 _TAG = re.compile(r"[A-Za-z]{2,3}([-_]([A-Za-z]{2}|[A-Za-z]{4}|\d{3}))*")
+_ALSO = {
+    **{code: ["Latn", "Cyrl"] for code in ("sr", "bs", "uz", "az", "kk", "tk", "tt")},
+    **{code: ["Latn", "Arab"] for code in ("ku", "ug")},
+    "pa": ["Arab"],
+    "sd": ["Deva"],
+}
 _SCRIPT_GROUPS = {
     "Hans": ["Hani"],
     "Hant": ["Hani"],
@@ -35,6 +41,15 @@ def is_language(word: str) -> bool:
     return bool(_TAG.fullmatch(tag)) and _shortest(tag).split("-")[0] in _english().languages
 
 
+@functools.cache
+def own_name(language: str) -> str | None:
+    """As in `deutsch`."""
+    try:
+        return (Locale.parse(spelled(language), sep="-").language_name or "").casefold() or None
+    except (ValueError, UnknownLocaleError):
+        return None
+
+
 def match(wanted: str, tags: Collection[str]) -> str | None:
     """An exact tag wins. A bare code matches a regional one if there is just one."""
     if spelled(wanted) in tags:
@@ -56,9 +71,7 @@ def scripts(language: str) -> tuple[str, ...]:
     """The Unicode scripts that a language is written in; none if it is unknown."""
     base, *rest = _shortest(spelled(language)).split("-")
     if not any(len(part) == 4 for part in rest):
-        likely = get_global("likely_subtags").get(base, "")
-        others = (name for name in localedata.locale_identifiers() if name.startswith(f"{base}_"))
-        rest = [part for name in (likely, *others) for part in name.split("_")[1:]]
+        rest = get_global("likely_subtags").get(base, "").split("_")[1:] + _ALSO.get(base, [])
     codes = {part for part in rest if len(part) == 4}
     return tuple(sorted({script for code in codes for script in _SCRIPT_GROUPS.get(code, [code])}))
 

@@ -57,7 +57,7 @@ def raw_lines(chunks: Iterable[bytes], origin: object) -> Iterator[list[str]]:
     rest, count, end = "", 0, None
     for text in decode_text(chunks, origin):
         if not end:  # a file without any LF may be from an old Mac
-            old_mac = "\n" not in text and (text.count("\r") > 1 or text.endswith("\r"))
+            old_mac = "\n" not in text and (text.count("\r") > 9 or text.endswith("\r"))
             end = "\r" if old_mac else "\n"
         lines = (rest + text).split(end)
         if max(map(len, lines)) > LONGEST_LINE:
@@ -88,7 +88,9 @@ def _encoding(start: bytes) -> str | None:
     # UTF-16 without a mark: its spaces and line ends put zeros on one side.
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if len(start) % 2 == 0 and max(even, odd) > len(start) / 200 and b"\0\0\0" not in start:
-        return "utf-16-le" if odd > even else "utf-16-be"
+        name = "utf-16-le" if odd > even else "utf-16-be"
+        if b"\n" not in start or "\n" in start.decode(name, "replace"):
+            return name
     return None
 
 

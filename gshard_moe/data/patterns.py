@@ -2,33 +2,23 @@
 
 import glob
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from etils import epath
 
 from gshard_moe.config import Direction
 from gshard_moe.data import archives
-from gshard_moe.data.download import is_url, split_archive
+from gshard_moe.data.download import is_downloaded, is_url, split_archive
 from gshard_moe.errors import UserError
 
 PLACEHOLDER = re.compile(r"\{(lang|pair|src|tgt)\}")
 
 _CODE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})*"
-_EXTENSIONS = {
-    "bak",
-    "bz2",
-    "csv",
-    "gz",
-    "ids",
-    "log",
-    "md",
-    "tmx",
-    "tsv",
-    "txt",
-    "xml",
-    "xz",
-    "zip",
-}
+# Suffixes that stand beside a corpus, and are not its languages.
+_EXTENSIONS = re.compile(
+    "bak|bin|bpe|bz2|csv|gz|hyp|id[sx]|log|md|old|out|raw|ref|spm|tc|tm[px]|tok|tsv|txt|xml|xz|zip"
+)
 
 
 def has_placeholder(pattern: str) -> bool:
@@ -40,17 +30,38 @@ def fill(pattern: str, pair: Direction, language: str = "") -> str:
     return PLACEHOLDER.sub(lambda match: values[match[1]], pattern)
 
 
+def both_orders(
+    pattern: str, direction: Direction, checksums: Mapping[str, str]
+) -> list[Direction]:
+    """Files named for de-en also serve en-de. What is already downloaded comes first."""
+    pairs = direction, Direction(direction.target, direction.source)
+    return sorted(pairs, key=lambda p: not is_downloaded(fill(pattern, p, p.source), checksums))
+
+
 def values_found(pattern: str, name: str) -> set[str]:
     """What the placeholder `name` stands for in the files that there are."""
     parts = PLACEHOLDER.split(pattern)
     literals, names = parts[::2], parts[1::2]
     if name not in names:
         return set()
-    groups = [f"({_CODE})" if i == names.index(name) else "[^/]+" for i in range(len(names))]
+    # Where `{pair}` confirms a language, any code will do.
+    paired = name == "lang" and "pair" in names
+    code = r"[\w-]+?" if paired else _CODE
+    groups = [f"({code if own == name else '[^/]+?'})" for own in names]
     pieces = (re.escape(literal).replace(r"\*", "[^/]*") for literal in literals)
-    regex = "".join(a + b for a, b in zip(pieces, [*groups, ""], strict=True))
-    paths = matching([part for literal in literals for part in literal.split("*")])
-    return {match[1] for path in paths if (match := re.fullmatch(regex, path))} - _EXTENSIONS
+    regex = re.compile("".join(a + b for a, b in zip(pieces, [*groups, ""], strict=True)))
+    found = set()
+    for path in matching([part for literal in literals for part in literal.split("*")]):
+        if match := regex.fullmatch(path):
+            values = dict(zip(names, match.groups(), strict=True))
+            value = values[name]
+            if (
+                f"-{value}-" in f"-{values['pair']}-"
+                if paired
+                else not _EXTENSIONS.fullmatch(value)
+            ):
+                found.add(value)
+    return found
 
 
 def pairs_found(pattern: str) -> list[set[str]]:

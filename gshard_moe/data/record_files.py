@@ -12,7 +12,7 @@ from gshard_moe.data.columns import Hints, Record
 from gshard_moe.data.download import local_copy
 from gshard_moe.data.lines import file_stamp
 from gshard_moe.data.objects import read_jsonl, read_parquet
-from gshard_moe.data.patterns import fill, has_placeholder, matching, pairs_found
+from gshard_moe.data.patterns import both_orders, fill, has_placeholder, matching, pairs_found
 from gshard_moe.data.records import RecordReader
 from gshard_moe.data.tables import read_csv, read_tsv
 from gshard_moe.data.tmx import read_tmx
@@ -51,10 +51,15 @@ class RecordFiles:
         if not has_placeholder(self.pattern):
             reader = self._reader(self.pattern, None)
             return reader.files(directions) if reader else {}
-        found = {}
+        found: dict[Direction, list[Path]] = {}
         for direction in directions:
             if reader := self._reader_of(direction):
                 found |= reader.files([direction])
+                if direction not in found:
+                    name = fill(self.pattern, direction)
+                    raise UserError(
+                        f"{name} has no text for {direction}: {reader.why_not(direction)}."
+                    )
         return found
 
     def why_not(self, direction: Direction) -> str:
@@ -62,7 +67,7 @@ class RecordFiles:
         return reader.why_not(direction) if reader else f"no file {fill(self.pattern, direction)}"
 
     def _reader_of(self, direction: Direction) -> RecordReader | None:
-        pairs = direction, Direction(direction.target, direction.source)
+        pairs = both_orders(self.pattern, direction, self.checksums)
         return next(filter(None, (self._reader(fill(self.pattern, p), p) for p in pairs)), None)
 
     def _reader(self, name: str, pair: Direction | None) -> RecordReader | None:
@@ -77,7 +82,7 @@ class RecordFiles:
             columns = {fill(language, pair): column for language, column in columns.items()}
         hints = Hints(columns, self.named)
         key = [list(map(file_stamp, paths)), self.source.format, hints]
-        return RecordReader(key, functools.partial(self._records, paths, hints))
+        return RecordReader(name, key, functools.partial(self._records, paths, hints))
 
     def _records(self, paths: list[Path], hints: Hints) -> Iterator[Record]:
         for path in paths:

@@ -4,6 +4,7 @@ They are written into the cache as line-aligned files, so all later stages see o
 """
 
 import collections
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,17 @@ from gshard_moe.data.columns import Record
 from gshard_moe.data.languages import match
 from gshard_moe.data.lines import one_line
 
+log = logging.getLogger(__name__)
+
 _VERSION = 2
+_UNUSED = "unused"
 _BUFFERED_PAIRS = 200_000
 
 
 class RecordReader:
-    def __init__(self, key: Any, records: Callable[[], Iterable[Record]]) -> None:
+    def __init__(self, name: str, key: Any, records: Callable[[], Iterable[Record]]) -> None:
         """`key` must change with the records."""
+        self._name = name
         self._key, self._records = [_VERSION, key], records
 
     def languages(self) -> set[str]:
@@ -38,6 +43,10 @@ class RecordReader:
         renamed = {d: Direction(own[d.source], own[d.target]) for d in directions}
         wanted = [pair for pair in renamed.values() if all(pair) and pair.source != pair.target]
         found = extract(self._key, self._records, wanted) if wanted else {}
+        if found and (unused := int((next(iter(found.values()))[0].parent / _UNUSED).read_text())):
+            log.info(
+                "%s: %d records have no text in any direction that is used", self._name, unused
+            )
         return {direction: found[pair] for direction, pair in renamed.items() if pair in found}
 
     def why_not(self, direction: Direction) -> str:
@@ -58,17 +67,20 @@ def extract(
     def build(folder: Path) -> None:
         # Buffers, because a thousand directions would need too many open files.
         buffers: dict[int, list[tuple[str, str]]] = collections.defaultdict(list)
-        buffered = 0
+        buffered = unused = 0
         for record in records():
+            before = buffered
             for first, text in record.items():
                 for second, i in partners.get(first, ()):
-                    if second in record:
+                    if second in record and (text or record[second]):
                         buffers[i].append((text, record[second]))
                         buffered += 1
+            unused += buffered == before
             if buffered >= _BUFFERED_PAIRS:
                 _flush(buffers, folder)
                 buffered = 0
         _flush(buffers, folder)
+        (folder / _UNUSED).write_text(str(unused))
 
     folder = cached("text", [key, pairs], build)
     found = {}

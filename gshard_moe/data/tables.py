@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from gshard_moe.data.archives import read_chunks
-from gshard_moe.data.columns import Hints, Record, find_columns, how_to_name
+from gshard_moe.data.columns import SAMPLE_ROWS, Hints, Record, find_columns, how_to_name, is_header
+from gshard_moe.data.languages import is_language
 from gshard_moe.data.lines import LONGEST_LINE, raw_lines
 from gshard_moe.errors import UserError
 
 Row = tuple[int, list[str]]  # with its line number
 
 _HEADER_ROWS = 10  # a title may stand above the header
+_LONGEST_QUOTED = 20_000  # characters of a row that spans lines
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _QUOTED_FIELD = re.compile(rf"(?<![^\t\n]){_QUOTED.pattern}(?![^\t\r\n])")
 
@@ -23,12 +25,12 @@ def read_tsv(path: Path, hints: Hints) -> Iterator[Record]:
 
 
 def read_csv(path: Path, hints: Hints) -> Iterator[Record]:
-    return _records(path, hints, ",;\t|")
+    return _records(path, hints, "\t;|,")  # in a tie, the comma is the likeliest to be text
 
 
 def _records(path: Path, hints: Hints, delimiters: str) -> Iterator[Record]:
-    start = list(itertools.islice(_lines(path), 5000))
-    quoted = delimiters != "\t" or _quotes_fields(start)
+    start = list(itertools.islice(_lines(path), 1000))
+    quoted = delimiters != "\t" or _quotes_fields(_lines(path))
     heads = {d: _head(start, path, d, quoted) for d in delimiters}
     # The right delimiter cuts the most rows into equally many cells.
     for delimiter in sorted(delimiters, key=lambda d: -_regularity(heads[d])):
@@ -36,7 +38,7 @@ def _records(path: Path, hints: Hints, delimiters: str) -> Iterator[Record]:
             break
     else:
         head = max(heads.values(), key=_regularity)
-        for _ in _rows(iter(start[:200]), path, delimiters[0], quoted) if not head else ():
+        for _ in _rows(iter(start), path, delimiters[-1], quoted) if not head else ():
             pass  # raises what kept the first row from being read
         shown = " | ".join(head[0][1])[:80] if head else ""
         wanted = f"the columns {dict(hints.columns)}" if hints.columns else "its languages"
@@ -61,16 +63,14 @@ def _header(
 ) -> tuple[int, int, Callable[[Sequence[str]], Record]] | None:
     """How many rows come before the data, how wide they are, and how to read one."""
     rows = [row for _, row in head]
-    by_number = hints.columns and all(isinstance(c, int) for c in hints.columns.values())
-    own = Hints({}, list(hints.columns)) if by_number else hints
-    for i, row in enumerate(rows[: 1 if by_number else _HEADER_ROWS]):
-        if (read := find_columns(row, rows[i + 1 :], own)) and (
-            read := find_columns(row, rows[i + 1 :], hints)
-        ):
+    for i, row in enumerate(rows[:_HEADER_ROWS]):
+        if hints.by_number and not is_header(row, hints):
+            continue
+        if read := find_columns(row, rows[i + 1 :], hints):
             return i + 1, len(row), read
     widths = [len(row) for row in rows]
     width = max(widths, key=widths.count, default=0)
-    read = find_columns([""] * width, rows, hints) if by_number else None
+    read = find_columns([""] * width, rows, hints) if hints.by_number else None
     return (0, width, read) if read else None
 
 
@@ -101,7 +101,7 @@ def _rows(lines: Iterator[str], path: Path, delimiter: str, quoted: bool) -> Ite
 def _head(start: list[str], path: Path, delimiter: str, quoted: bool) -> list[Row]:
     head: list[Row] = []
     try:
-        head.extend(itertools.islice(_rows(iter(start), path, delimiter, quoted), 50))
+        head.extend(itertools.islice(_rows(iter(start), path, delimiter, quoted), SAMPLE_ROWS))
     except UserError:
         return head  # the wrong delimiter, or else a fault that the full pass reports
     return head
@@ -112,12 +112,19 @@ def _regularity(head: list[Row]) -> int:
     return max(map(widths.count, widths), default=0)
 
 
-def _quotes_fields(start: list[str]) -> bool:
-    """In a TSV a quote is text, unless a spreadsheet has plainly wrapped the fields in them."""
-    text = "\n".join(start)
-    if '"' in _QUOTED_FIELD.sub("", text):
-        return False
-    wraps_all = not _QUOTED_FIELD.sub("", text).strip() or all(
-        cell.startswith('"') and len(cell) < 14 for cell in text.partition("\n")[0].split("\t")
-    )
-    return wraps_all or any('""' in field[1:-1] for field in _QUOTED_FIELD.findall(text))
+def _quotes_fields(lines: Iterator[str]) -> bool:
+    """In a TSV a quote is text, unless a spreadsheet has plainly wrapped fields in all of them."""
+    plainly, row = False, ""
+    for i, line in enumerate(lines):
+        if not row and '"' not in line:
+            continue
+        row += f"{line}\n"
+        if row.count('"') % 2 and len(row) < _LONGEST_QUOTED:
+            continue  # the field goes on in the next line
+        rest, fields = _QUOTED_FIELD.sub("", row), _QUOTED_FIELD.findall(row)
+        if '"' in rest:
+            return False
+        plainly |= not i and not rest.strip() and all(is_language(f[1:-1]) for f in fields[-2:])
+        plainly |= any('""' in f[1:-1] or ("\n" in f and "\t" not in f) for f in fields)
+        row = ""
+    return plainly and not row

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gshard_moe.config import Direction, Source
 from gshard_moe.data.download import local_copy
-from gshard_moe.data.patterns import PLACEHOLDER, fill, values_found
+from gshard_moe.data.patterns import PLACEHOLDER, both_orders, fill, values_found
 from gshard_moe.errors import UserError
 
 
@@ -37,7 +37,7 @@ class TextFiles:
     def _find(self, direction: Direction) -> list[Path] | None:
         if self.source.files and not self.source.files.keys() >= set(direction):
             return None
-        for pair in direction, Direction(direction.target, direction.source):
+        for pair in both_orders(str(self.source), direction, self.checksums):
             names = self._names(direction, pair)
             paths = [local_copy(name, self.checksums) for name in names]
             if all(paths):

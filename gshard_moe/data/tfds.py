@@ -11,7 +11,8 @@ from typing import Any
 import tensorflow_datasets as tfds
 
 from gshard_moe.config import Source
-from gshard_moe.data.columns import Hints, ObjectReader, Record
+from gshard_moe.data.columns import Hints, Record
+from gshard_moe.data.objects import read_objects
 from gshard_moe.data.records import RecordReader
 from gshard_moe.errors import UserError
 
@@ -39,7 +40,9 @@ class Tfds(RecordReader):
         self.hints = Hints(
             source.columns if isinstance(source.columns, dict) else {}, sorted(named)
         )
-        super().__init__([str(self.builder.data_dir), self.split, stamps, self.hints], self._read)
+        super().__init__(
+            str(source), [str(self.builder.data_dir), self.split, stamps, self.hints], self._read
+        )
 
     def _read(self) -> Iterator[Record]:
         log.info("Reading tfds:%s, split %s", self.name, self.split)
@@ -49,7 +52,7 @@ class Tfds(RecordReader):
             examples = self.builder.as_dataset(self.split).as_numpy_iterator()
         else:
             raise UserError(f"tfds:{self.name} is stored as TFRecord, which {_NEEDS_TENSORFLOW}.")
-        return map(ObjectReader(self.hints), examples)
+        return read_objects(enumerate(examples, 1), self.hints, f"tfds:{self.name}, example")
 
 
 def _register(name: str) -> None:

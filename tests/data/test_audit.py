@@ -8,6 +8,7 @@ from gshard_moe.cli import main
 from gshard_moe.config import DataConfig
 from gshard_moe.data import rows
 from gshard_moe.data.corpus import training_corpus
+from gshard_moe.data.languages import scripts
 from gshard_moe.data.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
 from tests.commands import settings
@@ -90,3 +91,13 @@ def test_workers_make_the_same_rows_and_a_failure_publishes_none(write, tmp_path
         rows.cached_rows(corpus, vocabulary, 65)
     assert len(list(tmp_path.glob("cache100/rows/*"))) == 2
     assert not list(tmp_path.glob("cache100/partial/*"))
+
+
+def test_scripts():
+    assert [scripts(tag) for tag in ("zh", "hi", "sr", "sr-Latn", "qq")] == [
+        ("Hani",),
+        ("Deva",),
+        ("Cyrl", "Latn"),
+        ("Latn",),
+        (),
+    ]

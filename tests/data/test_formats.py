@@ -37,7 +37,8 @@ def tmx(pairs, tags=("DE-de", "en")):
         return "".join(f'<tuv xml:lang="{t}"><seg>{escape(s)}</seg></tuv>' for t, s in sides)
 
     units = "".join(f"<tu><note>n</note>{unit(pair)}</tu>\n" for pair in pairs)
-    return f'<?xml version="1.0" encoding="UTF-8"?><!DOCTYPE tmx SYSTEM "tmx14.dtd"><tmx><body>{units}</body></tmx>'
+    start = '<?xml version="1.0" encoding="UTF-8"?><!DOCTYPE tmx SYSTEM "tmx14.dtd">'
+    return f"{start}<tmx><body>{units}</body></tmx>"
 
 
 def jsonl(rows):
@@ -143,6 +144,40 @@ def test_a_table_without_a_header_needs_its_columns(write, read):
     assert read({"path": path, "format": "tsv", "columns": {"de": "b", "en": "a"}}) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "columns"),
+    [
+        ("t.tsv", "en\tde\nb\ta\nd\tc", ["de", "en"]),
+        ("t.tsv", "My corpus\nsource\ttarget\na\tb\nc\td", ["de", "en"]),
+        ("t.tsv", "Deutsch\tEnglish\na\tb\nc\td", ["de", "en"]),
+        ("t.csv", "a;b;0,95\nc;d;0,5", ["de", "en"]),
+        ("t.jsonl", '{"de": "a", "en": "b"}\n{"en": "d", "de": "c"}', ["de", "en"]),
+        ("t.tsv", "id\tde\ten\nmenu.open\ta\tb\nmenu.close\tc\td", []),
+        ("t.tsv", 'de\ten\n"a\n"\t"\nb"\nc\td', []),
+        ("t.tsv", '"de"\t"en"\n"a"\t"b"\n"c"\t"d"', []),
+        (
+            "t.jsonl",
+            jsonl(
+                [
+                    {"de": "x"},
+                    {"de": "a", "en": "b", "lid": {"de": 1, "en": 1}},
+                    {"de": "c", "en": "d"},
+                ]
+            ),
+            [],
+        ),
+    ],
+)
+def test_nothing_but_the_texts_becomes_a_pair(write, read, name, content, columns):
+    source = {"path": write(name, content), "columns": columns}
+    assert read(source, "xx-en") == {"de-en": [("a", "b"), ("c", "d")]}
+
+
+def test_indonesian_is_no_identifier(write, read):
+    write("t.jsonl", jsonl([{"translation": {"id": "2020", "ms": "2020", "en": "2020"}}]))
+    assert list(read("t.jsonl", "xx-en")) == ["id-en", "ms-en"]
+
+
 def test_shards_pairs_and_formats_mix(write, tmp_path):
     for i in 1, 0:
         write(f"t-{i}.parquet", parquet([(f"de {i}", "en")]))
@@ -155,7 +190,7 @@ def test_shards_pairs_and_formats_mix(write, tmp_path):
 
 
 def test_a_test_set_keeps_pairs_with_an_empty_side(write):
-    config = DataConfig(test=write("t.tsv", "de\ten\n\tb\na\n\nc\td"), directions="de-en")
+    config = DataConfig(test=write("t.tsv", "de\ten\tfr\n\tb\na\n\nc\td\te"), directions="de-en")
     [bitext] = held_out_corpus(config, "test", [])
     assert list(bitext.lines()) == [("", "b"), ("a", ""), ("c", "d")]
 
