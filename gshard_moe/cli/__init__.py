@@ -5,6 +5,7 @@ Commands import JAX only inside `run`, so that `--help` is quick and flags can c
 
 import errno
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ COMMANDS = ("train", "eval", "translate", "plan", "check")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a table may hold text that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _dispatch(sys.argv[1:] if argv is None else argv)
     except UserError as error:

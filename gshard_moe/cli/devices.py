@@ -55,6 +55,6 @@ def _share_terminal(leader: bool) -> None:
     sys.stdout.flush()
     results = os.dup(1) if leader else os.devnull
     os.dup2(2, 1)
-    sys.stdout = open(results, "w", encoding=sys.stdout.encoding)  # noqa: SIM115
+    sys.stdout = open(results, "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115
     if not leader:
         logging.getLogger("gshard_moe").setLevel(logging.ERROR)

@@ -72,12 +72,15 @@ def find_columns(
 def is_header(row: Sequence[str], hints: Hints) -> bool:
     """Whether a row is plainly no text, in a table whose columns are given by number."""
     labels = {own_name(language) for language in hints.columns}
-    return sum(
-        spelled(cell) in map(spelled, hints.columns)
-        or cell.strip().casefold() in labels
-        or bool(re.fullmatch(rf"({'|'.join(_SIDES)})[ _]?{_TEXT}", cell.strip().casefold()))
-        for cell in row
-    ) > 1
+    return (
+        sum(
+            spelled(cell) in map(spelled, hints.columns)
+            or cell.strip().casefold() in labels
+            or bool(re.fullmatch(rf"({'|'.join(_SIDES)})[ _]?{_TEXT}", cell.strip().casefold()))
+            for cell in row
+        )
+        > 1
+    )
 
 
 def how_to_name(names: Sequence[str] = ()) -> str:

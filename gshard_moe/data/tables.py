@@ -21,7 +21,8 @@ _QUOTED_FIELD = re.compile(rf"(?<![^\t\n]){_QUOTED.pattern}(?![^\t\r\n])")
 
 
 def read_tsv(path: Path, hints: Hints) -> Iterator[Record]:
-    return _records(path, hints, "\t")
+    has_tabs = any("\t" in line for line in itertools.islice(_lines(path), SAMPLE_ROWS))
+    return _records(path, hints, "\t") if has_tabs else read_csv(path, hints)
 
 
 def read_csv(path: Path, hints: Hints) -> Iterator[Record]:

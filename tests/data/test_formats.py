@@ -150,6 +150,7 @@ def test_a_table_without_a_header_needs_its_columns(write, read):
         ("t.tsv", "en\tde\nb\ta\nd\tc", ["de", "en"]),
         ("t.tsv", "My corpus\nsource\ttarget\na\tb\nc\td", ["de", "en"]),
         ("t.tsv", "Deutsch\tEnglish\na\tb\nc\td", ["de", "en"]),
+        ("t.tsv", "de;en\na;b\nc;d", []),
         ("t.csv", "a;b;0,95\nc;d;0,5", ["de", "en"]),
         ("t.jsonl", '{"de": "a", "en": "b"}\n{"en": "d", "de": "c"}', ["de", "en"]),
         ("t.tsv", "id\tde\ten\nmenu.open\ta\tb\nmenu.close\tc\td", []),

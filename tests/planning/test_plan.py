@@ -6,7 +6,7 @@ import pytest
 from gshard_moe.config import load_config
 from gshard_moe.planning.plan import plan
 from gshard_moe.planning.topology import Topology
-from tests.commands import command
+from tests.commands import command, settings
 
 
 def planned(name, topology, *overrides):
@@ -77,3 +77,15 @@ def test_the_step_compiles_for_a_tpu(dispatch):
     summary = json.loads(command("plan", "--config=tiny", *flags).stdout)
     assert summary["fits"] and summary["collectives"]["all-to-all"] == 8
     assert summary["largest_all_gather"] < 32 * 64
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+def test_dropless_routing_and_fused_attention_compile_for_a_tpu():
+    overrides = settings(
+        "model={width: 128, hidden: 128, fused_attention: true, encoder_layers: 1}",
+        "model.routing.capacity_factor=null",
+        "data.row_length=128",
+    )
+    done = command("plan", "--config=tiny", "--topology=v5e:2x2", "--compile", "--json", *overrides)
+    summary = json.loads(done.stdout)
+    assert summary["collectives"]["all-to-all"] >= 4 and summary["largest_all_gather"] < 128 * 128
