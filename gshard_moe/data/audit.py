@@ -39,7 +39,7 @@ def audit(
     )
     drawn = steps * config.batch_rows / rows_per_pair if rows_per_pair else 0
     totals: dict[Direction, Any] = collections.defaultdict(collections.Counter)
-    stretches = collections.defaultdict(list)
+    stretches: dict[Direction, list[dict[str, Any]]] = collections.defaultdict(list)
     for bitext, part, share in zip(corpus, parts, shares, strict=True):
         totals[bitext.direction].update(part.counts, train=bitext.size, share=share)
         stretches[bitext.direction] += [

@@ -159,7 +159,7 @@ def _trained(
         log.info("Training a vocabulary of up to %d pieces", size)
         sample = []
         for bitext, quota in zip(corpus, quotas, strict=True):
-            lines, read, line = bitext.lines(), 0, ("", "")
+            lines, read = bitext.lines(), 0
             for k in range(1, quota + 1):  # evenly spread; a small bitext repeats its lines
                 if (wanted := -(-k * bitext.size // quota)) > read:
                     line, read = next(itertools.islice(lines, wanted - read - 1, None)), wanted

@@ -30,7 +30,9 @@ def on_gpu(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -
     if query.dtype != jnp.bfloat16:
         raise UserError("model.fused_attention on a GPU needs model.dtype: bfloat16.")
     y_BLND = jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in (query, key.mT, value)),
+        query.swapaxes(1, 2),
+        key.mT.swapaxes(1, 2),
+        value.swapaxes(1, 2),
         mask=dense(mask)[:, None],
         scale=1.0,
         implementation="cudnn",

@@ -1,4 +1,4 @@
-"""Settings that make XLA's CPU backend faster. docs/performance.md has what each one gains."""
+"""Settings that make XLA's CPU backend faster. See docs/performance.md."""
 
 import ctypes
 import functools
