@@ -1,13 +1,13 @@
 """One worker's share of the token cache: a chunk of pairs, tokenised, packed and measured."""
 
 import collections
-import hashlib
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import regex
+import xxhash
 
 from gshard_moe.data.packing import pack
 from gshard_moe.data.vocabulary import Vocabulary
@@ -66,8 +66,8 @@ def process(job: Job, sources: list[str], targets: list[str]) -> Chunk:
 
 def hashes(texts: Sequence[str]) -> np.ndarray:
     """64 bits for each text, whatever its letter case."""
-    digests = [hashlib.blake2b(text.lower().encode(), digest_size=8).digest() for text in texts]
-    return np.frombuffer(b"".join(digests), np.uint64)
+    encoded = map(str.encode, map(str.lower, texts))
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(texts))
 
 
 def in_wrong_script(texts: Sequence[str], scripts: Sequence[str]) -> list[int]:

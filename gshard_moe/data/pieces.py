@@ -1,14 +1,18 @@
 """SentencePiece models: training one, and turning text into its ids and back."""
 
 import collections
+import functools
 import hashlib
 import io
 from collections.abc import Sequence
 
 import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
 
 from gshard_moe.errors import UserError
 
+_MANY = 2000  # sentences
+_SPACE = "\u2581"  # as SentencePiece writes it
 _RESERVED = 256 + 2  # the bytes, the unknown piece and the word boundary
 
 
@@ -55,7 +59,26 @@ class Pieces:
         self.size: int = self._processor.vocab_size()
 
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
-        return self._processor.encode(list(sentences))
+        if len(sentences) < _MANY or not self._word_by_word or _SPACE in "".join(sentences):
+            return self._processor.encode(list(sentences))
+        # Words repeat, and looking one up is several times quicker than encoding it.
+        words = list(set(" ".join(sentences).split(" ")))
+        ids = dict(zip(words, self._processor.encode(words), strict=True))
+        return [[i for word in sentence.split(" ") for i in ids[word]] for sentence in sentences]
+
+    @functools.cached_property
+    def _word_by_word(self) -> bool:
+        """Whether a word gets the same pieces wherever it stands, as in the models we train."""
+        model = sentencepiece_model_pb2.ModelProto.FromString(self.model)
+        trainer, normalizer = model.trainer_spec, model.normalizer_spec
+        return (
+            trainer.model_type == trainer.BPE
+            and not (trainer.treat_whitespace_as_suffix or normalizer.precompiled_charsmap)
+            and trainer.byte_fallback
+            and normalizer.add_dummy_prefix
+            and normalizer.remove_extra_whitespaces
+            and not any(_SPACE in piece.piece[1:] or " " in piece.piece for piece in model.pieces)
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._processor.decode(list(ids))

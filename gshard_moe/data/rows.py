@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 CHUNK_PAIRS = 25_000
 
-_VERSION = 2
+_VERSION = 3
 _PARALLEL_CHUNKS = 8  # fewer are done before workers would have started
 _MOST_WORKERS = 16  # one reader cannot feed more
 

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 from etils import epath
 
@@ -55,3 +57,11 @@ def test_separate_vocabularies_are_stored_and_can_be_given(build, write, tmp_pat
     assert build("x\ny", model=paths[0], target_model=paths[1]).digest == vocabulary.digest
     with pytest.raises(UserError, match="not a SentencePiece model"):
         build(model=paths[2])
+
+
+def test_many_sentences_get_the_ids_that_each_gets_alone(build):
+    pieces, rng = build().source, random.Random(0)
+    parts = ["ein", "Hund", "e", "dogs", " ", " ", "  ", "\t", "\xa0", "12", "中", ","]
+    texts = ["".join(rng.choices(parts, k=rng.randrange(9))) for _ in range(3000)]
+    for sentences in texts, [*texts, "a\u2581 b"]:
+        assert pieces.encode(sentences) == [pieces.encode([text])[0] for text in sentences]
