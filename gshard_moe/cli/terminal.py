@@ -60,6 +60,13 @@ def show_logs() -> None:
     # Orbax logs a traceback in each of its threads for an error that it also raises.
     for name in "absl", "asyncio", "concurrent.futures":
         logging.getLogger(name).addFilter(lambda record: record.levelno < logging.ERROR)
+    sys.unraisablehook = _report_unraisable
+
+
+def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+    # After such an error, TensorStore's other writes end with nobody left to tell.
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def print_table(
