@@ -32,6 +32,9 @@ def running_jax(values: Flags) -> Iterator[None]:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
     if values.coordinator or processes.cluster_detected():
+        # Only the leader fills that cache, and on JAX 0.12 a cached CPU program deadlocks with
+        # the same one freshly compiled.
+        jax.config.update("jax_enable_compilation_cache", False)
         processes.join(values.coordinator, values.num_processes, values.process_id)
         _share_terminal(processes.is_leader())
     yield

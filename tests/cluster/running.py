@@ -1,6 +1,7 @@
 """A very small run, and watching the processes that train it."""
 
 import concurrent.futures
+import threading
 
 import jax
 import numpy as np
@@ -29,10 +30,13 @@ def finish(processes, status=0):
 
 
 def await_steps(process, count):
-    seen = []
+    seen, watchdog = [], threading.Timer(300, process.kill)  # so that a deadlock fails the test
+    watchdog.daemon = True
+    watchdog.start()
     while sum(line.startswith("step ") for line in seen) < count:
         seen.append(process.stderr.readline())
         assert seen[-1], seen
+    watchdog.cancel()
 
 
 def saved_arrays(workdir, step):
