@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
@@ -69,7 +70,8 @@ class Pieces:
     @functools.cached_property
     def _word_by_word(self) -> bool:
         """Whether a word gets the same pieces wherever it stands, as in the models we train."""
-        model = sentencepiece_model_pb2.ModelProto.FromString(self.model)
+        messages: Any = sentencepiece_model_pb2  # its classes are made at run time
+        model = messages.ModelProto.FromString(self.model)
         trainer, normalizer = model.trainer_spec, model.normalizer_spec
         return (
             trainer.model_type == trainer.BPE
