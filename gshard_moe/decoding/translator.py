@@ -147,9 +147,9 @@ class Translator:
     ) -> list[list[Hypothesis]]:
         sources = self.vocabulary.encode_source(texts, language)
         results = [[Hypothesis("", 0.0)] for _ in texts]
-        todo = sorted((i for i, text in enumerate(texts) if text), key=lambda i: len(sources[i]))
+        order = sorted((i for i, text in enumerate(texts) if text), key=lambda i: len(sources[i]))
         cut = 0
-        for indices, shape in self._batches(todo, sources, decode.batch_size):
+        for indices, shape in self._batches(order, sources, decode.batch_size):
             found, limit_B = self._decode([sources[i] for i in indices], shape, language, decode, n)
             cut += np.sum(found.length_BK[:, 0] == limit_B)
             for i, *row in zip(indices, *found, strict=False):
@@ -174,7 +174,7 @@ class Translator:
         return target or targets[0]
 
     def _batches(
-        self, todo: list[int], sources: list[list[int]], batch_size: int
+        self, order: list[int], sources: list[list[int]], batch_size: int
     ) -> Iterator[tuple[list[int], tuple[int, int]]]:
         """Sentences of like length, with one of a few padded shapes, as each is compiled."""
 
@@ -182,7 +182,7 @@ class Translator:
             return max(_SHORTEST_SHAPE, _power_of_two(len(sources[i])))
 
         shards = shard_count("batch", self.mesh)
-        for length, group in itertools.groupby(todo, padded_length):
+        for length, group in itertools.groupby(order, padded_length):
             indices = list(group)
             most = max(1, batch_size * _FULL_BATCH_LENGTH // max(length, _FULL_BATCH_LENGTH))
             size = min(most, _power_of_two(len(indices)))

@@ -11,7 +11,7 @@ from gshard_moe.sharding.layout import shard_count
 from gshard_moe.sharding.mesh import target_platform
 
 # Logits that a device holds at a time. A CPU gains from staying in its cache.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**20, 2**26
+_CPU_CHUNK, ACCELERATOR_CHUNK = 2**20, 2**26
 
 
 def cross_entropy_sum(
@@ -85,7 +85,7 @@ _log_partition_sum.defvjp(_forward, _backward)
 
 
 def _chunk_count(rows: int, length: int, width: int, vocab_size: int) -> int:
-    most = _CPU_CHUNK if target_platform() == "cpu" else _ACCELERATOR_CHUNK
+    most = _CPU_CHUNK if target_platform() == "cpu" else ACCELERATOR_CHUNK
     tokens = rows * length / shard_count("batch")
     # A chunk of few tokens would spend its time on reading and writing the table.
     wanted = min(tokens * vocab_size / shard_count("vocab") / most, tokens / max(width, 256))

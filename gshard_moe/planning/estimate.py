@@ -6,13 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gshard_moe.layers.softmax_loss import ACCELERATOR_CHUNK
 from gshard_moe.planning.topology import Topology
 from gshard_moe.routing import expert_capacity
 from gshard_moe.sharding.layout import shard_count
 from gshard_moe.training.cost import moe_layers, step_flops
 from gshard_moe.training.step import TrainStep
-
-_LOGITS_AT_ONCE = 2**26  # see layers.softmax_loss
 
 
 def memory(program: TrainStep, topology: Topology) -> dict[str, int]:
@@ -115,4 +114,4 @@ def _activations(program: TrainStep, topology: Topology) -> int:
     else:
         kept = stack(model.encoder_layers, 1) + stack(model.decoder_layers, 2)
     vocab = (program.vocab.target or program.vocab.source) // split
-    return kept + 4 * min(tokens * vocab, _LOGITS_AT_ONCE)
+    return kept + 4 * min(tokens * vocab, ACCELERATOR_CHUNK)
