@@ -7,6 +7,7 @@ BIN = $(VENV)/bin
 quickstart: $(VENV)/installed
 	$(BIN)/gshard-moe train --config=quickstart --workdir=runs/quickstart
 	$(BIN)/gshard-moe eval --workdir=runs/quickstart
+	$(BIN)/gshard-moe report --workdir=runs/quickstart
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile

@@ -11,30 +11,29 @@ from typing import Any
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
 from gshard_moe.cli.terminal import print_table
-from gshard_moe.errors import UserError
 
 
 def define(values: flags.Flags) -> None:
     flags.define_decoding(values)
     flags.text(values, "step", "latest, best, all or a number.", "latest")
-    flags.text(values, "split", "dev or test.", "test")
+    flags.define_split(values)
     flags.switch(values, "json", "Print JSON in place of tables.")
 
 
 def run(values: flags.Flags) -> None:
     workdir = flags.required(values, "workdir")
-    if values.split not in ("dev", "test"):
-        raise UserError(f"--split is dev or test; got '{values.split}'.")
+    flags.check_split(values)
     with running_jax(values):
         _evaluate(workdir, values)
 
 
 def _evaluate(workdir: str, values: flags.Flags) -> None:
-    from gshard_moe.evaluation.checkpoints import evaluate
+    from gshard_moe.evaluation.checkpoints import Evaluation
     from gshard_moe.runs.folder import RunFolder
 
-    folder, overrides = RunFolder(workdir), flags.overrides(values)
-    summaries = evaluate(folder, values.step, values.split, values.mesh, overrides)
+    run = RunFolder(workdir)
+    evaluation = Evaluation(run, run.config(flags.overrides(values)), values.split, values.mesh)
+    summaries = (evaluation.score(step).summary for step in evaluation.steps(values.step))
     if values.json:
         found = list(summaries)
         print(json.dumps(found if values.step == "all" else found[0], indent=2))

@@ -67,6 +67,29 @@ def define_decoding(values: Flags) -> None:
     define_devices(values)
 
 
+def define_split(values: Flags) -> None:
+    text(values, "split", "dev or test.", "test")
+
+
+def check_split(values: Flags) -> None:
+    if values.split not in ("dev", "test"):
+        raise UserError(f"--split is dev or test; got '{values.split}'.")
+
+
+def define_conversion(values: Flags) -> None:
+    text(values, "workdir", "The run folder to read. It is not changed.")
+    text(values, "step", "latest, best or a number.", "latest")
+    text(values, "output", "A new folder to write.")
+    define_set(values)
+    define_devices(values)
+
+
+def items(values: Flags, name: str) -> list[str]:
+    """The distinct parts of a flag such as `de,fr`."""
+    parts = (part.strip() for part in (values[name].value or "").split(","))
+    return list(dict.fromkeys(filter(None, parts)))
+
+
 def required(values: Flags, name: str) -> str:
     if not values[name].value:
         raise UserError(f"--{name} is required. {values[name].help}")
@@ -74,8 +97,9 @@ def required(values: Flags, name: str) -> str:
 
 
 def overrides(values: Flags) -> list[str]:
-    """`--set`, and the flags that stand for one."""
-    given = (name for name in _CONFIG_KEYS if name in values and values[name].value is not None)
+    """`--set`, and the flags that stand for one number in it."""
+    numbers = (name for name in _CONFIG_KEYS if name in values)
+    given = (name for name in numbers if isinstance(values[name].value, int | float))
     return [*values.set, *(f"{_CONFIG_KEYS[name]}={values[name].value}" for name in given)]
 
 

@@ -2,8 +2,9 @@
 
 Without --config, a run resumes with its own.
 
-Example:
+Examples:
   gshard-moe train --config=multi30k --workdir=runs/multi30k --num_experts=16
+  gshard-moe train --init_from=runs/multi30k --workdir=runs/news --set data.train=news.tsv
 """
 
 import contextlib
@@ -22,6 +23,7 @@ def define(values: flags.Flags) -> None:
     flags.define_config(values)
     flags.text(values, "workdir", "The run folder. By default, runs/ and the config's name.")
     flags.number(values, "steps", "Train up to this step. A larger value extends a run.")
+    flags.text(values, "init_from", "Fine-tune: a new run starts with this run's latest weights.")
     flags.switch(values, "profile", "Trace five steps, for TensorBoard's profiler or Perfetto.")
     flags.define_devices(values)
 
@@ -31,6 +33,7 @@ def run(values: flags.Flags) -> None:
     from gshard_moe.runs.folder import RunFolder
 
     folder = RunFolder(values.workdir or Path("runs", Path(values.config or "").stem))
+    source = RunFolder(values.init_from) if values.init_from else None
     if values.config:
         config = load_config(values.config, flags.overrides(values))
         if (
@@ -41,11 +44,17 @@ def run(values: flags.Flags) -> None:
             raise UserError(f"{folder.path} holds a run on other text. Name a --workdir.")
     elif values.workdir and folder.started():
         config = folder.config(flags.overrides(values))
+    elif values.workdir and source:
+        source.info()
+        config = load_config(source.config_path, flags.overrides(values))
     else:
         raise UserError("Give a --config, such as tiny, or the --workdir of a run to resume.")
     with running_jax(values):
+        from gshard_moe.training.fine_tuning import start_from
         from gshard_moe.training.loop import train
 
+        if source:
+            config = start_from(source, config, folder, values.mesh)
         with contextlib.closing(TrainingProgress(config.train.steps)) as progress:
             train(config, folder, values.mesh, progress, values.profile)
     log.info("The run is in %s", folder.path)

@@ -2,19 +2,24 @@
 
 from typing import Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from gshard_moe.config.section import Fraction, Section
 
 
 class RoutingConfig(Section):
+    top_k: PositiveInt = 2
     group_size: PositiveInt = 1024
     capacity_factor: PositiveFloat | None = 1.0
     eval_capacity_factor: PositiveFloat | None = None
+    priority: Literal["position", "weight"] = "position"
     second_expert: Literal["all", "random"] = "random"
     threshold: PositiveFloat = 0.5
     normalize: Literal["before_drop", "after_drop"] = "before_drop"
     dispatch: Literal["auto", "einsum", "index"] = "auto"
+    output_masking: Fraction = 0.0
+    balance: Literal["loss", "bias"] = "loss"
+    bias_rate: NonNegativeFloat = 0.001
     balance_weight: NonNegativeFloat = 0.01
     z_weight: NonNegativeFloat = 0.001
 
@@ -28,7 +33,9 @@ class ModelConfig(Section):
     decoder_layers: PositiveInt = 6
     num_experts: PositiveInt = 8
     expert_hidden: PositiveInt | None = None
+    shared_experts: NonNegativeInt = 0
     moe_every: PositiveInt = 2
+    activation: Literal["relu", "swiglu"] = "relu"
     dropout: Fraction = 0.1
     dtype: Literal["float32", "bfloat16"] = "float32"
     remat: bool = False
@@ -38,6 +45,16 @@ class ModelConfig(Section):
     @property
     def attention_width(self) -> int:
         return self.heads * self.head_size if self.head_size else self.width
+
+    @property
+    def expert_width(self) -> int:
+        """The hidden width of one expert."""
+        return self.expert_hidden or self.hidden
+
+    @property
+    def active_experts(self) -> int:
+        """How many experts serve one token."""
+        return self.routing.top_k + self.shared_experts if self.num_experts > 1 else 1
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -50,6 +67,11 @@ class ModelConfig(Section):
             raise ValueError(
                 f"moe_every is {self.moe_every}, but no stack has that many layers, so none would "
                 "hold experts; lower model.moe_every, or set model.num_experts to 1"
+            )
+        if 1 < self.num_experts < self.routing.top_k:
+            raise ValueError(
+                f"a token cannot choose {self.routing.top_k} of {self.num_experts} experts; "
+                "lower model.routing.top_k"
             )
         return self
 

@@ -19,6 +19,7 @@ from gshard_moe.config.section import Fraction, Section
 class OptimizerConfig(Section):
     name: Literal["adamw", "adafactor", "muon"] = "adamw"
     learning_rate: PositiveFloat = 0.001
+    expert_rate: PositiveFloat = 1.0
     schedule: Literal["rsqrt", "flat_rsqrt", "linear", "cosine", "constant"] = "rsqrt"
     warmup_steps: NonNegativeInt = 1000
     beta1: Fraction = 0.9

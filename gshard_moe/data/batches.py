@@ -49,6 +49,19 @@ def to_batch(rows_B2L: np.ndarray, start_B: np.ndarray, ends: tuple[int, int]) -
     return {name: array.astype(np.int32) for name, array in batch.items()}
 
 
+def in_batches(
+    packed: Sequence[tuple[int, np.ndarray]], rows: int, ends: tuple[int, int]
+) -> list[Batch]:
+    """Packed rows, each part with its decoder's first input, as batches of one shape."""
+    start_R = np.concatenate([np.full(len(part), start) for start, part in packed])
+    rows_R2L = np.concatenate([part for _, part in packed])
+    extra = -len(start_R) % rows
+    whole = to_batch(
+        np.pad(rows_R2L, [(0, extra), (0, 0), (0, 0)]), np.pad(start_R, (0, extra)), ends
+    )
+    return [{k: v[i : i + rows] for k, v in whole.items()} for i in range(0, len(start_R), rows)]
+
+
 class TrainingRows:
     """An endless, shuffled mix of the corpus, in which row n depends on n and the seed alone.
 

@@ -1,6 +1,7 @@
 """The form that every source takes in the end: aligned text files for one direction."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -33,6 +34,14 @@ class Bitext:
 
     def lines(self) -> Iterator[tuple[str, ...]]:
         return zip(*(read_lines(file.path) for file in self.files), strict=True)
+
+    def sample(self, count: int) -> Iterator[tuple[str, ...]]:
+        """`count` lines, evenly spread. A bitext with fewer repeats its lines."""
+        lines, read = self.lines(), 0
+        for k in range(1, count + 1):
+            if (wanted := -(-k * self.size // count)) > read:
+                line, read = next(itertools.islice(lines, wanted - read - 1, None)), wanted
+            yield line
 
 
 class Reader(Protocol):

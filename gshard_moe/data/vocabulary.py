@@ -6,7 +6,6 @@ Keeping our ids outside SentencePiece lets any given model serve, and no text ca
 import dataclasses
 import functools
 import hashlib
-import itertools
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -90,6 +89,19 @@ class Vocabulary:
         allowed_V[self.target.textless()] = False
         return allowed_V
 
+    def extended(self, corpus: Sequence[Bitext]) -> tuple[Self, list[int]]:
+        """With the tags that `corpus` needs; and for each of its tags, an old one to start from."""
+        languages, tags = _tags_of(corpus)
+        new_languages = [name for name in languages if name not in self.target_languages]
+        new_tags = [name for name in tags if name not in self.tags]
+        split, end = len(self.target_languages), len(self.target_languages) + len(self.tags)
+        parents = [*range(split), *[0] * len(new_languages), *range(split, end)]
+        return dataclasses.replace(
+            self,
+            target_languages=(*self.target_languages, *new_languages),
+            tags=(*self.tags, *new_tags),
+        ), parents + [0] * len(new_tags)
+
     def _language_index(self, language: str) -> int:
         if language not in self.target_languages:
             hint = suggest(language, self.target_languages)
@@ -125,8 +137,7 @@ class Vocabulary:
 def build_vocabulary(config: DataConfig, corpus: Sequence[Bitext]) -> Vocabulary:
     """Loads the SentencePiece models that the config gives, and trains the others."""
     vocab = config.vocab
-    languages = tuple(sorted({bitext.direction.target for bitext in corpus}))
-    tags = tuple(sorted({bitext.tag for bitext in corpus if bitext.tag}))
+    languages, tags = _tags_of(corpus)
 
     def pieces(given: str | None, size: int, sides: tuple[int, ...]) -> Pieces:
         if given:
@@ -139,6 +150,11 @@ def build_vocabulary(config: DataConfig, corpus: Sequence[Bitext]) -> Vocabulary
         source = pieces(vocab.model, vocab.size, (0,))
         target = pieces(vocab.target_model, vocab.target_size or vocab.size, (1,))
     return Vocabulary(source, target, languages, tags)
+
+
+def _tags_of(corpus: Sequence[Bitext]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    languages, tags = {b.direction.target for b in corpus}, {b.tag for b in corpus if b.tag}
+    return tuple(sorted(languages)), tuple(sorted(tags))
 
 
 def load_pieces(name: str, config: DataConfig) -> Pieces:
@@ -157,13 +173,8 @@ def _trained(
 
     def train() -> bytes:
         log.info("Training a vocabulary of up to %d pieces", size)
-        sample = []
-        for bitext, quota in zip(corpus, quotas, strict=True):
-            lines, read = bitext.lines(), 0
-            for k in range(1, quota + 1):  # evenly spread; a small bitext repeats its lines
-                if (wanted := -(-k * bitext.size // quota)) > read:
-                    line, read = next(itertools.islice(lines, wanted - read - 1, None)), wanted
-                sample += [line[side] for side in sides]
+        drawn = (b.sample(quota) for b, quota in zip(corpus, quotas, strict=True))
+        sample = [line[side] for lines in drawn for line in lines for side in sides]
         return train_pieces(sample, size)
 
     key = [_VERSION, size, quotas, [[b.files[side].digest for side in sides] for b in corpus]]

@@ -5,28 +5,23 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
-from gshard_moe.config import Config, DecodeConfig
+from gshard_moe.config import DecodeConfig
 from gshard_moe.data.lines import one_line
-from gshard_moe.data.vocabulary import Vocabulary
 from gshard_moe.decoding.beam_search import Hypotheses, beam_search
 from gshard_moe.decoding.splitting import split_line
+from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.errors import UserError, suggest
-from gshard_moe.layers.weights import place, split_weights, weight_axes
-from gshard_moe.models import Seq2Seq, VocabSizes
-from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.sharding import make_mesh
 from gshard_moe.sharding.layout import put_rows, shard_count
-from gshard_moe.sharding.processes import on_leader, require_same
 
 log = logging.getLogger(__name__)
 
@@ -45,27 +40,15 @@ class Translator:
     >>> Translator.load("runs/quickstart").translate(["vor 12 Tagen"], target_lang="en")
     """
 
-    def __init__(
-        self,
-        config: Config,
-        vocabulary: Vocabulary,
-        source_languages: Collection[str],
-        mesh: Mesh,
-    ) -> None:
-        """A translator whose `weights` are still to be set. See `load`."""
-        self.decode = config.decode
-        self.longest = config.data.row_length
-        self.vocabulary = vocabulary
-        self.source_languages = source_languages
-        self.mesh = mesh
-        self.weights: Any = None
-        abstract = Seq2Seq.abstract(config.model, VocabSizes(*vocabulary.sizes))
-        graph, shapes = split_weights(abstract)
-        self._shapes = place(shapes, weight_axes(abstract), mesh)
+    def __init__(self, model: TrainedModel) -> None:
+        """See `load`."""
+        self.model, self.vocabulary, self.mesh = model, model.vocabulary, model.mesh
+        self.decode, self.longest = model.config.decode, model.config.data.row_length
+        self.source_languages = {direction.source for direction in model.directions}
         self._search = jax.jit(
-            functools.partial(search, graph, vocabulary.writable()),
+            functools.partial(search, model.graph, self.vocabulary.writable()),
             static_argnames=("beams", "steps", "alpha", "keep"),
-            out_shardings=NamedSharding(mesh, PartitionSpec()),
+            out_shardings=NamedSharding(self.mesh, PartitionSpec()),
         )
 
     @classmethod
@@ -82,25 +65,7 @@ class Translator:
         `mesh` and `overrides` are as the flags `--mesh` and `--set`.
         """
         run = RunFolder(workdir)
-        config = run.config(overrides)
-        require_same("flags", [config.decode.model_dump(), config.model.model_dump(), mesh])
-        if step == "all":
-            raise UserError("A translator takes one step: latest, best or a number.")
-        [number] = on_leader(lambda: Checkpoints(run.checkpoints).select(step))
-        translator = cls(
-            config,
-            Vocabulary.load(run.path),
-            {direction.source for direction in run.directions()},
-            make_mesh(mesh, num_experts=config.model.num_experts),
-        )
-        translator.restore(Checkpoints(run.checkpoints), number)
-        return translator
-
-    def restore(self, checkpoints: Checkpoints, step: int) -> None:
-        """Takes the weights of another step, keeping the compiled programs."""
-        self.weights = None
-        found = checkpoints.restore(step, self.vocabulary.digest, weights=self._shapes)
-        self.weights = found["weights"]
+        return cls(TrainedModel.load(run, step, mesh, run.config(overrides)))
 
     def translate(
         self,
@@ -209,7 +174,7 @@ class Translator:
         inputs = put_rows((token_BL, real_BL, start_B, limit_B), self.mesh)
         with jax.set_mesh(self.mesh):
             found = self._search(
-                self.weights,
+                self.model.weights,
                 *inputs,
                 beams=decode.beam_size,
                 steps=limit(shape[1]) + 1,

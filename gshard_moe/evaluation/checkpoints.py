@@ -4,16 +4,16 @@ import hashlib
 import json
 import logging
 import statistics
-from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
 from gshard_moe.config import Config, Direction
 from gshard_moe.data.corpus import expand, held_out_corpus
 from gshard_moe.decoding import Translator
+from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.errors import UserError
-from gshard_moe.evaluation.held_out import TIERS, HeldOut, Result, mean_bleu, resource_tiers
+from gshard_moe.evaluation.held_out import TIERS, HeldOut, Translations, mean_bleu, resource_tiers
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file, write_json
 from gshard_moe.runs.folder import RunFolder
@@ -24,91 +24,120 @@ log = logging.getLogger(__name__)
 _SAMPLES = 6
 
 
-def evaluate(
-    run: RunFolder, which: str, split: str, mesh: str | None, overrides: Sequence[str]
-) -> Iterator[dict[str, Any]]:
-    """For each chosen checkpoint, the summary that `eval --json` prints."""
-    config, sizes = run.config(overrides), run.directions()
-    checkpoints = Checkpoints(run.checkpoints)
-    steps = on_leader(lambda: checkpoints.select(which))
-    corpus = leader_first(lambda: held_out_corpus(config.data, split, sizes))
-    if not corpus:
-        raise UserError(f"This run has no {split} set. Add --set data.{split}='PATH.{{lang}}'.")
-    if missing := set(expand(config.data.directions, sizes)) - {b.direction for b in corpus}:
-        names = ", ".join(sorted(map(str, missing)))
-        log.warning("data.%s has no text for %s, so the means leave that out.", split, names)
-    held_out = HeldOut(corpus, config.eval)
-    require_same("text", list(held_out.lines.values()))
-    on_leader(lambda: (run.path / "eval").mkdir(exist_ok=True))  # fails now if it is read-only
-    translator = Translator.load(run.path, steps[0], mesh=mesh, overrides=overrides)
-    label = split + _variant(run.config(), config, split)
-    for step in steps:
-        if step != steps[0]:
-            translator.restore(checkpoints, step)
-        log.info("Translating the %s set with checkpoint %d", split, step)
-        results = held_out.score(translator)
-        folder = run.path / "eval" / str(step) / label
-        summary = {"step": step, "split": split, **_summarize(results, sizes, folder)}
-        summary["samples"] = _samples(held_out, results)
-        if is_leader():
-            for direction, result in results.items():
-                text = "".join(f"{line}\n" for line in result.hypotheses)
-                write_file(_hypotheses_path(folder, direction), text.encode())
-            write_json(folder / "scores.json", summary)
-        yield summary
+class Scored(NamedTuple):
+    summary: dict[str, Any]  # what `eval --json` prints
+    translations: Translations
 
 
-def _variant(stored: Config, config: Config, split: str) -> str:
-    """A suffix that keeps the results for other files or settings apart from the usual ones."""
+class Evaluation:
+    """One run on its dev or test set."""
 
-    def settings(c: Config) -> str:
-        decode = c.decode.updated(batch_size=1)
-        parts = [c.data.directions, getattr(c.data, split), decode, c.eval, c.model]
-        return json.dumps(parts, default=dict)
+    def __init__(self, run: RunFolder, config: Config, split: str, mesh: str | None) -> None:
+        self._run, self._config, self._split, self._mesh = run, config, split, mesh
+        self._sizes, self._checkpoints = run.directions(), Checkpoints(run.checkpoints)
+        corpus = leader_first(lambda: held_out_corpus(config.data, split, self._sizes))
+        if not corpus:
+            raise UserError(f"This run has no {split} set. Add --set data.{split}='PATH.{{lang}}'.")
+        wanted = set(expand(config.data.directions, self._sizes))
+        if missing := wanted - {bitext.direction for bitext in corpus}:
+            names = ", ".join(sorted(map(str, missing)))
+            log.warning("data.%s has no text for %s, so the means leave that out.", split, names)
+        self.held_out = HeldOut(corpus, config.eval)
+        require_same("text", list(self.held_out.lines.values()))
+        # Results for other files or settings are kept apart from the usual ones.
+        self._settings = _settings(config, split)
+        usual = self._settings == _settings(run.config(), split)
+        self._label = split if usual else f"{split}-{self._settings[:8]}"
+        self._translator: Translator | None = None
 
-    if settings(config) == settings(stored):
-        return ""
-    return "-" + hashlib.sha256(settings(config).encode()).hexdigest()[:8]
+    def steps(self, which: str) -> list[int]:
+        return on_leader(lambda: self._checkpoints.select(which))
 
+    def translator(self, step: int) -> Translator:
+        self._translator = self._translator or Translator(
+            TrainedModel.load(self._run, step, self._mesh, self._config)
+        )
+        self._translator.model.restore(self._run, step)
+        return self._translator
 
-def _hypotheses_path(folder: epath.Path, direction: Direction) -> epath.Path:
-    return folder / f"{direction.source}.{direction.target}.txt"
+    def score(self, step: int, reuse: bool = False) -> Scored:
+        """With `reuse`, saved translations serve if weights, text and settings are the same."""
+        folder = self._run.path / "eval" / str(step) / self._label
+        inputs = [self._checkpoints.info(step), list(self.held_out.lines.items()), self._settings]
+        digest = _digest(inputs)
+        saved = reuse and on_leader(lambda: self._saved(folder, digest))
+        if saved:
+            translations = dict(zip(self.held_out.lines, saved, strict=True))
+        else:
+            on_leader(lambda: folder.parents[1].mkdir(exist_ok=True))  # fails now if read-only
+            log.info("Translating the %s set with checkpoint %d", self._split, step)
+            translations = self.held_out.translate(self.translator(step))
+        summary = {"step": step, "split": self._split, **self._summarize(translations, folder)}
+        if is_leader() and not saved:
+            (folder / "scores.json").unlink(missing_ok=True)  # it vouches for the other files
+            for direction, lines in translations.items():
+                write_file(_path(folder, direction), "".join(f"{x}\n" for x in lines).encode())
+            write_json(folder / "scores.json", summary | {"inputs": digest})
+        return Scored(summary, translations)
 
+    def samples(self, translations: Translations, count: int) -> list[dict[str, str]]:
+        """Lines that are evenly spread over the whole set, whatever their quality."""
+        lines = [
+            {"direction": str(d), "source": line[0], "hypothesis": text, "reference": line[1]}
+            for d, own in self.held_out.lines.items()
+            for line, text in zip(own, translations[d], strict=True)
+        ]
+        return lines[:: -(-len(lines) // count)]
 
-def _summarize(
-    results: dict[Direction, Result], sizes: dict[Direction, int], folder: epath.Path
-) -> dict[str, Any]:
-    tier_of, tiers = resource_tiers(sizes), {}
-    for tier in TIERS:
-        if scores := [r.score for d, r in results.items() if tier_of.get(d) == tier]:
-            tiers[tier] = {
-                "directions": len(scores),
-                "bleu": statistics.fmean(score.bleu for score in scores),
-                "chrf": statistics.fmean(score.chrf for score in scores),
+    def _saved(self, folder: epath.Path, digest: str) -> list[list[str]] | None:
+        try:
+            if json.loads((folder / "scores.json").read_bytes())["inputs"] != digest:
+                return None
+            texts = [_path(folder, d).read_bytes().decode() for d in self.held_out.lines]
+        except (FileNotFoundError, ValueError, KeyError):
+            return None
+        found = [text.split("\n")[:-1] for text in texts]
+        whole = list(map(len, found)) == list(map(len, self.held_out.lines.values()))
+        return found if whole else None
+
+    def _summarize(self, translations: Translations, folder: epath.Path) -> dict[str, Any]:
+        scores, tier_of, tiers = self.held_out.score(translations), resource_tiers(self._sizes), {}
+        for tier in TIERS:
+            if own := [score for d, score in scores.items() if tier_of.get(d) == tier]:
+                tiers[tier] = {
+                    "directions": len(own),
+                    "bleu": statistics.fmean(score.bleu for score in own),
+                    "chrf": statistics.fmean(score.chrf for score in own),
+                }
+        directions = {
+            str(direction): {
+                **score._asdict(),
+                "sentences": len(translations[direction]),
+                "hypotheses": str(_path(folder, direction)),
+                "train_pairs": self._sizes.get(direction, 0),
+                "tier": tier_of.get(direction),
+                **self.held_out.faults(direction, translations[direction]),
             }
-    directions = {
-        str(direction): {
-            **result.score._asdict(),
-            "sentences": len(result.hypotheses),
-            "hypotheses": str(_hypotheses_path(folder, direction)),
-            "train_pairs": sizes.get(direction, 0),
-            "tier": tier_of.get(direction),
+            for direction, score in scores.items()
         }
-        for direction, result in results.items()
-    }
-    return {
-        "mean_bleu": mean_bleu(results),
-        "mean_chrf": statistics.fmean(result.score.chrf for result in results.values()),
-        "tiers": tiers,
-        "directions": directions,
-    }
+        return {
+            "mean_bleu": mean_bleu(scores),
+            "mean_chrf": statistics.fmean(score.chrf for score in scores.values()),
+            "tiers": tiers,
+            "directions": directions,
+            "samples": self.samples(translations, _SAMPLES),
+        }
 
 
-def _samples(held_out: HeldOut, results: dict[Direction, Result]) -> list[dict[str, str]]:
-    """A few lines, evenly spread over the whole set whatever their quality."""
-    lines = [
-        {"direction": str(d), "source": line[0], "hypothesis": hypothesis, "reference": line[1]}
-        for d, result in results.items()
-        for line, hypothesis in zip(held_out.lines[d], result.hypotheses, strict=True)
-    ]
-    return lines[:: -(-len(lines) // _SAMPLES)]
+def _settings(config: Config, split: str) -> str:
+    data, decode = config.data, config.decode.updated(batch_size=1)
+    sources = [data.directions, data.row_length, getattr(data, split)]
+    return _digest([*sources, decode, config.eval, config.model])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=dict).encode()).hexdigest()
+
+
+def _path(folder: epath.Path, direction: Direction) -> epath.Path:
+    return folder / f"{direction.source}.{direction.target}.txt"

@@ -3,20 +3,19 @@
 import collections
 import itertools
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
 
 from gshard_moe.config import Direction, EvalConfig
 from gshard_moe.data.bitext import Bitext
+from gshard_moe.data.chunks import in_wrong_script
+from gshard_moe.data.languages import scripts
 from gshard_moe.decoding import Translator
 from gshard_moe.evaluation.scores import Score, Scorer
 
 TIERS = ("high", "mid", "low")
 
 
-class Result(NamedTuple):
-    score: Score
-    hypotheses: list[str]
+Translations = dict[Direction, list[str]]
 
 
 class HeldOut:
@@ -33,26 +32,53 @@ class HeldOut:
             if most and len(lines) > most:
                 self.lines[direction] = [lines[i * len(lines) // most] for i in range(most)]
         languages = sorted({direction.target for direction in self.lines})
-        self._scorers = {language: Scorer(language, config.tokenizers) for language in languages}
+        self.scorers = {language: Scorer(language, config.tokenizers) for language in languages}
 
-    def score(self, translator: Translator) -> dict[Direction, Result]:
+    def translate(self, translator: Translator) -> Translations:
         for direction in self.lines:
             translator.check_languages(*direction)
-        results = {}
-        for language, scorer in self._scorers.items():
+        found: Translations = {}
+        for language in self.scorers:
             # Directions are decoded together, to fill the batches.
             sets = {d: lines for d, lines in self.lines.items() if d.target == language}
             sources = [line[0] for lines in sets.values() for line in lines]
             output = iter(translator.translate(sources, language))
-            for direction, lines in sets.items():
-                hypotheses = list(itertools.islice(output, len(lines)))
-                score = scorer(hypotheses, [line[1:] for line in lines])
-                results[direction] = Result(score, hypotheses)
-        return {direction: results[direction] for direction in self.lines}
+            found |= {d: list(itertools.islice(output, len(lines))) for d, lines in sets.items()}
+        return found
+
+    def score(self, translations: Translations) -> dict[Direction, Score]:
+        return {
+            d: self.scorers[d.target](translations[d], [line[1:] for line in lines])
+            for d, lines in self.lines.items()
+        }
+
+    def faults(self, direction: Direction, hypotheses: Sequence[str]) -> dict[str, float]:
+        """The shares of outputs that fail in ways that BLEU hides, where the reference does not."""
+        sources, references, *_ = zip(*self.lines[direction], strict=False)
+        expected = scripts(direction.target)
+
+        def found(texts: Sequence[str]) -> dict[str, set[int]]:
+            pairs = enumerate(zip(sources, texts, strict=True))
+            return {
+                "copied": {i for i, (a, b) in pairs if a and a.casefold() == b.casefold()},
+                "empty": {i for i, text in enumerate(texts) if not text},
+                "wrong_script": set(in_wrong_script(texts, expected)),
+            }
+
+        ours, excused = found(hypotheses), found(references)
+        return {name: len(ours[name] - excused[name]) / len(sources) for name in ours}
 
 
-def mean_bleu(results: Mapping[Direction, Result]) -> float:
-    return statistics.fmean(result.score.bleu for result in results.values())
+def mean_bleu(scores: Mapping[Direction, Score]) -> float:
+    return statistics.fmean(score.bleu for score in scores.values())
+
+
+def short_names(directions: Collection[Direction]) -> dict[Direction, str]:
+    """The language that tells each direction from the others, if one side does."""
+    for side in 0, 1:
+        if len(directions) > 1 == len({direction[1 - side] for direction in directions}):
+            return {direction: direction[side] for direction in directions}
+    return {direction: str(direction) for direction in directions}
 
 
 def resource_tiers(sizes: Mapping[Direction, int]) -> dict[Direction, str]:

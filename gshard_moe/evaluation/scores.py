@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 
 from gshard_moe.errors import UserError
@@ -44,4 +45,18 @@ class Scorer:
             self._bleu.corpus_score(hypotheses, streams).score,  # type: ignore[arg-type]
             CHRF().corpus_score(hypotheses, streams).score,  # type: ignore[arg-type]
             str(self._bleu.get_signature()),
+        )
+
+    def resampled(
+        self, hypotheses: Sequence[str], references: Sequence[Sequence[str]], times_RN: np.ndarray
+    ) -> np.ndarray:
+        """BLEU of R test sets, each of which holds sentence n `times_RN[r, n]` times."""
+        each = (
+            self._bleu.corpus_score([text], [[reference] for reference in own])
+            for text, own in zip(hypotheses, references, strict=True)
+        )
+        totals = times_RN @ np.array([[*s.counts, *s.totals, s.sys_len, s.ref_len] for s in each])
+        smoothing = self._bleu.smooth_method
+        return np.array(
+            [BLEU.compute_bleu(t[:4], t[4:8], t[8], t[9], smoothing).score for t in totals.tolist()]
         )

@@ -37,6 +37,21 @@ def norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
     return nnx.RMSNorm(config.width, dtype=config.dtype, rngs=rngs)
 
 
+def _feed_forward(config: ModelConfig, sparse: bool, rngs: nnx.Rngs) -> FeedForward | MoE:
+    hidden = config.expert_width if sparse else config.hidden
+    if not sparse or config.num_experts == 1:
+        return FeedForward(config.width, hidden, config.activation, rngs)
+    return MoE(
+        config.width,
+        hidden,
+        config.num_experts,
+        routing=config.routing,
+        activation=config.activation,
+        shared_experts=config.shared_experts,
+        rngs=rngs,
+    )
+
+
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig, *, cross: bool, sparse: bool, rngs: nnx.Rngs) -> None:
         """`cross` adds attention to the encoder; `sparse` marks a place for experts."""
@@ -46,12 +61,7 @@ class Block(nnx.Module):
         self.cross_norm = norm(config, rngs) if cross else None
         self.cross = Attention(config, rngs) if cross else None
         self.feed_forward_norm = norm(config, rngs)
-        hidden = (config.expert_hidden or config.hidden) if sparse else config.hidden
-        self.feed_forward = (
-            MoE(config.width, hidden, config.num_experts, routing=config.routing, rngs=rngs)
-            if sparse and config.num_experts > 1
-            else FeedForward(config.width, hidden, rngs)
-        )
+        self.feed_forward = _feed_forward(config, sparse, rngs)
 
     def __call__(
         self,

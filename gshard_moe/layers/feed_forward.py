@@ -1,19 +1,55 @@
 """The dense feed-forward layer: what one expert computes."""
 
+from collections.abc import Callable
+from typing import Literal
+
 import jax
 from flax import nnx
 
 from gshard_moe.layers.linear import linear, relu
 from gshard_moe.layers.weights import weight
 from gshard_moe.sharding import constrain
+from gshard_moe.sharding.layout import Axes
+
+Activation = Literal["relu", "swiglu"]
+Weights = tuple[jax.Array, ...]  # wi, then wv if the layer is gated, then wo
 
 
-class FeedForward(nnx.Module):
-    def __init__(self, width: int, hidden: int, rngs: nnx.Rngs) -> None:
-        self.wi = weight(rngs, (width, hidden), ("embed", "mlp"), fan_in=width)
-        self.wo = weight(rngs, (hidden, width), ("mlp", "embed"), fan_in=hidden)
+def feed_forward(
+    product: Callable[[jax.Array, jax.Array], jax.Array],
+    weights: Weights,
+    x: jax.Array,
+    hidden_axes: Axes = (),
+) -> jax.Array:
+    """ReLU or SwiGLU between products of any kind: plain, by expert, or ragged."""
+    *inputs, wo = weights
+    h, *linear_half = (
+        constrain(product(x, w), *hidden_axes) if hidden_axes else product(x, w) for w in inputs
+    )
+    return product(jax.nn.silu(h) * linear_half[0] if linear_half else relu(h), wo)
 
-    def __call__(self, x_BLM: jax.Array) -> jax.Array:
-        h_BLH = constrain(linear(x_BLM, self.wi[...]), "batch", "length", "mlp")
-        y_BLM = linear(relu(h_BLH), self.wo[...])
-        return constrain(y_BLM, "batch", "length", "embed")
+
+class Matrices(nnx.Module):
+    """The weights of `feed_forward`; with `experts`, that many of each."""
+
+    def __init__(
+        self, width: int, hidden: int, activation: Activation, rngs: nnx.Rngs, *experts: int
+    ) -> None:
+        M, H, stacked = width, hidden, ("expert",) * len(experts)
+        self.wi = weight(rngs, (*experts, M, H), (*stacked, "embed", "mlp"), fan_in=M)
+        self.wo = weight(rngs, (*experts, H, M), (*stacked, "mlp", "embed"), fan_in=H)
+        self.wv = (
+            weight(rngs, (*experts, M, H), (*stacked, "embed", "mlp"), fan_in=M)
+            if activation == "swiglu"
+            else None
+        )
+
+    def matrices(self, like: jax.Array) -> Weights:
+        found = (w for w in (self.wi, self.wv, self.wo) if w is not None)
+        return tuple(w[...].astype(like.dtype) for w in found)
+
+
+class FeedForward(Matrices):
+    def __call__(self, x_BLM: jax.Array, axes: Axes = ("batch", "length")) -> jax.Array:
+        y_BLM = feed_forward(linear, self.matrices(x_BLM), x_BLM, (*axes, "mlp"))
+        return constrain(y_BLM, *axes, "embed")

@@ -1,15 +1,14 @@
 """The experts' products over rows that are sorted by expert, however many each has."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gshard_moe.layers.linear import relu
+from gshard_moe.layers.feed_forward import Weights, feed_forward
 from gshard_moe.sharding.mesh import target_platform
-
-Weights = tuple[jax.Array, jax.Array]
 
 
 def grouped_experts(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
@@ -17,18 +16,17 @@ def grouped_experts(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> ja
     if target_platform() != "tpu":  # elsewhere ragged_dot may multiply every row by every expert
         return _in_blocks(weights, x_RM, count_E)
     used_R1 = jnp.arange(len(x_RM))[:, None] < count_E.sum()
-    h_RH = relu(jax.lax.ragged_dot(jnp.where(used_R1, x_RM, 0), weights[0], count_E))
-    return jnp.where(used_R1, jax.lax.ragged_dot(h_RH, weights[1], count_E), 0)
+    product = functools.partial(jax.lax.ragged_dot, group_sizes=count_E)
+    return jnp.where(used_R1, feed_forward(product, weights, jnp.where(used_R1, x_RM, 0)), 0)
 
 
-def _expert(weights: Weights, x_BM: jax.Array) -> jax.Array:
-    return relu(x_BM @ weights[0]) @ weights[1]
+_expert = functools.partial(feed_forward, jnp.matmul)
 
 
 @jax.custom_vjp
 def _in_blocks(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
     def block(e: jax.Array, total: None, x_BM: jax.Array) -> tuple[jax.Array, None]:
-        return _expert((weights[0][e], weights[1][e]), x_BM), None
+        return _expert(tuple(w[e] for w in weights), x_BM), None
 
     return _each_block(block, None, count_E, x_RM)[0]
 
@@ -37,7 +35,7 @@ def _backward(saved: Any, dy_RM: jax.Array) -> tuple[Weights, jax.Array, None]:
     weights, x_RM, count_E = saved
 
     def block(e: jax.Array, total: Weights, x_BM: jax.Array, dy_BM: jax.Array) -> Any:
-        own, dx_BM = jax.vjp(_expert, (weights[0][e], weights[1][e]), x_BM)[1](dy_BM)
+        own, dx_BM = jax.vjp(_expert, tuple(w[e] for w in weights), x_BM)[1](dy_BM)
         return dx_BM, jax.tree.map(lambda all, part: all.at[e].set(all[e] + part), total, own)
 
     zeros = jax.tree.map(lambda w: jnp.zeros(w.shape, jnp.float32), weights)

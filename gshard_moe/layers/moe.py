@@ -9,8 +9,9 @@ from flax import nnx
 from gshard_moe.config import RoutingConfig
 from gshard_moe.errors import UserError
 from gshard_moe.layers import noise
+from gshard_moe.layers.feed_forward import Activation, FeedForward, Matrices, Weights, feed_forward
 from gshard_moe.layers.grouped import grouped_experts
-from gshard_moe.layers.linear import expert_linear, relu
+from gshard_moe.layers.linear import expert_linear
 from gshard_moe.layers.weights import weight
 from gshard_moe.routing import (
     RouterStats,
@@ -18,7 +19,7 @@ from gshard_moe.routing import (
     einsum_dispatch,
     expert_capacity,
     index_dispatch,
-    top2_gating,
+    topk_gating,
 )
 from gshard_moe.routing.dropless import serve_all
 from gshard_moe.sharding import constrain
@@ -26,8 +27,12 @@ from gshard_moe.sharding.layout import shard_count
 from gshard_moe.sharding.mesh import target_platform
 
 
-class MoE(nnx.Module):
-    """Feed-forward experts behind a top-2 gate, for any model, with or without a mesh.
+class RouterBias(nnx.Variable):
+    """No `Param`, as `MoE.rebalance` moves it and gradients do not."""
+
+
+class MoE(Matrices):
+    """Feed-forward experts behind a top-k gate, for any model, with or without a mesh.
 
     >>> layer = MoE(512, 2048, num_experts=8, rngs=nnx.Rngs(0))
     >>> y, stats = layer(x, train=True, key=key)
@@ -41,15 +46,25 @@ class MoE(nnx.Module):
         num_experts: int,
         *,
         routing: RoutingConfig | None = None,
+        activation: Activation = "relu",
+        shared_experts: int = 0,
         rngs: nnx.Rngs,
     ) -> None:
-        if num_experts < 2:
-            raise UserError(f"Top-2 gating needs at least 2 experts; got {num_experts}.")
-        M, H, E = width, hidden, num_experts
-        self.routing = routing or RoutingConfig()
-        self.wg = weight(rngs, (M, E), ("embed", None), fan_in=M)
-        self.wi = weight(rngs, (E, M, H), ("expert", "embed", "mlp"), fan_in=M)
-        self.wo = weight(rngs, (E, H, M), ("expert", "mlp", "embed"), fan_in=H)
+        self.routing = config = routing or RoutingConfig()
+        if num_experts < (least := max(2, config.top_k)):
+            raise UserError(f"This gate needs at least {least} experts; got {num_experts}.")
+        self.wg = weight(rngs, (width, num_experts), ("embed", None), fan_in=width)
+        super().__init__(width, hidden, activation, rngs, num_experts)
+        self.shared = (
+            FeedForward(width, shared_experts * hidden, activation, rngs)
+            if shared_experts
+            else None
+        )
+        self.bias = (
+            RouterBias(jnp.zeros(num_experts), logical_axes=(None,))
+            if config.balance == "bias"
+            else None
+        )
 
     def __call__(
         self,
@@ -64,11 +79,11 @@ class MoE(nnx.Module):
         Args:
           x: [..., M]. The experts compute in its dtype, and the router in float32.
           padding: [...], true where padded.
-          train: applies the capacity and the random second expert. Otherwise the layer is
-            deterministic and, unless `eval_capacity_factor` is set, drops nothing.
-          key: for the random second expert: one key, or one for each row of `x`.
+          train: applies the capacity, the random second expert and output masking. Otherwise the
+            layer is deterministic and, unless `eval_capacity_factor` is set, drops nothing.
+          key: for what is random in training: one key, or one for each row of `x`.
         """
-        config, E = self.routing, self.wg.shape[1]
+        config, E, K = self.routing, self.wg.shape[1], self.routing.top_k
         factor = config.capacity_factor if train else config.eval_capacity_factor
         tokens, shards = math.prod(x.shape[:-1]), shard_count("group")
         # Without a capacity or a loss, groups change no result, so they may follow the mesh.
@@ -84,52 +99,62 @@ class MoE(nnx.Module):
 
         padding_GS = grouped(jnp.zeros(x.shape[:-1], bool) if padding is None else padding, True)
         x_GSM = jnp.where(padding_GS[..., None], 0, grouped(x, 0))  # padding may hold NaN
-        random = train and config.second_expert == "random"
-        C = expert_capacity(factor, S, E) if factor else S
-        routing = top2_gating(
+        skips = K - 1 if train and config.second_expert == "random" else 0
+        masks = K if train and config.output_masking else 0
+        draws = grouped(_draws(key, (*x.shape[:-1], skips + masks)), 0)
+        C = expert_capacity(factor, S, E, K) if factor else S
+        routing = topk_gating(
             jnp.einsum("GSM,ME->GSE", x_GSM, self.wg[...], precision="highest"),
             C,
+            k=K,
             padding=padding_GS,
             normalize=config.normalize,
-            second_expert="random" if random else "all",
+            priority=config.priority if factor else "position",
+            bias=None if self.bias is None else self.bias[...],
+            second_expert="random" if skips else "all",
             threshold=config.threshold,
-            uniform=grouped(_draws(key, x.shape[:-1]), 0) if random else None,
+            uniform=draws[..., :skips],
         )
+        if masks:
+            scale_GSK = (draws[..., skips:] >= config.output_masking) / (1 - config.output_masking)
+            routing = routing._replace(weight=routing.weight * scale_GSK)
 
-        weights = self.wi[...].astype(x.dtype), self.wo[...].astype(x.dtype)
         if factor:
-            y_GSM = _serve(config.dispatch, C, weights, x_GSM, routing)
+            y_GSM = _serve(config.dispatch, C, self.matrices(x), x_GSM, routing)
         else:
-            y_GSM = serve_all(grouped_experts, weights, x_GSM, routing)
+            y_GSM = serve_all(grouped_experts, self.matrices(x), x_GSM, routing)
+        if self.shared:
+            y_GSM += self.shared(x_GSM, ("group", None))
         return y_GSM.reshape(G * S, -1)[:tokens].reshape(x.shape), routing.stats
+
+    def rebalance(self, stats: RouterStats) -> None:
+        """With `balance="bias"`, call this after each step: it favours the less loaded experts."""
+        if self.bias is not None:
+            excess = stats.load * stats.load.shape[-1] - stats.tried[..., None]
+            self.bias[...] -= self.routing.bias_rate * jnp.sign(excess)
 
 
 def _serve(
-    method: str,
-    capacity: int,
-    weights: tuple[jax.Array, jax.Array],
-    x_GSM: jax.Array,
-    routing: Routing,
+    method: str, capacity: int, weights: Weights, x_GSM: jax.Array, routing: Routing
 ) -> jax.Array:
     """The paper's layer. Where the split moves between G and E, the compiler adds an all-to-all."""
-    wi_EMH, wo_EHM = weights
     use_einsum = target_platform() == "tpu" if method == "auto" else method == "einsum"
     mover = einsum_dispatch if use_einsum else index_dispatch
 
-    x_EGCM = mover.dispatch(x_GSM, routing, len(wi_EMH), capacity)
+    x_EGCM = mover.dispatch(x_GSM, routing, len(weights[0]), capacity)
     x_EGCM = constrain(x_EGCM, None, "group", None, "embed")
     x_EGCM = constrain(x_EGCM, "expert", "expert_group", None, "embed")
-    h_EGCH = relu(expert_linear(x_EGCM, wi_EMH))
-    h_EGCH = constrain(h_EGCH, "expert", "expert_group", None, "mlp")
-    y_EGCM = expert_linear(h_EGCH, wo_EHM)
+    y_EGCM = feed_forward(expert_linear, weights, x_EGCM, ("expert", "expert_group", None, "mlp"))
     y_EGCM = constrain(y_EGCM, "expert", "expert_group", None, "embed")
     y_EGCM = constrain(y_EGCM, None, "group", None, "embed")
     return constrain(mover.combine(y_EGCM, routing), "group", None, "embed")
 
 
 def _draws(key: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
+    if not shape[-1]:
+        return jnp.zeros(shape)
     if key is None:
-        raise UserError("Training with second_expert='random' needs a key.")
+        raise UserError("Training with second_expert='random' or output_masking needs a key.")
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     return noise.uniform(key if key.ndim else noise.row_keys(key, jnp.arange(shape[0])), shape)

@@ -83,6 +83,10 @@ class Stack(nnx.Module):
             found += stats
         return self.norm(x_BLM), found[0] if found else None
 
+    def rebalance(self, stats: RouterStats) -> None:
+        """`MoE.rebalance` for all its layers, which are one stacked module."""
+        self.repeats[0].blocks[-1].feed_forward.rebalance(stats)
+
 
 class CachedStack:
     """A stack that decodes a few positions at a time.

@@ -60,6 +60,10 @@ class Seq2Seq(nnx.Module):
         stats = {"source": source_stats, "target": target_stats}
         return y_BLM, {side: found for side, found in stats.items() if found}
 
+    def rebalance(self, routers: Mapping[str, RouterStats]) -> None:
+        for side, stats in routers.items():
+            (self.encoder if side == "source" else self.decoder).rebalance(stats)
+
     def encode(
         self,
         token_BL: jax.Array,

@@ -80,8 +80,8 @@ def _slots(program: TrainStep) -> int:
     model = program.config.model
     if model.num_experts == 1:
         return 0
-    size = model.routing.group_size
-    capacity = expert_capacity(model.routing.capacity_factor or 1, size, model.num_experts)
+    size, k = model.routing.group_size, model.routing.top_k
+    capacity = expert_capacity(model.routing.capacity_factor or 1, size, model.num_experts, k)
     return _tokens(program) // size * model.num_experts * capacity
 
 
@@ -94,11 +94,12 @@ def _activations(program: TrainStep, topology: Topology) -> int:
     attention = (
         sublayer + tokens * (4 * model.attention_width * item + 8 * model.heads * length) // split
     )
-    dense = sublayer + tokens * model.hidden * item // split
-    hidden = (model.expert_hidden or model.hidden) // split
+    saved = 3 if model.activation == "swiglu" else 1  # tensors of the hidden width
+    dense = sublayer + saved * tokens * model.hidden * item // split
+    hidden = saved * model.expert_width // split
     sparse = sublayer + (slots or tokens) * (2 * model.width + hidden) * item
     if slots:
-        sparse += 3 * 4 * tokens * model.num_experts
+        sparse += tokens * (3 * 4 * model.num_experts + model.shared_experts * hidden * item)
         if model.routing.dispatch == "einsum" or (
             model.routing.dispatch == "auto" and topology.is_tpu
         ):

@@ -4,7 +4,7 @@ Letters in names: G groups, S tokens a group, K choices a token, E experts, C sl
 in a group, M model width.
 """
 
-from gshard_moe.routing.gating import expert_capacity, top2_gating
+from gshard_moe.routing.gating import expert_capacity, top2_gating, topk_gating
 from gshard_moe.routing.record import RouterStats, Routing
 
-__all__ = ["RouterStats", "Routing", "expert_capacity", "top2_gating"]
+__all__ = ["RouterStats", "Routing", "expert_capacity", "top2_gating", "topk_gating"]

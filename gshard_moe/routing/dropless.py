@@ -18,15 +18,14 @@ from gshard_moe.routing.record import Routing
 from gshard_moe.sharding import constrain, manual
 from gshard_moe.sharding.layout import shard_count
 
-# (a shard's wi and wo, rows sorted by expert, how many each expert has) -> their outputs
-Experts = Callable[[tuple[jax.Array, jax.Array], jax.Array, jax.Array], jax.Array]
+Weights = tuple[jax.Array, ...]  # of shape [E,M,H], but the last of [E,H,M]
+# (a shard's weights, rows sorted by expert, how many each expert has) -> their outputs
+Experts = Callable[[Weights, jax.Array, jax.Array], jax.Array]
 
 _SLACK = 1.25  # room over an even load, so that one round is usually enough
 
 
-def serve_all(
-    experts: Experts, weights: tuple[jax.Array, jax.Array], x_GSM: jax.Array, routing: Routing
-) -> jax.Array:
+def serve_all(experts: Experts, weights: Weights, x_GSM: jax.Array, routing: Routing) -> jax.Array:
     """The weighted sum of each token's experts."""
     (_, S, K), E = routing.expert.shape, len(weights[0])
     shards = shard_count("expert") if E % shard_count("expert") == 0 else 1
@@ -43,7 +42,7 @@ def serve_all(
 
 def _on_shards(
     experts: Experts,
-    weights: tuple[jax.Array, jax.Array],
+    weights: Weights,
     x_PGSM: jax.Array,
     expert_PGSK: jax.Array,
     weight_PGSK: jax.Array,
@@ -52,16 +51,16 @@ def _on_shards(
     """Each of P shards serves its own rows with its own experts."""
     mlp = "mlp" if weights[0].shape[2] % shard_count("mlp") == 0 else None
 
-    def local(wi: jax.Array, wo: jax.Array, x: jax.Array, *choices: jax.Array) -> jax.Array:
-        x_NM, expert_NK, weight_NK = (a.reshape(-1, a.shape[-1]) for a in (x, *choices))
-        serve = functools.partial(experts, (wi, wo))
-        y_NM = index_dispatch.through_sorted(serve, x_NM, expert_NK, weight_NK, len(wi))
+    def local(x: jax.Array, expert: jax.Array, weight: jax.Array, *own: jax.Array) -> jax.Array:
+        x_NM, expert_NK, weight_NK = (a.reshape(-1, a.shape[-1]) for a in (x, expert, weight))
+        serve = functools.partial(experts, own)
+        y_NM = index_dispatch.through_sorted(serve, x_NM, expert_NK, weight_NK, len(own[0]))
         return y_NM.reshape(1, *x.shape)  # one term of the sum over the hidden width's parts
 
     rows = (*axes, None, None)
-    in_axes = [(axes[0], None, mlp), (axes[0], mlp, None), rows, rows, rows]
+    in_axes = [*[rows] * 3, *[(axes[0], None, mlp)] * (len(weights) - 1), (axes[0], mlp, None)]
     region = manual(local, in_axes, (mlp, *rows), check=False)
-    return region(*weights, x_PGSM, expert_PGSK, weight_PGSK).sum(0)
+    return region(x_PGSM, expert_PGSK, weight_PGSK, *weights).sum(0)
 
 
 def _round(

@@ -1,7 +1,7 @@
-"""GShard's group-level top-2 gate."""
+"""GShard's group-level gate, for any number of choices."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,64 +10,72 @@ from jax.typing import ArrayLike
 from gshard_moe.errors import UserError
 from gshard_moe.routing.record import RouterStats, Routing
 
-CHOICES = 2
 
-
-def expert_capacity(capacity_factor: float, group_size: int, num_experts: int) -> int:
-    """Slots an expert has in a group. A factor of 1 is the paper's 2S/E."""
+def expert_capacity(capacity_factor: float, group_size: int, num_experts: int, k: int = 2) -> int:
+    """Slots an expert has in a group. A factor of 1 is the paper's KS/E."""
     # Rounded first, because 1.1 * 100 is a little over 110 in binary.
-    slots = math.ceil(round(capacity_factor * CHOICES * group_size / num_experts, 9))
+    slots = math.ceil(round(capacity_factor * k * group_size / num_experts, 9))
     return max(1, min(slots, group_size))
 
 
-def top2_gating(
+def top2_gating(logits: ArrayLike, capacity: int, **options: Any) -> Routing:
+    """The paper's gate: `topk_gating` with two choices."""
+    return topk_gating(logits, capacity, k=2, **options)
+
+
+def topk_gating(
     logits: ArrayLike,
     capacity: int,
     *,
+    k: int,
     padding: ArrayLike | None = None,
     normalize: Literal["before_drop", "after_drop"] = "before_drop",
+    priority: Literal["position", "weight"] = "position",
+    bias: ArrayLike | None = None,
     second_expert: Literal["all", "random"] = "all",
     threshold: float = 0.5,
     key: jax.Array | None = None,
     uniform: ArrayLike | None = None,
 ) -> Routing:
-    """Sends each token to its two likeliest experts, while they have room.
+    """Sends each token to its `k` likeliest experts, while they have room.
 
     Args:
       logits: [G,S,E]. Groups never interact, and all arithmetic is in float32.
       capacity: slots an expert has in a group.
+      k: choices a token. A lone one keeps its probability as its weight, as in Switch.
       padding: [G,S], true where padded. Padding takes no slot and adds to no loss.
       normalize: whether a token's weights are scaled to sum to 1 before or after dropping.
-      second_expert: "random" tries the second choice with probability `weight / threshold`.
+      priority: who gets a slot first: the earliest token, or the one surest of its first choice.
+      bias: [E], added to the probabilities for choosing, but not for weighting.
+      second_expert: "random" tries each later choice with probability `weight / threshold`.
       threshold: see `second_expert`.
       key: the source of the draws for "random".
-      uniform: [G,S] draws to use in place of `key`.
+      uniform: [G,S] or [G,S,k-1] draws to use in place of `key`.
     """
     logits_GSE = jnp.asarray(logits, jnp.float32)
-    if logits_GSE.ndim != 3 or logits_GSE.shape[-1] < CHOICES:
-        raise UserError(f"logits must be [G,S,E] with E of at least 2; got {logits_GSE.shape}.")
-    if normalize not in ("before_drop", "after_drop"):
-        raise UserError(f"normalize is 'before_drop' or 'after_drop'; got {normalize!r}.")
-    if second_expert not in ("all", "random"):
-        raise UserError(f"second_expert is 'all' or 'random'; got {second_expert!r}.")
+    if logits_GSE.ndim != 3 or not 1 <= k <= logits_GSE.shape[-1]:
+        raise UserError(f"logits must be [G,S,E] with E of at least {k}; got {logits_GSE.shape}.")
+    _check_choice("normalize", normalize, "before_drop", "after_drop")
+    _check_choice("priority", priority, "position", "weight")
+    _check_choice("second_expert", second_expert, "all", "random")
     G, S, E = logits_GSE.shape
     real_GS = jnp.ones((G, S), bool) if padding is None else ~jnp.asarray(padding, bool)
 
     logits_GSE = jnp.where(real_GS[..., None], logits_GSE, 0)  # padding may hold NaN
     probs_GSE = jax.nn.softmax(logits_GSE)
-    expert_GSK, weight_GSK = _top_choices(probs_GSE)
-    if normalize == "before_drop":
-        weight_GSK = _sum_to_one(weight_GSK)
+    expert_GSK, prob_GSK = _top_choices(probs_GSE, bias, k)
+    weight_GSK = _sum_to_one(prob_GSK) if normalize == "before_drop" else prob_GSK
 
-    second_GS = real_GS
-    if second_expert == "random":
+    tried_GSK = jnp.broadcast_to(real_GS[..., None], (G, S, k))
+    if second_expert == "random" and k > 1:
         if (key is None) == (uniform is None):
             raise UserError("second_expert='random' needs either key or uniform.")
-        draw_GS = jnp.asarray(uniform) if key is None else jax.random.uniform(key, (G, S))
-        second_GS &= draw_GS < weight_GSK[..., 1] / threshold
-    tried_GSK = jnp.stack([real_GS, second_GS], axis=-1)
+        draws = jnp.asarray(uniform) if key is None else jax.random.uniform(key, (G, S, k - 1))
+        lucky = draws.reshape(G, S, -1) < weight_GSK[..., 1:] / threshold
+        tried_GSK &= jnp.pad(lucky, [(0, 0), (0, 0), (1, 0)], constant_values=True)
 
-    slot_GSK = queue_positions(jnp.where(tried_GSK, expert_GSK, -1), E)
+    asked_GSK = jnp.where(tried_GSK, expert_GSK, -1)
+    slot_GSK = queue_positions(asked_GSK, E, prob_GSK[..., 0] if priority == "weight" else None)
     kept_GSK = tried_GSK & (slot_GSK < capacity)
     weight_GSK = jnp.where(kept_GSK, weight_GSK, 0)
     if normalize == "after_drop":
@@ -85,40 +93,56 @@ def top2_gating(
             tokens=tokens_G.sum(),
             balance_sum=jnp.sum(balance_G / jnp.maximum(tokens_G, 1)),
             z_sum=jnp.sum(real_GS * jax.nn.logsumexp(logits_GSE, axis=-1) ** 2),
-            tried=tried_GSK.sum(dtype=jnp.float32),
+            load=jax.nn.one_hot(asked_GSK, E).sum((0, 1, 2)),
             dropped=(tried_GSK & ~kept_GSK).sum(dtype=jnp.float32),
         ),
     )
 
 
-def _top_choices(probs_GSE: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The likeliest experts and their probabilities. Ties go to the lowest index."""
-    # Not lax.top_k: a TPU sorts for it, and the partitioner may gather its operand.
-    experts, weights, left_GSE = [], [], probs_GSE
-    for _ in range(CHOICES):
-        expert_GS = jnp.argmax(left_GSE, axis=-1)
-        chosen_GSE = jax.nn.one_hot(expert_GS, probs_GSE.shape[-1], dtype=bool)
-        experts.append(expert_GS)
-        weights.append(jnp.where(chosen_GSE, probs_GSE, 0).sum(-1))
-        left_GSE = jnp.where(chosen_GSE, -1, left_GSE)
-    return jnp.stack(experts, axis=-1), jnp.stack(weights, axis=-1)
-
-
-def _sum_to_one(weight_GSK: jax.Array) -> jax.Array:
-    # A sum too small to square would make the gradient infinite.
-    total_GS1 = weight_GSK.sum(-1, keepdims=True)
-    return weight_GSK / jnp.where(total_GS1 > 1e-18, total_GS1, 1)
-
-
-def queue_positions(expert_GSK: jax.Array, num_experts: int) -> jax.Array:
+def queue_positions(
+    expert_GSK: jax.Array, num_experts: int, priority_GS: jax.Array | None = None
+) -> jax.Array:
     """Each choice's place in its expert's queue: all first choices, then all second ones.
 
-    Expert -1 is no choice, and gets place -1.
+    Tokens queue by falling priority, or else in their order. Expert -1 is no choice, and gets -1.
     """
+    if priority_GS is not None:
+        order_GS1 = jnp.argsort(-jax.lax.stop_gradient(priority_GS), axis=1)[..., None]
+        position_GSK = queue_positions(jnp.take_along_axis(expert_GSK, order_GS1, 1), num_experts)
+        return jnp.take_along_axis(position_GSK, jnp.argsort(order_GS1, axis=1), 1)
     G, S, K = expert_GSK.shape
     asks_GQE = jax.nn.one_hot(expert_GSK.mT.reshape(G, K * S), num_experts, dtype=jnp.int32)
     position_GQ = (jnp.cumsum(asks_GQE, axis=1) * asks_GQE).sum(-1) - 1
     return position_GQ.reshape(G, K, S).mT
+
+
+def _check_choice(name: str, value: str, *choices: str) -> None:
+    if value not in choices:
+        raise UserError(f"{name} is {' or '.join(map(repr, choices))}; got {value!r}.")
+
+
+def _top_choices(
+    probs_GSE: jax.Array, bias_E: ArrayLike | None, k: int
+) -> tuple[jax.Array, jax.Array]:
+    """The best experts and their probabilities. Ties go to the lowest index."""
+    # Not lax.top_k: a TPU sorts for it, and the partitioner may gather its operand.
+    experts, weights = [], []
+    left_GSE = probs_GSE if bias_E is None else probs_GSE + jnp.asarray(bias_E)
+    for _ in range(k):
+        expert_GS = jnp.argmax(left_GSE, axis=-1)
+        chosen_GSE = jax.nn.one_hot(expert_GS, probs_GSE.shape[-1], dtype=bool)
+        experts.append(expert_GS)
+        weights.append(jnp.where(chosen_GSE, probs_GSE, 0).sum(-1))
+        left_GSE = jnp.where(chosen_GSE, -jnp.inf, left_GSE)
+    return jnp.stack(experts, axis=-1), jnp.stack(weights, axis=-1)
+
+
+def _sum_to_one(weight_GSK: jax.Array) -> jax.Array:
+    if weight_GSK.shape[-1] == 1:  # a constant 1 would give the router no gradient
+        return weight_GSK
+    # A sum too small to square would make the gradient infinite.
+    total_GS1 = weight_GSK.sum(-1, keepdims=True)
+    return weight_GSK / jnp.where(total_GS1 > 1e-18, total_GS1, 1)
 
 
 def _unnormalized_balance(

@@ -12,8 +12,12 @@ class RouterStats(NamedTuple):
     tokens: jax.Array
     balance_sum: jax.Array  # each token counts the balance loss of its group
     z_sum: jax.Array
-    tried: jax.Array  # choices that asked for a slot
+    load: jax.Array  # [E]: the choices that asked each expert for a slot
     dropped: jax.Array  # those that found none
+
+    @property
+    def tried(self) -> jax.Array:
+        return self.load.sum(-1)
 
     @property
     def balance_loss(self) -> jax.Array:

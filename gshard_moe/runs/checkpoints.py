@@ -1,6 +1,7 @@
 """Orbax checkpoints, in `checkpoints/STEP/{weights,optimizer,info,scores.json}`.
 
 Arrays are stored whole under flat names, so they load on any mesh and outlive library classes.
+Checkpoint 0 holds weights that came from another run, and has no optimizer state.
 """
 
 import concurrent.futures
@@ -136,7 +137,7 @@ class Checkpoints:
 
 
 class CheckpointWriter(Checkpoints):
-    """Saves in the background, and keeps the latest few checkpoints and the best."""
+    """Saves in the background, and keeps the latest few checkpoints, the best, and 0."""
 
     def __init__(self, folder: epath.Path, keep: int) -> None:
         super().__init__(folder)
@@ -148,10 +149,10 @@ class CheckpointWriter(Checkpoints):
     def resume(self, vocabulary: str, **shapes: Any) -> tuple[int, dict[str, Any]]:
         """The newest sound checkpoint, or step 0 if there are none. Damaged ones are set aside."""
         damaged: dict[int, Damaged] = {}
-        step, found = 0, {}
+        step, found, first = 0, {}, {"weights": shapes["weights"]}
         for step in reversed(on_leader(self.steps)):
             try:
-                found = self._restore(step, vocabulary, shapes)
+                found = self._restore(step, vocabulary, shapes if step else first)
                 break
             except Damaged as error:
                 damaged[step] = error
@@ -207,7 +208,7 @@ class CheckpointWriter(Checkpoints):
     def _prune(self) -> None:
         best = self.best()
         for step in self.steps()[: -self._keep]:
-            if step != best and self.info(step):
+            if step not in (best, 0) and self.info(step):
                 _remove(self.folder / str(step))
 
     def _tidy(self, damaged: Mapping[int, Damaged]) -> None:

@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from gshard_moe.config import Config, Direction, changed_keys, load_config, to_yaml
@@ -17,21 +17,28 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 _LIBRARIES = ("gshard-moe", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "sentencepiece")
-_OUR_NAMES = ("run.json", "config.yaml", "checkpoints", "metrics.jsonl", "vocabulary.json", "eval")
+_OUR_NAMES = (
+    *("run.json", "config.yaml", "checkpoints", "metrics.jsonl", "eval", "report.html"),
+    *("vocabulary.json", "sentencepiece.model", "sentencepiece.target.model"),
+)
 # Keys that fix the shapes or the meaning of what a checkpoint holds.
 _FIXED_KEYS = (
     "model.width",
     "model.hidden",
-    "model.head",
+    "model.heads",
+    "model.head_size",
     "model.encoder_layers",
     "model.decoder_layers",
     "model.num_experts",
     "model.expert_hidden",
+    "model.shared_experts",
     "model.moe_every",
+    "model.activation",
+    "model.routing.balance",
     "data.vocab.size",
     "data.vocab.target_size",
-    "train.optimizer.name",
 )
+_OPTIMIZER_KEY = "train.optimizer.name"
 
 
 class RunFolder:
@@ -59,21 +66,32 @@ class RunFolder:
         self.info()
         config = load_config(self.config_path, overrides)
         if overrides:
-            self._changes(config)
+            self.require_same_model(config)
         return config
 
     def check(self, config: Config) -> None:
         """Refuses to train `config` here if that would overwrite anything, and lists changes."""
         if self.started():
-            for key, (old, new) in self._changes(config).items():
+            self.require_same_model(config)
+            for key, (old, new) in changed_keys(self.config(), config).items():
                 log.info("Changed since the last start: %s: %s -> %s", key, _show(old), _show(new))
-        elif not self._info():
-            for name in (*_OUR_NAMES, "sentencepiece.model", "sentencepiece.target.model"):
-                if (self.path / name).exists():
-                    raise UserError(
-                        f"{self.path} is not a run folder, and training would overwrite its "
-                        f"{name}. Choose another --workdir."
-                    )
+        elif self._is_unfinished_copy():
+            raise UserError(f"{self.path} is half written. Repeat the command that began it.")
+        else:
+            self._check_no_clash()
+
+    def check_new(self) -> None:
+        """Refuses a folder in which a new model would overwrite anything."""
+        if self.started() or (self._info() and not self._is_unfinished_copy()):
+            raise UserError(f"{self.path} already holds a run. Choose a new folder.")
+        self._check_no_clash()
+
+    def record_origin(self, origin: Mapping[str, Any]) -> None:
+        """Begins a folder whose first weights come from another. `record_start` completes it."""
+        self.check_new()
+        if self.checkpoints.exists():  # of a try that was cut short
+            self.checkpoints.rmtree()
+        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, "origin": origin})
 
     def record_start(
         self,
@@ -84,7 +102,7 @@ class RunFolder:
     ) -> None:
         """Writes `run.json`, with `facts` about this start, then `files` and the config."""
         sizes = {str(direction): size for direction, size in directions.items()}
-        info = {
+        info = self._info() | {
             "format_version": FORMAT_VERSION,
             "versions": {name: _version(name) for name in _LIBRARIES},
             **facts,
@@ -94,6 +112,17 @@ class RunFolder:
         for name, content in files.items():
             write_file(self.path / name, content)
         write_file(self.config_path, to_yaml(config).encode())
+
+    def _is_unfinished_copy(self) -> bool:
+        return "origin" in self._info() and "mesh" not in self._info() and not self.started()
+
+    def _check_no_clash(self) -> None:
+        for name in () if self._info() else _OUR_NAMES:
+            if (self.path / name).exists():
+                raise UserError(
+                    f"{self.path} is not a run folder, and a run would overwrite its {name}. "
+                    "Choose another folder."
+                )
 
     def _info(self) -> dict[str, Any]:
         path = self.path / "run.json"
@@ -111,15 +140,17 @@ class RunFolder:
             )
         return info
 
-    def _changes(self, config: Config) -> dict[str, tuple[Any, Any]]:
+    def require_same_model(self, config: Config, but: Collection[str] = ()) -> None:
+        """Refuses a config that the checkpoints here would not fit, the keys in `but` aside."""
         changes = changed_keys(load_config(self.config_path), config)
-        if fixed := [key for key in changes if key.startswith(_FIXED_KEYS)]:
+        keys = [*_FIXED_KEYS, *[_OPTIMIZER_KEY] * ("mesh" in self._info())]  # once it has trained
+        if fixed := [key for key in keys if key in changes and key not in but]:
             details = "; ".join(f"{k} is {changes[k][0]} there, not {changes[k][1]}" for k in fixed)
+            remedy = "use `resize`" if fixed == ["model.num_experts"] else "start a new run"
             raise UserError(
                 f"{self.path} holds a different model: {details}. "
-                "Keep those values, or train in another --workdir."
+                f"Keep those values, or {remedy} with another folder."
             )
-        return changes
 
 
 def _show(value: Any) -> str:

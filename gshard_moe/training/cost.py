@@ -1,18 +1,25 @@
 """Counting the useful work in a step."""
 
+import math
+
+import jax
+
 from gshard_moe.config import Config, ModelConfig
-from gshard_moe.models import VocabSizes
-from gshard_moe.routing.gating import CHOICES
+from gshard_moe.models import Seq2Seq, VocabSizes
 
 
 def moe_layers(model: ModelConfig) -> int:
     return _expert_places(model) if model.num_experts > 1 else 0
 
 
+def parameters(model: Seq2Seq) -> int:
+    return sum(math.prod(x.shape) for x in jax.tree.leaves(model))
+
+
 def idle_parameters(model: ModelConfig) -> int:
     """Those of the experts that one token does not visit."""
-    expert = 2 * model.width * (model.expert_hidden or model.hidden)
-    return moe_layers(model) * (model.num_experts - CHOICES) * expert
+    idle = moe_layers(model) * (model.num_experts - model.routing.top_k)
+    return idle * _feed_forward(model, model.expert_width)
 
 
 def step_flops(config: Config, vocab: VocabSizes) -> int:
@@ -20,13 +27,17 @@ def step_flops(config: Config, vocab: VocabSizes) -> int:
     model, length = config.model, config.data.row_length
     attention = model.attention_width * (4 * model.width + 2 * length)
     dense_layers = model.encoder_layers + model.decoder_layers - _expert_places(model)
-    visited = min(model.num_experts, CHOICES) * (model.expert_hidden or model.hidden)
     products = (
         (model.encoder_layers + 2 * model.decoder_layers) * attention
-        + 2 * model.width * (dense_layers * model.hidden + _expert_places(model) * visited)
+        + dense_layers * _feed_forward(model, model.hidden)
+        + _expert_places(model) * model.active_experts * _feed_forward(model, model.expert_width)
         + model.width * (vocab.target or vocab.source)
     )
     return 3 * 2 * products * config.data.batch_rows * length
+
+
+def _feed_forward(model: ModelConfig, hidden: int) -> int:
+    return (3 if model.activation == "swiglu" else 2) * model.width * hidden
 
 
 def _expert_places(model: ModelConfig) -> int:

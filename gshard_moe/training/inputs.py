@@ -19,6 +19,12 @@ log = logging.getLogger(__name__)
 _MOST_WARNINGS = 20
 
 
+class Texts(NamedTuple):
+    corpus: list[Bitext]
+    held_out: dict[str, list[Bitext]]
+    dev: HeldOut | None  # what is scored during training
+
+
 class Inputs(NamedTuple):
     sizes: dict[Direction, int]
     vocabulary: Vocabulary
@@ -26,26 +32,27 @@ class Inputs(NamedTuple):
     dev: HeldOut | None
 
 
-def prepare_inputs(config: Config, run: RunFolder) -> Inputs:
+def prepare_inputs(config: Config, run: RunFolder, given: Vocabulary | None) -> Inputs:
     paths = {"train": True, "dev": True, "test": True, "vocab": {"model", "target_model"}}
     require_same("config", config.model_dump(mode="json", exclude={"data": paths}))  # type: ignore[arg-type]
-    files = on_leader(lambda: {k: v.hex() for k, v in _vocabulary(config, run).files().items()})
+    texts = leader_first(lambda: find_texts(config))  # finds every mistake before the long work
+
+    def vocabulary_files() -> dict[str, str]:
+        if run.started():
+            _check_same_vocabulary(config, run, found := Vocabulary.load(run.path), texts.corpus)
+        else:
+            found = given or build_vocabulary(config.data, texts.corpus)
+        return {name: content.hex() for name, content in found.files().items()}
+
+    files = on_leader(vocabulary_files)
     vocabulary = Vocabulary.from_files(lambda name: bytes.fromhex(files[name]), run.path)
-    inputs = leader_first(lambda: _prepare(config, vocabulary))
+    inputs = leader_first(lambda: _prepare(config, vocabulary, texts))
     dev = inputs.dev and list(inputs.dev.lines.values())
     require_same("text", [[part.digest for part in inputs.rows.parts], dev])
     return inputs
 
 
-def _vocabulary(config: Config, run: RunFolder) -> Vocabulary:
-    corpus, _, _ = _texts(config)  # finds every mistake in them before the long work
-    if not run.started():
-        return build_vocabulary(config.data, corpus)
-    _check_same_vocabulary(config, run, vocabulary := Vocabulary.load(run.path), corpus)
-    return vocabulary
-
-
-def _texts(config: Config) -> tuple[list[Bitext], dict[str, list[Bitext]], HeldOut | None]:
+def find_texts(config: Config) -> Texts:
     data, train = config.data, config.train
     corpus = training_corpus(data)
     sizes = direction_sizes(corpus)
@@ -53,11 +60,11 @@ def _texts(config: Config) -> tuple[list[Bitext], dict[str, list[Bitext]], HeldO
     dev = None
     if held_out["dev"] and 0 < train.eval_every <= train.steps:
         dev = HeldOut(held_out["dev"], config.eval, train.eval_sentences)
-    return corpus, held_out, dev
+    return Texts(corpus, held_out, dev)
 
 
-def _prepare(config: Config, vocabulary: Vocabulary) -> Inputs:
-    corpus, held_out, dev = _texts(config)
+def _prepare(config: Config, vocabulary: Vocabulary, texts: Texts) -> Inputs:
+    corpus, held_out, dev = texts
     rows = TrainingRows(config.data, corpus, vocabulary, config.seed)
     warnings = audit(config.data, config.train.steps, corpus, rows.parts, held_out)["warnings"]
     for text in warnings[:_MOST_WARNINGS]:
@@ -72,13 +79,9 @@ def _check_same_vocabulary(
 ) -> None:
     """A resumed run keeps its vocabulary, so that must serve the config."""
     old, new = run.config().data.vocab, config.data.vocab
-    problems = [
-        f"it has no tag for '{name}'"
-        for name in sorted(
-            ({bitext.direction.target for bitext in corpus} - set(stored.target_languages))
-            | ({bitext.tag for bitext in corpus if bitext.tag} - set(stored.tags))
-        )
-    ]
+    wider, _ = stored.extended(corpus)
+    lacking = {*wider.target_languages, *wider.tags} - {*stored.target_languages, *stored.tags}
+    problems = [f"it has no tag for '{name}'" for name in sorted(lacking)]
     for pieces, before, given in (
         (stored.source, old.model, new.model),
         (stored.target, old.target_model, new.target_model),
@@ -88,5 +91,5 @@ def _check_same_vocabulary(
     if problems:
         raise UserError(
             f"{run.path} holds a different model: {'; '.join(problems)}. "
-            "Train in another --workdir."
+            "Train in another --workdir, where --init_from can take over these weights."
         )

@@ -1,13 +1,16 @@
 """The training loop: resume, step, log, validate, save."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import numpy as np
 
 from gshard_moe.config import Config
+from gshard_moe.data.vocabulary import Vocabulary
+from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.errors import Stopped
 from gshard_moe.models import VocabSizes
 from gshard_moe.runs.checkpoints import CheckpointWriter
@@ -22,13 +25,13 @@ from gshard_moe.sharding.processes import is_leader, on_all, on_leader, require_
 from gshard_moe.training.feed import feed
 from gshard_moe.training.inputs import prepare_inputs
 from gshard_moe.training.meter import Meter
-from gshard_moe.training.step import State, TrainStep
+from gshard_moe.training.step import Arrays, State, TrainStep
 from gshard_moe.training.stopping import stop_requests
 from gshard_moe.training.validation import Validation
 
 log = logging.getLogger(__name__)
 
-_PROFILED = range(6, 11)  # steps of this start, after the first few have warmed up
+_WARMING_STEPS = _PROFILED_STEPS = 5
 
 Progress = Callable[[int, Mapping[str, float]], None]
 
@@ -39,8 +42,12 @@ def train(
     mesh: Mapping[str, int] | str | None = None,
     progress: Progress = lambda step, metrics: None,
     profile: bool = False,
+    vocabulary: Vocabulary | None = None,
 ) -> None:
-    """Trains up to `config.train.steps`, from the newest sound checkpoint in `run`."""
+    """Trains up to `config.train.steps`, from the newest sound checkpoint in `run`.
+
+    A new run takes `vocabulary`, if it is given, in place of making one.
+    """
     devices = make_mesh(mesh, num_experts=config.model.num_experts)
     settings = config.train
     with contextlib.ExitStack() as cleanup:
@@ -48,7 +55,7 @@ def train(
         check_lock = cleanup.enter_context(exclusive(run.path))
         require_same("mesh", dict(devices.shape))
         on_leader(lambda: run.check(config))
-        sizes, vocabulary, rows, dev = prepare_inputs(config, run)
+        sizes, vocabulary, rows, dev = prepare_inputs(config, run, vocabulary)
         program = TrainStep(config, VocabSizes(*vocabulary.sizes), devices)
         _describe(program)
 
@@ -58,9 +65,11 @@ def train(
         if done >= settings.steps:
             log.info("%s is already at step %d. A larger --steps extends it.", run.path, done)
             return
-        state = State(**found) if done else program.initial_state()
+        state = State(**found) if done else program.initial_state(found.get("weights"))
         update = program.compile()
-        validation = dev and Validation(dev, vocabulary, {d.source for d in sizes}, program)
+        validation = dev and Validation(
+            dev, TrainedModel(config, vocabulary, sizes, devices), program
+        )
         if is_leader():
             run.record_start(
                 config,
@@ -76,15 +85,10 @@ def train(
             log.info("Resuming from step %d", done)
 
         meter, stop_requested = Meter(program), cleanup.enter_context(stop_requests(done))
-        tracing = cleanup.enter_context(contextlib.ExitStack())
         batches = meter.timed(feed(rows, program, done + 1, settings.steps))
+        if profile:
+            batches = _profiled(batches, settings.steps - done, run)
         for step, batch in enumerate(batches, done + 1):
-            if profile and step == min(done + _PROFILED.start, settings.steps):
-                tracing.enter_context(jax.profiler.trace(run.path / "tensorboard"))
-                log.info("Tracing from step %d into %s", step, run.path / "tensorboard")
-            elif step == done + _PROFILED.stop and profile:
-                jax.block_until_ready(state)
-                tracing.close()
             state, metrics = update(state, batch, np.int32(step))
             meter.add(step, metrics)
             last, stop = step == settings.steps, stop_requested(step)
@@ -115,6 +119,15 @@ def train(
                         metrics_log.write(step, scores)
                         progress(step, scores)
             meter.restart()
+
+
+def _profiled(batches: Iterator[Arrays], count: int, run: RunFolder) -> Iterator[Arrays]:
+    yield from itertools.islice(batches, min(_WARMING_STEPS, count - 1))
+    log.info("Tracing into %s", run.path / "tensorboard")
+    with jax.profiler.trace(run.path / "tensorboard"):
+        yield from itertools.islice(batches, _PROFILED_STEPS)
+        jax.block_until_ready(jax.live_arrays())
+    yield from batches
 
 
 def _describe(program: TrainStep) -> None:

@@ -38,15 +38,23 @@ def losses(
     for side, stats in sums.routers.items():
         balance += stats.balance_sum.sum() * per_token[side]
         z += stats.z_sum.sum() * per_token[side]
+    balance_weight = config.balance_weight if config.balance == "loss" else 0
     return {
-        "loss": entropy + config.balance_weight * balance + config.z_weight * z,
+        "loss": entropy + balance_weight * balance + config.z_weight * z,
         "cross_entropy": entropy,
         "balance_loss": balance,
         "z_loss": z,
     }
 
 
-def dropped_fraction(sums: Sums) -> jax.Array:
-    """The share of the choices, over all layers, that found their expert full."""
-    dropped = sum(stats.dropped.sum() for stats in sums.routers.values())
-    return dropped / jnp.maximum(sum(stats.tried.sum() for stats in sums.routers.values()), 1)
+def router_metrics(routers: Mapping[str, RouterStats]) -> dict[str, jax.Array]:
+    """Over all layers: the share of choices that were dropped, and the extremes of the load."""
+    if not routers:
+        return {"dropped_fraction": jnp.zeros(())}
+    stats = jax.tree.map(lambda *sides: jnp.concatenate(sides), *routers.values())
+    relative = stats.load / jnp.maximum(stats.load.mean(-1, keepdims=True), 1e-9)  # 1 is even
+    return {
+        "dropped_fraction": stats.dropped.sum() / jnp.maximum(stats.tried.sum(), 1),
+        "max_load": relative.max(),
+        "min_load": relative.min(),
+    }

@@ -72,13 +72,14 @@ class Optimizer:
 
         def of_weight(w: jax.Array, axes: Axes, moments: Moments, grad: jax.Array) -> Any:
             rule = self._rule(axes)
+            own_rate = rate * self.config.expert_rate if "expert" in axes else rate
 
             def of_matrix(w: jax.Array, moments: Moments, grad: jax.Array) -> Any:
                 before = rule.init(w)._replace(count=step - 1, **moments)
                 direction, after = rule.update(grad * clip, before, w)
                 if self.config.weight_decay and w.ndim > 1:  # the norms' scales do not decay
                     direction += self.config.weight_decay * w
-                return w - rate * direction, _moments(after)
+                return w - own_rate * direction, _moments(after)
 
             return _each_matrix(of_matrix, axes)(w, moments, grad)
 

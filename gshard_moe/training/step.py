@@ -1,6 +1,5 @@
 """The training step: one program, compiled for one mesh."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +19,7 @@ from gshard_moe.sharding import cpu
 from gshard_moe.sharding.layout import named_sharding, shard_count
 from gshard_moe.sharding.mesh import target_platform
 from gshard_moe.training import loss
+from gshard_moe.training.cost import parameters
 from gshard_moe.training.optimizer import Optimizer, learning_rate
 
 Arrays = dict[str, jax.Array]
@@ -40,7 +40,7 @@ class TrainStep:
         self.config, self.vocab, self.mesh = config, vocab, mesh
         model = Seq2Seq.abstract(config.model, vocab)
         self.graph, weights = split_weights(model)
-        axes = weight_axes(model)
+        self.parameters, axes = parameters(model), weight_axes(model)
         self.optimizer = Optimizer(config.train.optimizer, axes)
         self.state_shapes = State(
             place(weights, axes, mesh),
@@ -62,20 +62,17 @@ class TrainStep:
         sharding = named_sharding((None, "batch", "length"), shape, mesh)
         self.batch_shape = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
 
-    @property
-    def parameters(self) -> int:
-        return sum(math.prod(x.shape) for x in jax.tree.leaves(self.state_shapes.weights))
+    def initial_state(self, weights: Any = None) -> State:
+        """With random weights, or consuming given ones. No device ever holds all the experts."""
 
-    def initial_state(self) -> State:
-        """Born sharded: no device ever holds all the experts."""
-
-        def create() -> State:
-            rngs = nnx.Rngs(self._key(0))
-            _, weights = split_weights(Seq2Seq(self.config.model, self.vocab, rngs))
+        def create(weights: Any) -> State:
+            if weights is None:
+                rngs = nnx.Rngs(self._key(0))
+                _, weights = split_weights(Seq2Seq(self.config.model, self.vocab, rngs))
             return State(weights, self.optimizer.init(weights))
 
         with jax.set_mesh(self.mesh):
-            return jax.jit(create, out_shardings=self._shardings)()
+            return jax.jit(create, out_shardings=self._shardings, donate_argnums=0)(weights)
 
     def compile(self) -> jax.stages.Compiled:
         """`(state, batch, step) -> (state, metrics)`, which consumes the old state."""
@@ -91,8 +88,8 @@ class TrainStep:
             lowered = update.lower(self.state_shapes, batch, step)
         return lowered.compile(cpu.float32_options() if tuned else None)
 
-    def gradients(self, weights: Any, batch: Arrays, step: jax.Array) -> tuple[Any, Arrays]:
-        """The raw gradients of the whole batch's loss, and its metrics."""
+    def _gradients(self, weights: Any, batch: Arrays, step: jax.Array) -> tuple[Any, loss.Sums]:
+        """Of the whole batch's loss."""
         routing, smoothing = self.config.model.routing, self.config.train.label_smoothing
         tokens = loss.token_counts(batch)
         key = self._key(step)
@@ -109,23 +106,25 @@ class TrainStep:
 
         microbatches = batch, jnp.asarray(self.row_AB, jnp.int32)
         grads, sums = scan(accumulate, optax.tree.zeros_like(weights), microbatches)
-        sums = jax.tree.map(lambda x: x.sum(0), sums)
-        return grads, {
-            **loss.losses(sums, tokens, routing),
-            "dropped_fraction": loss.dropped_fraction(sums),
-            "tokens": tokens["source"] + tokens["target"],
-        }
+        return grads, jax.tree.map(lambda x: x.sum(0), sums)
 
     def _key(self, step: jax.Array | int) -> jax.Array:
         """All randomness comes from the seed and the step. Step 0 makes the weights."""
         return jax.random.fold_in(hash_key(self.config.seed), step)
 
     def _update(self, state: State, batch: Arrays, step: jax.Array) -> tuple[State, Arrays]:
-        train = self.config.train
-        grads, metrics = self.gradients(state.weights, batch, step)
+        train, tokens = self.config.train, loss.token_counts(batch)
+        grads, sums = self._gradients(state.weights, batch, step)
+        metrics = {
+            **loss.losses(sums, tokens, self.config.model.routing),
+            **loss.router_metrics(sums.routers),
+            "tokens": sum(tokens.values()),
+        }
         norm = optax.tree.norm(grads)
         rate = learning_rate(train.optimizer, train.steps, step)
-        new = State(*self.optimizer.update(*state, grads, norm, rate, step))
+        weights, moments = self.optimizer.update(*state, grads, norm, rate, step)
+        model = nnx.merge(self.graph, weights)
+        model.rebalance(sums.routers)
         finite = jnp.isfinite(metrics["loss"] + norm + rate)
-        new = optax.tree.where(finite, new, state)
+        new = optax.tree.where(finite, State(split_weights(model)[1], moments), state)
         return new, {**metrics, "grad_norm": norm, "learning_rate": rate, "finite": finite}

@@ -1,16 +1,16 @@
 """Dev loss and BLEU during training."""
 
-from collections.abc import Collection
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from gshard_moe.data.batches import Batch, to_batch
+from gshard_moe.data.batches import Batch, in_batches
 from gshard_moe.data.packing import pack
 from gshard_moe.data.vocabulary import Vocabulary
 from gshard_moe.decoding import Translator
+from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.evaluation.held_out import HeldOut, mean_bleu
 from gshard_moe.sharding.layout import put_rows, shard_count
 from gshard_moe.training.loss import loss_sums
@@ -18,18 +18,11 @@ from gshard_moe.training.step import Arrays, TrainStep
 
 
 class Validation:
-    def __init__(
-        self,
-        dev: HeldOut,
-        vocabulary: Vocabulary,
-        source_languages: Collection[str],
-        program: TrainStep,
-    ) -> None:
-        config, self._mesh = program.config, program.mesh
-        self._dev = dev
+    def __init__(self, dev: HeldOut, model: TrainedModel, program: TrainStep) -> None:
+        self._dev, self._mesh, self._translator = dev, model.mesh, Translator(model)
         _, rows, length = program.batch_shape.shape
-        self._batches = _batches(dev, vocabulary, rows, length, shard_count("batch", self._mesh))
-        self._translator = Translator(config, vocabulary, source_languages, self._mesh)
+        unit = shard_count("batch", self._mesh)
+        self._batches = _batches(dev, model.vocabulary, rows, length, unit)
 
         def summed_loss(weights: Any, batch: Arrays) -> jax.Array:
             return loss_sums(nnx.merge(program.graph, weights), batch, None, 0).cross_entropy
@@ -46,12 +39,12 @@ class Validation:
         return total / sum(int(np.count_nonzero(b["target_segment"])) for b in self._batches)
 
     def __call__(self, weights: Any) -> dict[str, float]:
-        self._translator.weights = weights
-        results = self._dev.score(self._translator)
+        self._translator.model.weights = weights
+        scores = self._dev.score(self._dev.translate(self._translator))
         return {
             "dev_loss": self.loss(weights),
-            "dev_bleu": mean_bleu(results),
-            **{f"dev_bleu/{d}": result.score.bleu for d, result in results.items()},
+            "dev_bleu": mean_bleu(scores),
+            **{f"dev_bleu/{d}": score.bleu for d, score in scores.items()},
         }
 
 
@@ -71,10 +64,4 @@ def _batches(
     if longest > length:  # fewer rows, so that attention needs no more memory than in training
         rows, length = max(rows * length**2 // longest**2 // unit, 1) * unit, longest
     packed = [(start, pack(sources, targets, length)) for start, sources, targets in encoded]
-    start_R = np.concatenate([np.full(len(part), start) for start, part in packed])
-    rows_R2L = np.concatenate([part for _, part in packed])
-    extra = -len(start_R) % rows
-    whole = to_batch(
-        np.pad(rows_R2L, [(0, extra), (0, 0), (0, 0)]), np.pad(start_R, (0, extra)), vocabulary.ends
-    )
-    return [{k: v[i : i + rows] for k, v in whole.items()} for i in range(0, len(start_R), rows)]
+    return in_batches(packed, rows, vocabulary.ends)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gshard_moe.errors import UserError
-from gshard_moe.routing import expert_capacity, top2_gating
+from gshard_moe.routing import expert_capacity, top2_gating, topk_gating
 from tests import reference
 
 CASES = sorted((Path(__file__).parent / "vectors").glob("gate_*.json"))
@@ -141,3 +141,27 @@ def test_capacity():
 def test_bad_arguments(shape, options, message):
     with pytest.raises(UserError, match=message):
         top2_gating(np.zeros(shape), 2, **options)
+
+
+@pytest.mark.parametrize("k", [1, 2, 3, 4])
+@pytest.mark.parametrize("priority", ["position", "weight"])
+def test_any_number_of_choices_matches_a_loop_and_shares_no_slot(k, priority):
+    rng = np.random.default_rng(k)
+    logits = jnp.array(rng.normal(size=(2, 300, 5)) + np.arange(5) / 2, jnp.bfloat16)
+    padding = rng.random((2, 300)) < 0.2
+    routing = jax.jit(lambda x: topk_gating(x, 40 * k, k=k, padding=padding, priority=priority))(
+        logits
+    )
+    expert, slot, weight = reference.route(np.float64(logits), 40 * k, padding, k, priority)
+    np.testing.assert_array_equal(routing.expert, expert)
+    np.testing.assert_array_equal(routing.slot, slot)
+    np.testing.assert_allclose(routing.weight, weight, atol=1e-6)
+    places = [(g, expert[g, s, i], slot[g, s, i]) for g, s, i in np.argwhere(expert >= 0)]
+    assert len(set(places)) == len(places) and slot.max() == 40 * k - 1
+    assert routing.stats.tried == k * (~padding).sum() > len(places)
+
+
+def test_each_later_choice_is_tried_by_its_own_weight():
+    logits = np.tile(np.log([0.6, 0.3, 0.1]), (1, 4000, 1))
+    routing = topk_gating(logits, 4000, k=3, second_expert="random", key=jax.random.key(0))
+    assert routing.stats.load / 4000 == pytest.approx([1, 0.6, 0.2], abs=0.03)

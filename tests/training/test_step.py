@@ -90,3 +90,16 @@ def test_a_step_that_is_not_finite_changes_nothing():
     after, metrics = under_test.compile()(state, placed(under_test, small.batch()), np.int32(1))
     assert not metrics["finite"]
     small.assert_trees_close(after, before, 0)
+
+
+def test_balancing_by_bias_moves_only_the_bias_and_adds_no_loss():
+    overrides = "model.routing.balance=bias", "model.routing.z_weight=0", "train.microbatches=2"
+    under_test = program("expert=8", *overrides, "train.optimizer.weight_decay=0.1")
+    batch = placed(under_test, small.batch())
+    state, metrics = under_test.compile()(under_test.initial_state(), batch, np.int32(1))
+    assert metrics["loss"] == metrics["cross_entropy"] and metrics["balance_loss"] > 0
+    assert metrics["min_load"] < 1 < metrics["max_load"]
+    biases = [w for path, w in jax.tree.leaves_with_path(state.weights) if "'bias'" in str(path)]
+    assert [{round(float(b), 7) for b in bias.ravel()} - {0} for bias in biases] == [
+        {-1e-3, 1e-3}
+    ] * 2

@@ -1,0 +1,27 @@
+"""Write report.html: curves, scores, the experts' load and samples, on one page.
+
+It scores the test set, or else the dev set, unless `eval` has done so.
+
+Example:
+  gshard-moe report --workdir=runs/quickstart
+"""
+
+from gshard_moe.cli import flags
+from gshard_moe.cli.devices import running_jax
+
+
+def define(values: flags.Flags) -> None:
+    flags.text(values, "workdir", "The run folder.")
+    flags.text(values, "step", "latest, best or a number.", "latest")
+    flags.define_set(values)
+    flags.define_devices(values)
+
+
+def run(values: flags.Flags) -> None:
+    from gshard_moe.runs.folder import RunFolder
+
+    folder = RunFolder(flags.required(values, "workdir"))
+    with running_jax(values):
+        from gshard_moe.report.page import write_report
+
+        print(write_report(folder, values.step, values.mesh, flags.overrides(values)))

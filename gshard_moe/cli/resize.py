@@ -1,0 +1,34 @@
+"""Change a trained model's number of experts.
+
+A dense model grows to any number, and experts to a multiple. Pruning keeps the experts that
+the training text of --keep_langs uses most. `train --workdir=OUTPUT` goes on from there.
+
+Examples:
+  gshard-moe resize --workdir=runs/dense --output=runs/e8 --num_experts=8
+  gshard-moe resize --workdir=runs/e32 --output=runs/small --num_experts=8 --keep_langs=de,nl
+"""
+
+import logging
+
+from gshard_moe.cli import flags
+from gshard_moe.cli.devices import running_jax
+
+log = logging.getLogger(__name__)
+
+
+def define(values: flags.Flags) -> None:
+    flags.number(values, "num_experts", "Experts in each MoE layer of the result.")
+    flags.text(values, "keep_langs", "The languages to prune for, as in de,nl. By default, all.")
+    flags.define_conversion(values)
+
+
+def run(values: flags.Flags) -> None:
+    from gshard_moe.runs.folder import RunFolder
+
+    source, output = (RunFolder(flags.required(values, name)) for name in ("workdir", "output"))
+    count, languages = flags.required(values, "num_experts"), flags.items(values, "keep_langs")
+    with running_jax(values):
+        from gshard_moe.experts.resize import resize
+
+        resize(source, output, values.step, languages, values.mesh, flags.overrides(values))
+    log.info("The model with %s experts is in %s", count, output.path)

@@ -1,0 +1,101 @@
+"""Compare expert counts with a dense model of equal FLOPs.
+
+The same command resumes, and trains only what is missing.
+
+Example:
+  gshard-moe sweep --config=multi30k --workdir=runs/sweep --num_experts=8,32
+"""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from gshard_moe.cli import flags
+from gshard_moe.cli.devices import running_jax
+from gshard_moe.cli.terminal import TrainingProgress, print_table
+from gshard_moe.errors import UserError
+
+
+def define(values: flags.Flags) -> None:
+    flags.text(values, "config", "A YAML file or a preset.")
+    flags.text(values, "workdir", "Holds a folder for each run. By default, runs/NAME-sweep.")
+    flags.text(values, "num_experts", "The counts to train beside the dense model.", "8,32")
+    flags.number(values, "steps", "Train each run up to this step.")
+    flags.define_split(values)
+    flags.switch(values, "json", "Print JSON in place of tables.")
+    flags.define_set(values)
+    flags.define_devices(values)
+
+
+def run(values: flags.Flags) -> None:
+    from gshard_moe.config import load_config
+    from gshard_moe.config.paths import as_path
+
+    flags.check_split(values)
+    items = flags.items(values, "num_experts")
+    counts = {int(item) if item.isdecimal() else 0 for item in items} - {1}
+    if not counts or 0 in counts:
+        raise UserError(
+            f"--num_experts lists counts of 2 or more, as in 8,32; got '{values.num_experts}'."
+        )
+    name = flags.required(values, "config")
+    config = load_config(name, [*flags.overrides(values), f"model.num_experts={max(counts)}"])
+    folder = as_path(values.workdir or Path("runs", f"{Path(name).stem}-sweep"))
+    with running_jax(values):
+        from gshard_moe.experts.sweep import sweep
+
+        def progress() -> contextlib.closing[TrainingProgress]:
+            return contextlib.closing(TrainingProgress(config.train.steps))
+
+        summary = sweep(config, folder, sorted(counts), values.split, values.mesh, progress)
+        if values.json:
+            print(json.dumps(summary, indent=2))
+        else:
+            _show(summary)
+
+
+def _show(summary: dict[str, Any]) -> None:
+    def name(run: dict[str, Any]) -> str:
+        return str(run["num_experts"]) if run["num_experts"] > 1 else "dense"
+
+    def gain(scores: dict[str, Any]) -> list[str]:
+        if "gain" not in scores:
+            return ["", ""]
+        return [f"{scores['gain']:+.2f}", "{:+.2f} to {:+.2f}".format(*scores["interval"])]
+
+    runs = summary["runs"]
+    print_table(
+        f"{summary['steps']:,} steps",
+        ["experts", "parameters", "active", "tokens/s", "minutes", "dev loss"],
+        [
+            [
+                name(run),
+                *(
+                    f"{run[k]:,.0f}"
+                    for k in ("parameters", "active_parameters", "tokens_per_second")
+                ),
+                f"{run['train_seconds'] / 60:.1f}",
+                f"{run['dev_loss']:.3f}" if run["dev_loss"] else "",
+            ]
+            for run in runs
+        ],
+    )
+    groups = {tier: [run["tiers"][tier] for run in runs] for tier in runs[0]["tiers"]}
+    groups["all"] = [run | {"bleu": run["mean_bleu"]} for run in runs]
+    print_table(
+        f"Mean over directions, {summary['split']} set",
+        ["tier", "experts", "BLEU", "gain", "95% interval"],
+        *(
+            [
+                [tier, name(run), f"{scores['bleu']:.2f}", *gain(scores)]
+                for run, scores in zip(runs, group, strict=True)
+            ]
+            for tier, group in groups.items()
+        ),
+        left=2,
+    )
+    print(
+        "Intervals are from a paired bootstrap over sentences. They leave out the luck of a seed."
+    )
+    print(f"The gain of each language is drawn in {summary['plot']}")

@@ -1,0 +1,74 @@
+"""A model with its vocabulary and weights, as whatever uses a run needs it."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+from jax.sharding import Mesh
+
+from gshard_moe.config import Config, Direction
+from gshard_moe.data.vocabulary import Vocabulary
+from gshard_moe.errors import UserError
+from gshard_moe.layers.weights import place, split_weights, weight_axes
+from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.runs.checkpoints import Checkpoints, CheckpointWriter
+from gshard_moe.runs.files import reporting_write_errors
+from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.lock import exclusive
+from gshard_moe.sharding import make_mesh
+from gshard_moe.sharding.processes import on_leader, require_same
+
+
+class TrainedModel:
+    def __init__(
+        self,
+        config: Config,
+        vocabulary: Vocabulary,
+        directions: Mapping[Direction, int],
+        mesh: Mesh,
+    ) -> None:
+        """One whose `weights` are still to be set. `directions` has their training pairs."""
+        self.config, self.vocabulary, self.directions = config, vocabulary, directions
+        self.mesh = mesh
+        abstract = Seq2Seq.abstract(config.model, VocabSizes(*vocabulary.sizes))
+        self.graph, shapes = split_weights(abstract)
+        self.shapes = place(shapes, weight_axes(abstract), mesh)
+        self.shardings = jax.tree.map(lambda x: x.sharding, self.shapes)
+        self.weights: Any = None
+        self.step: int | None = None
+
+    @classmethod
+    def load(
+        cls,
+        run: RunFolder,
+        step: str | int = "latest",
+        mesh: Mapping[str, int] | str | None = None,
+        config: Config | None = None,
+    ) -> Self:
+        config = config or run.config()
+        require_same("flags", [config.decode.model_dump(), config.model.model_dump(), mesh])
+        if step == "all":
+            raise UserError("Name one step: latest, best or a number.")
+        [number] = on_leader(lambda: Checkpoints(run.checkpoints).select(step))
+        devices = make_mesh(mesh, num_experts=config.model.num_experts)
+        model = cls(config, Vocabulary.load(run.path), run.directions(), devices)
+        model.restore(run, number)
+        return model
+
+    def restore(self, run: RunFolder, step: int) -> None:
+        """Takes the weights of another step, for which compiled programs still serve."""
+        if step != self.step:
+            self.weights = self.step = None
+            checkpoints, digest = Checkpoints(run.checkpoints), self.vocabulary.digest
+            self.weights = checkpoints.restore(step, digest, weights=self.shapes)["weights"]
+            self.step = step
+
+    def save_as(self, run: RunFolder, **origin: Any) -> None:
+        """Writes a new run folder, with these weights as checkpoint 0."""
+        with reporting_write_errors(run.path), exclusive(run.path):
+            on_leader(lambda: run.record_origin(origin))
+            with contextlib.closing(CheckpointWriter(run.checkpoints, 1)) as writer:
+                writer.save(0, self.vocabulary.digest, weights=self.weights)
+            files = self.vocabulary.files()
+            on_leader(lambda: run.record_start(self.config, files, self.directions))

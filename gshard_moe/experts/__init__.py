@@ -1,0 +1,1 @@
+"""Comparing and changing the number of experts, and exporting weights."""

@@ -1,0 +1,50 @@
+"""The weights of a stack's MoE layers for another number of experts.
+
+Each function gets the new layers with random weights, and the old ones. L counts the layers.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+Layer = dict[str, Any]
+
+_EXPERT_AXIS = {"wg": 2, "bias": 1, "wi": 1, "wv": 1, "wo": 1}
+_SPREAD = 2.0  # of the router's scores among copies, over that among the old experts
+
+
+def from_dense(fresh: Layer, old: Layer) -> Layer:
+    """Equal experts under weights that sum to 1 give the same output, whatever the router does."""
+    layer = fresh | {k: jnp.broadcast_to(w[:, None], fresh[k].shape) for k, w in old.items()}
+    if "shared" in fresh:
+        layer["shared"] = fresh["shared"] | {"wo": jnp.zeros_like(fresh["shared"]["wo"])}
+    return layer
+
+
+def multiplied(fresh: Layer, old: Layer) -> Layer:
+    """Several whole sets of the old experts. A random score for each set joins the router.
+
+    So a token picks one set, and in it the experts that it had. With equal scores, or noise for
+    each expert, its choices would be copies of its first one.
+    """
+    E, sets = old["wg"].shape[-1], fresh["wg"].shape[-1] // old["wg"].shape[-1]
+    layer = old | {
+        k: jnp.concatenate([old[k]] * sets, axis) for k, axis in _EXPERT_AXIS.items() if k in old
+    }
+    set_LMN = fresh["wg"][..., :sets]
+    scale_L11 = _SPREAD * _spread(old["wg"]) / _spread(set_LMN)
+    return layer | {"wg": layer["wg"] + jnp.repeat(scale_L11 * set_LMN, E, axis=-1)}
+
+
+def pruned(kept_LK: np.ndarray, fresh: Layer, old: Layer) -> Layer:
+    def kept(w: Any, axis: int) -> Any:
+        shape = [size if i in (0, axis) else 1 for i, size in enumerate(w.shape)]
+        shape[axis] = -1
+        return jnp.take_along_axis(w, kept_LK.reshape(shape), axis)
+
+    return old | {k: kept(old[k], axis) for k, axis in _EXPERT_AXIS.items() if k in old}
+
+
+def _spread(w_LME: Any) -> Any:
+    return jnp.sqrt(w_LME.var(-1, ddof=1, keepdims=True).mean(1, keepdims=True))

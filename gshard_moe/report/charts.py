@@ -1,0 +1,59 @@
+"""The report's pictures, as data URLs of SVG."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+_MOST_POINTS = 2000
+_FULL_COLOUR = 4  # times an even load
+
+
+def curves(
+    lines: Sequence[Mapping[str, Any]], labels: Mapping[str, str], percent: bool = False
+) -> str | None:
+    """The metrics with the keys of `labels` against the step, if the run logged any."""
+    figure = Figure(figsize=(3.4, 2.4), layout="constrained")
+    axes = figure.subplots()
+    for key, label in labels.items():
+        if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
+            steps, values = zip(*points[:: -(1 + len(points) // _MOST_POINTS)], strict=True)
+            axes.plot(steps, values, marker="." if len(points) < 20 else "", label=label)
+    if not axes.lines:
+        return None
+    if percent:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if len(labels) > 1:
+        axes.legend(frameon=False, fontsize=8)
+    axes.set(xlabel="step", xlim=(0, None), ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    return _url(figure)
+
+
+def heat_map(load_DE: np.ndarray, languages: Sequence[str]) -> str:
+    """Each language's share of choices for each expert, over an even share."""
+    D, E = load_DE.shape
+    relative_ED = (load_DE / load_DE.mean(1, keepdims=True)).T
+    width, height = min(max(D / 8 + 1.6, 3.4), 40), min(max(E / 14, 1), 5) + 0.8
+    figure = Figure(figsize=(width, height), layout="constrained")
+    axes = figure.subplots()
+    style: dict[str, Any] = {"cmap": "magma_r", "vmin": 0, "vmax": min(_FULL_COLOUR, E)}
+    image = axes.imshow(relative_ED, aspect="auto", interpolation="none", **style)
+    axes.set_xticks(range(D), languages, rotation=90 if D > 4 else 0, fontsize=7)
+    axes.set_ylabel("expert")
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    figure.colorbar(image, extend="max", pad=0.01)
+    return _url(figure)
+
+
+def _url(figure: Figure) -> str:
+    content = io.BytesIO()
+    with matplotlib.rc_context({"svg.hashsalt": "report"}):
+        figure.savefig(content, format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+
+from gshard_moe.report import findings
+
+
+@pytest.mark.parametrize(
+    ("load", "expected"),
+    [
+        ([100, 300, 50, 200], []),
+        ([500, 500], []),
+        ([400, 0, 300, 300, 300, 1, 300, 300], ["2 of 8 experts are dead (1, 5)"]),
+        ([900, 900, 50, 50], ["collapsed. 95% of the choices go to 2 of 4"]),
+        ([900, 900, 0, 0], ["collapsed", "dead (2, 3)"]),
+        ([9, 9, 0, 0], ["too little text"]),
+    ],
+)
+def test_routers(load, expected):
+    found = list(findings.about_routers({"Layer": np.array([load])}, 2))
+    assert len(found) == len(expected)
+    assert all(words in text for words, text in zip(expected, found, strict=True))
+
+
+def test_dropping():
+    assert not list(findings.about_training([{"dropped_fraction": x} for x in (0.5, 0.01)]))
+    assert "50% of the choices" in next(findings.about_training([{"dropped_fraction": 0.5}]))

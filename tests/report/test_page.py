@@ -1,0 +1,81 @@
+"""The page as a real browser shows it."""
+
+import json
+import shutil
+
+import jax
+import pytest
+from playwright.sync_api import sync_playwright
+
+from gshard_moe.decoding.trained import TrainedModel
+from gshard_moe.runs.folder import RunFolder
+from tests.commands import command
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+HOSTILE = '<script>document.title="x"</script><img src=x onerror=alert(1)> &amp; {{ 7*7 }}'
+HEBREW = "Tom לא יודע איפה הספר!"
+
+
+@pytest.fixture(scope="module")
+def show():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=QUIET)
+
+        def load(folder):
+            page, requests = browser.new_context(offline=True).new_page(), []
+            page.on("request", lambda request: requests.append(request.url))
+            page.goto((folder / "report.html").as_uri())
+            assert [url for url in requests if not url.startswith("data:")] == [page.url]
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 100)")
+            return page
+
+        yield load
+
+
+def test_a_report_shows_the_run_and_the_scores_of_eval(show, run_copy):
+    scores = json.loads(command("eval", f"--workdir={run_copy}", "--json").stdout)
+    done = command("report", f"--workdir={run_copy}")
+    assert done.stdout == f"{run_copy}/report.html\n" and "Translating" not in done.stderr
+    page = show(run_copy)
+    assert page.locator("figcaption").all_inner_texts() == [
+        *("Loss", "Dev BLEU", "Load, where 1 is even", "Dropped choices"),
+        *("Encoder layer 2", "Decoder layer 2"),
+    ]
+    for name, entry in scores["directions"].items():
+        row = page.locator("#directions tr", has_text=name).inner_text()
+        assert f"{entry['chrf']:.2f}\t{entry['bleu']:.2f}" in row
+    assert "collapsed" not in page.inner_text("#findings")
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_a_collapsed_router_and_text_that_stays_text(show, trained, tmp_path):
+    model, folder = TrainedModel.load(RunFolder(trained)), tmp_path / "<b>run"
+    model.weights = jax.tree.map_with_path(lambda p, w: w * ("'wg'" not in str(p)), model.weights)
+    model.save_as(RunFolder(folder))
+    (tmp_path / "t.de").write_text(f"{HOSTILE}\n{HEBREW}\n" + "vor 12 Tagen\n" * 28)
+    (tmp_path / "t.en").write_text(f"{HOSTILE}\nTom\n" + "12 days ago\n" * 28)
+    command("report", f"--workdir={folder}", "--set=data.test=t.{lang}", cwd=tmp_path)
+    page = show(folder)
+    said = page.inner_text("#findings")
+    assert "Encoder layer 2: the router has collapsed" in said and "6 of 8 experts are dead" in said
+    assert page.inner_text("h1") == "<b>run" and not page.locator("script, td img, b").count()
+    assert page.get_by_text(HOSTILE, exact=True).count() == 2
+
+    # Read from the right: the Latin name comes first, and the exclamation mark last.
+    name, middle, mark = page.get_by_text(HEBREW).evaluate(
+        """cell => [0, 8, cell.textContent.length - 1].map(i => {
+            const range = new Range();
+            range.setStart(cell.firstChild, i), range.setEnd(cell.firstChild, i + 1);
+            return range.getBoundingClientRect().left;
+        })"""
+    )
+    assert name > middle > mark
+
+
+def test_without_its_corpus_a_run_still_has_curves(show, run_copy):
+    command("report", f"--workdir={run_copy}", "--set=data.test=gone.{lang}")
+    page = show(run_copy)
+    assert "gone.de" in page.inner_text("#findings") and page.locator("img").count() == 4
