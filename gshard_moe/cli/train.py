@@ -4,7 +4,7 @@ Without --config, a run resumes with its own.
 
 Examples:
   gshard-moe train --config=multi30k --workdir=runs/multi30k --num_experts=16
-  gshard-moe train --init_from=runs/multi30k --workdir=runs/news --set data.train=news.tsv
+  gshard-moe train --init_from=runs/multi30k --workdir=runs/news --config=news.yaml
 """
 
 import contextlib

@@ -46,6 +46,22 @@ def held_out_corpus(config: DataConfig, split: str, trained: Iterable[Direction]
     return _bitexts(sources, readers, expand(config.directions, trained), split)
 
 
+def narrowed(config: DataConfig, directions: Sequence[Direction]) -> DataConfig:
+    """For these directions alone, without the sources that have no text in them."""
+    config = config.updated(directions=list(map(str, directions)))
+
+    def serves(source: Source, split: str) -> bool:
+        allowed = expand(source.directions, directions) if source.directions else directions
+        return bool(_reader(config, source, split).files([d for d in directions if d in allowed]))
+
+    kept = {
+        split: [source for source in getattr(config, split) if serves(source, split)]
+        for split in ("train", "dev", "test")
+    }
+    # If all the training text is gone, `training_corpus` will say where it looked.
+    return config.updated(**kept | {"train": kept["train"] or config.train})
+
+
 def expand(names: Sequence[str], known: Iterable[Direction]) -> list[Direction]:
     """Parses directions, replacing those with `xx` by their matches among `known`."""
     known = sorted(known)

@@ -43,16 +43,17 @@ class TrainedModel:
         cls,
         run: RunFolder,
         step: str | int = "latest",
-        mesh: Mapping[str, int] | str | None = None,
+        mesh: Mesh | Mapping[str, int] | str | None = None,
         config: Config | None = None,
     ) -> Self:
         config = config or run.config()
-        require_same("flags", [config.decode.model_dump(), config.model.model_dump(), mesh])
+        if not isinstance(mesh, Mesh):
+            mesh = make_mesh(mesh, num_experts=config.model.num_experts)
+        require_same("flags", [config.model_dump(include={"decode", "model"}), dict(mesh.shape)])
         if step == "all":
             raise UserError("Name one step: latest, best or a number.")
         [number] = on_leader(lambda: Checkpoints(run.checkpoints).select(step))
-        devices = make_mesh(mesh, num_experts=config.model.num_experts)
-        model = cls(config, Vocabulary.load(run.path), run.directions(), devices)
+        model = cls(config, Vocabulary.load(run.path), run.directions(), mesh)
         model.restore(run, number)
         return model
 

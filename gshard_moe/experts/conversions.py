@@ -11,7 +11,7 @@ import numpy as np
 Layer = dict[str, Any]
 
 _EXPERT_AXIS = {"wg": 2, "bias": 1, "wi": 1, "wv": 1, "wo": 1}
-_SPREAD = 2.0  # of the router's scores among copies, over that among the old experts
+_SPREAD = 4.0  # of the router's scores among copies, over that among the old experts
 
 
 def from_dense(fresh: Layer, old: Layer) -> Layer:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gshard_moe.data.chunks import hashes
 from gshard_moe.evaluation.held_out import HeldOut, Translations
 
 _RESAMPLES = 1000
@@ -16,8 +17,10 @@ Samples = dict[str, np.ndarray]
 
 def resampled_bleu(held_out: HeldOut, translations: Translations) -> Samples:
     """Each direction's BLEU on test sets drawn with replacement: the same for every system."""
-    random, found = np.random.default_rng(0), {}
+    found = {}
     for direction, lines in held_out.lines.items():
+        # Directions with the same references get the same draws, as their luck is shared.
+        random = np.random.default_rng(hashes([line[1] for line in lines]))
         times_RN = random.multinomial(len(lines), np.full(len(lines), 1 / len(lines)), _RESAMPLES)
         found[str(direction)] = held_out.scorers[direction.target].resampled(
             translations[direction], [line[1:] for line in lines], times_RN

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from gshard_moe.config import Config, Direction, load_config
-from gshard_moe.data.corpus import expand, training_corpus
+from gshard_moe.data.corpus import expand, narrowed, training_corpus
 from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.evaluation.load import expert_load
@@ -21,6 +21,7 @@ from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import Seq2Seq, VocabSizes
 from gshard_moe.runs.folder import RunFolder
+from gshard_moe.sharding import make_mesh
 from gshard_moe.sharding.processes import leader_first, on_leader
 
 log = logging.getLogger(__name__)
@@ -48,10 +49,10 @@ def resize(
     directions = source.directions()
     if languages:
         kept = _directions_of(languages, expand(config.data.directions, directions))
-        config = config.updated(data=config.data.updated(directions=list(map(str, kept))))
+        config = config.updated(data=leader_first(lambda: narrowed(config.data, kept)))
     lines = leader_first(lambda: _training_sample(config)) if after < before else {}
 
-    old = TrainedModel.load(source, step, mesh)
+    old = TrainedModel.load(source, step, make_mesh(mesh, num_experts=max(before, after)))
     convert: dict[str, Callable[[Layer, Layer], Layer]]
     if after < before:
         convert = {

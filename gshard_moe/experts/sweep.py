@@ -10,7 +10,7 @@ from etils import epath
 
 from gshard_moe.config import Config, changed_keys
 from gshard_moe.data.vocabulary import Vocabulary
-from gshard_moe.errors import UserError
+from gshard_moe.errors import Stopped, UserError
 from gshard_moe.evaluation.checkpoints import Evaluation
 from gshard_moe.evaluation.held_out import HeldOut
 from gshard_moe.experts.gains import add_gains, resampled_bleu
@@ -27,6 +27,11 @@ from gshard_moe.training.inputs import find_texts
 from gshard_moe.training.loop import Progress, train
 
 log = logging.getLogger(__name__)
+
+_HARMLESS_KEYS = (
+    *("decode.", "eval.", "sharding.", "data.dev", "data.test", "train.eval_"),
+    *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints"),
+)
 
 
 def sweep(
@@ -55,7 +60,9 @@ def sweep(
         first = on_leader(lambda: next((n for n in runs if runs[n].started()), None))
         with progress() as shown:
             vocabulary = Vocabulary.load(runs[first].path) if first else None
-            train(configs[count], run, mesh, shown, vocabulary=vocabulary)
+            stop = train(configs[count], run, mesh, shown, vocabulary=vocabulary)
+        if stop:
+            raise Stopped(stop, f"Finished {run.path} and stopped. The same command resumes.")
         on_all()
         evaluation = Evaluation(run, configs[count], split, mesh)
         summary, translations = evaluation.score(config.train.steps, reuse=True)
@@ -76,7 +83,9 @@ def dense_baseline(config: Config) -> Config:
     """Where experts would be, one layer as wide as all those that serve a token."""
     model = config.model
     hidden = (model.routing.top_k + model.shared_experts) * model.expert_width
-    return config.updated(model=model.updated(num_experts=1, expert_hidden=hidden))
+    return config.updated(
+        model=model.updated(num_experts=1, expert_hidden=hidden, shared_experts=0)
+    )
 
 
 def _check_folders(
@@ -91,28 +100,24 @@ def _check_folders(
             run.check(config)
             continue
         run.require_same_model(config)
+        if "origin" in run.info():
+            raise UserError(f"{run.path} began with trained weights. Move it out of the sweep.")
         done = max(Checkpoints(run.checkpoints).steps(), default=0)
         if done > config.train.steps:
-            raise UserError(f"{run.path} is already at step {done}. Sweep with --steps={done}.")
-        if changed := [key for key in changed_keys(run.config(), config) if _affects_training(key)]:
+            raise UserError(f"{run.path} is already at step {done}. Raise --steps.")
+        if changed := [
+            key for key in changed_keys(run.config(), config) if _affects_training(key, config)
+        ]:
             raise UserError(
                 f"{run.path} was trained with other values of {', '.join(changed)}. "
                 "Keep those, or sweep in another --workdir."
             )
 
 
-def _affects_training(key: str) -> bool:
-    harmless = ("steps", "log_every", "checkpoint_every", "keep_checkpoints", "eval_")
-    return not key.startswith(
-        (
-            "decode.",
-            "eval.",
-            "data.dev",
-            "data.test",
-            "sharding.",
-            *(f"train.{k}" for k in harmless),
-        )
-    )
+def _affects_training(key: str, config: Config) -> bool:
+    if key == "train.steps":  # these schedules end there
+        return config.train.optimizer.schedule in ("linear", "cosine")
+    return not key.startswith(_HARMLESS_KEYS)
 
 
 def _entry(run: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:

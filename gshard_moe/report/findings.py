@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from gshard_moe.config import RoutingConfig
+
 FAULTS = {
     "copied": "copy their source",
     "empty": "are empty",
@@ -13,22 +15,24 @@ FAULTS = {
 
 _DEAD_LOAD = 0.02  # of an even load
 _COLLAPSED_LOAD = 0.25  # of an even load, for all but the busiest experts together
+_MOST_TOKENS = 0.8  # for one expert
 _ENOUGH_CHOICES = 25  # for each expert, on average, to call one dead
 _MOST_DROPPED, _MOST_FAULTY, _MOST_NAMED = 0.1, 0.05, 12
 
 
-def about_routers(loads: Mapping[str, np.ndarray], top_k: int) -> Iterator[str]:
+def about_routers(loads: Mapping[str, np.ndarray], routing: RoutingConfig) -> Iterator[str]:
     """`loads` has each layer's choices by [direction, expert]."""
+    knob = "balance_weight" if routing.balance == "loss" else "bias_rate"
     for layer, load_DE in loads.items():
         load_E = load_DE.sum(0)
-        E, busiest = len(load_E), np.sort(load_E)[-top_k:].sum() / load_E.sum()
+        E = len(load_E)
         if load_E.mean() < _ENOUGH_CHOICES:
             yield f"{layer}: there is too little text to judge the load on {E} experts."
             continue
-        if 1 - busiest < _COLLAPSED_LOAD * (1 - top_k / E):
+        if sign := _collapse(load_E / load_E.sum(), routing.top_k):
             yield (
-                f"{layer}: the router has collapsed. {busiest:.0%} of the choices go to {top_k} of "
-                f"{E} experts. Raise model.routing.balance_weight, or lower the learning rate."
+                f"{layer}: the router has collapsed. {sign} Raise model.routing.{knob}, or lower "
+                "the learning rate."
             )
         if dead := np.flatnonzero(load_E < _DEAD_LOAD * load_E.mean()).tolist():
             yield (
@@ -49,6 +53,15 @@ def about_output(directions: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     for fault, text in FAULTS.items():
         if names := [name for name, entry in directions.items() if entry[fault] > _MOST_FAULTY]:
             yield f"Over {_MOST_FAULTY:.0%} of the translations {text} in {_some(names)}."
+
+
+def _collapse(share_E: np.ndarray, top_k: int) -> str | None:
+    E, few = len(share_E), max(top_k, len(share_E) // 4)
+    if 1 - (busiest := np.sort(share_E)[-few:].sum()) < _COLLAPSED_LOAD * (1 - few / E):
+        return f"{busiest:.0%} of the choices go to {few} of {E} experts."
+    if 2 * top_k < E and (tokens := share_E.max() * top_k) > _MOST_TOKENS:
+        return f"{tokens:.0%} of the tokens choose expert {share_E.argmax()}."
+    return None
 
 
 def _some(items: Sequence[Any]) -> str:

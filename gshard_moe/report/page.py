@@ -50,15 +50,18 @@ def write_report(
         "findings": list(findings.about_training(lines)),
         "faults": findings.FAULTS,
     }
+    path, has_text = run.path / "report.html", config.data.test or config.data.dev
     try:
         evaluation = Evaluation(run, config, "test" if config.data.test else "dev", mesh)
     except UserError as error:  # the curves are worth having, as for a run that was moved
+        if has_text and (overrides or path.exists()):
+            raise
         log.warning("The report has no scores. %s", error)
         page["unscored"] = str(error)
     else:
         scored = _scored(config, evaluation, step)
         page |= scored | {"findings": scored["findings"] + page["findings"]}
-    path = run.path / "report.html"
+
     if is_leader():
         loader = jinja2.PackageLoader("gshard_moe.report", ".")
         templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
@@ -101,7 +104,7 @@ def _scored(config: Config, evaluation: Evaluation, step: int) -> dict[str, Any]
         },
         "samples": [_with_writing(line) for line in evaluation.samples(translations, _SAMPLES)],
         "findings": [
-            *findings.about_routers(loads, config.model.routing.top_k),
+            *findings.about_routers(loads, config.model.routing),
             *findings.about_output(entries),
         ],
     }

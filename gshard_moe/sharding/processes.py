@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,8 @@ _HEARTBEAT_SECONDS = 30
 _FOREVER_MS = 365 * 86_400_000
 _ERRORS = {error.__name__: error for error in (UserError, RunError, Damaged)}
 
-_round = itertools.count()
+_round, _sigterm_check = itertools.count(), itertools.count()
+_sigterm_seen = threading.Event()
 
 
 def cluster_detected() -> bool:
@@ -58,15 +60,23 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
         ) from None
 
 
-def share_sigterm(step: int) -> None:
-    """From `step` on, SIGTERM ends no process, and `reached_preemption_sync_point` reports it.
+def share_sigterm() -> None:
+    """From now on, SIGTERM ends no process, and `sigterm_agreed` reports it.
 
     JAX would start this on joining, and then lose a signal that came before the first step.
     """
     if distributed.global_state.preemption_sync_manager is None:
         jax.config.update("jax_enable_preemption_service", True)
         distributed.global_state.initialize_preemption_sync_manager()
-    multihost_utils.reached_preemption_sync_point(step)
+    sigterm_agreed()
+
+
+def sigterm_agreed() -> bool:
+    """Turns true at the same call in all processes, and stays so."""
+    # Calls are counted, and not steps, which begin again in each run of a sweep.
+    if multihost_utils.reached_preemption_sync_point(next(_sigterm_check)):
+        _sigterm_seen.set()
+    return _sigterm_seen.is_set()
 
 
 def require_same(what: str, value: Any) -> None:

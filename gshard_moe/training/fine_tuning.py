@@ -20,8 +20,11 @@ log = logging.getLogger(__name__)
 def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: str | None) -> Config:
     """Writes checkpoint 0 of `run`, unless it has begun. Returns the config to train it with."""
     started = on_leader(run.started)
-    if started and run.info().get("origin", {}).get("command") != "train":
-        raise UserError(f"{run.path} already holds a run. --init_from needs a new --workdir.")
+    if started and run.info().get("origin", {}).get("workdir") != str(source.path):
+        raise UserError(
+            f"{run.path} holds a run that did not start from {source.path}. Choose a new "
+            "--workdir, or resume that run without --init_from."
+        )
     vocab = (run if started else source).config().data.vocab
     config = config.updated(data=config.data.updated(vocab=vocab))
     if started:

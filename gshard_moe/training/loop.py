@@ -43,10 +43,11 @@ def train(
     progress: Progress = lambda step, metrics: None,
     profile: bool = False,
     vocabulary: Vocabulary | None = None,
-) -> None:
+) -> int | None:
     """Trains up to `config.train.steps`, from the newest sound checkpoint in `run`.
 
-    A new run takes `vocabulary`, if it is given, in place of making one.
+    A new run takes `vocabulary`, if it is given, in place of making one. Returns the number of a
+    signal that came too late to stop it.
     """
     devices = make_mesh(mesh, num_experts=config.model.num_experts)
     settings = config.train
@@ -64,7 +65,7 @@ def train(
         done, found = checkpoints.resume(vocabulary.digest, **program.state_shapes._asdict())
         if done >= settings.steps:
             log.info("%s is already at step %d. A larger --steps extends it.", run.path, done)
-            return
+            return None
         state = State(**found) if done else program.initial_state(found.get("weights"))
         update = program.compile()
         validation = dev and Validation(
@@ -84,14 +85,14 @@ def train(
         if done:
             log.info("Resuming from step %d", done)
 
-        meter, stop_requested = Meter(program), cleanup.enter_context(stop_requests(done))
+        meter, stop_requested = Meter(program), cleanup.enter_context(stop_requests())
         batches = meter.timed(feed(rows, program, done + 1, settings.steps))
         if profile:
             batches = _profiled(batches, settings.steps - done, run)
         for step, batch in enumerate(batches, done + 1):
             state, metrics = update(state, batch, np.int32(step))
             meter.add(step, metrics)
-            last, stop = step == settings.steps, stop_requested(step)
+            last, stop = step == settings.steps, stop_requested()
             validates = validation and (last or step % settings.eval_every == 0)
             saves = validates or step % settings.checkpoint_every == 0
             logs = last or validates or step % settings.log_every == 0
@@ -119,6 +120,7 @@ def train(
                         metrics_log.write(step, scores)
                         progress(step, scores)
             meter.restart()
+        return stop_requested()
 
 
 def _profiled(batches: Iterator[Arrays], count: int, run: RunFolder) -> Iterator[Arrays]:

@@ -7,19 +7,18 @@ import threading
 from collections.abc import Callable, Iterator
 
 import jax
-from jax.experimental import multihost_utils
 
-from gshard_moe.sharding.processes import share_sigterm
+from gshard_moe.sharding.processes import share_sigterm, sigterm_agreed
 
 
 @contextlib.contextmanager
-def stop_requests(done: int) -> Iterator[Callable[[int], int | None]]:
-    """A function to call at each step after `done`. It gives a signal's number to stop."""
+def stop_requests() -> Iterator[Callable[[], int | None]]:
+    """A function to call at each step. It gives a signal's number to stop."""
     received: list[int] = []
     shared = jax.distributed.is_initialized()  # then JAX handles SIGTERM, and finds a common step
 
     if shared:
-        share_sigterm(done)
+        share_sigterm()
 
     def note(number: int, _: object) -> None:
         received.append(number)
@@ -27,8 +26,8 @@ def stop_requests(done: int) -> Iterator[Callable[[int], int | None]]:
         if shared:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    def requested(step: int) -> int | None:
-        due = multihost_utils.reached_preemption_sync_point(step) if shared else received
+    def requested() -> int | None:
+        due = sigterm_agreed() if shared else received
         return (received[0] if received else signal.SIGTERM) if due else None
 
     numbers = [signal.SIGINT] if shared else [signal.SIGINT, signal.SIGTERM]

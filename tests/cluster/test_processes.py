@@ -62,6 +62,16 @@ def test_decoding_few_and_unequal_sentences_equals_one_process(launch, run_copy,
     assert (run_copy / entry["hypotheses"]).read_text() == expected.splitlines(True)[0]
 
 
+def test_a_signal_in_a_later_run_of_a_sweep_stops_all(launch, tmp_path):
+    flags = ["--num_experts=2", "--set=decode.max_length=2", *train(tmp_path, 30)[1:]]
+    leader, other = processes = launch("sweep", *flags, count=2)
+    next(line for line in leader.stderr if line.startswith("Translating"))
+    other.send_signal(signal.SIGTERM)
+    finish(processes, 143)
+    assert metrics(tmp_path / "dense")[-1]["step"] == 30
+    assert [int(path.name) for path in (tmp_path / "e2/checkpoints").iterdir()] == [1]
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

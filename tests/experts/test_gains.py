@@ -44,3 +44,14 @@ def test_intervals_are_paired():
     assert 0 < low < high < np.ptp(np.percentile(system(base)[1]["de-en"], [2.5, 97.5]))
     low, high = interval(spoiled(0.3))
     assert low < 0 < high
+
+
+def test_directions_with_the_same_references_share_their_draws():
+    held_out, lines = HeldOut([], EvalConfig()), spoiled(0.3)
+    held_out.scorers["en"] = Scorer("en", {})
+    for language, order in ("de", 1), ("fr", 1), ("cs", -1):
+        held_out.lines[Direction(language, "en")] = [("", r) for r in REFERENCES[::order]]
+    german, french, czech = resampled_bleu(
+        held_out, dict(zip(held_out.lines, [lines, lines, lines[::-1]], strict=True))
+    ).values()
+    assert (german == french).all() and abs(np.corrcoef(german, czech)[0, 1]) < 0.15

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from gshard_moe import Translator
-from gshard_moe.config import Direction
-from gshard_moe.data.corpus import training_corpus
+from gshard_moe.config import DataConfig, Direction
+from gshard_moe.data.corpus import narrowed, training_corpus
 from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.evaluation.load import expert_load
 from gshard_moe.experts.resize import _directions_of
@@ -103,3 +103,13 @@ def test_mistakes_write_nothing(trained, tmp_path, refusal, flags, words):
 def test_the_source_is_never_the_output(trained, refusal):
     flags = f"--workdir={trained}", f"--output={trained}"
     assert "already holds a run" in refusal("resize", *flags, "--num_experts=16")
+
+
+def test_sources_without_the_kept_languages_are_left_out(tmp_path):
+    for name in "a.de", "a.en", "b.fr", "b.en":
+        (tmp_path / name).write_text("text\n")
+    first, second = (f"{tmp_path}/{name}.{{lang}}" for name in "ab")
+    data = DataConfig(directions=["xx-en"], train=[first, second], dev=first)
+    french = narrowed(data, [Direction("fr", "en")])
+    assert [str(bitext.direction) for bitext in training_corpus(french)] == ["fr-en"]
+    assert not french.dev

@@ -16,6 +16,7 @@ from tests.stored import call, contents, log_probabilities, weights
 
 SMALL = ["model.encoder_layers=1", "model.decoder_layers=1", "model.moe_every=1"]
 SMALL += ["model.activation=swiglu", "decode.max_length=12", "train.eval_every=0"]
+SMALL += ["train.checkpoint_every=150", "train.optimizer.schedule=linear"]
 FLAGS = ["--config=tiny", "--steps=200", "--num_experts=4", *settings(*SMALL)]
 
 
@@ -46,10 +47,10 @@ def test_runs_differ_only_in_their_experts_and_gains_have_intervals(swept):
 def test_a_sweep_resumes_where_it_stopped(swept, tmp_path):
     folder = Path(shutil.copytree(swept[0], tmp_path / "moved"))
     before = contents(folder / "dense")
-    shutil.rmtree(folder / "e4/eval")
+    shutil.rmtree(folder / "e4/eval"), shutil.rmtree(folder / "e4/checkpoints/200")
     done = command("sweep", f"--workdir={folder}", *FLAGS)
     assert contents(folder / "dense") == before
-    assert done.stderr.count("Translating") == 1 and "tokens/s" not in done.stderr
+    assert done.stderr.count("Translating") == 1 and "Resuming from step 150" in done.stderr
     assert f"{swept[1]['runs'][1]['gain']:+.2f}" in done.stdout and "95% interval" in done.stdout
 
 
@@ -60,6 +61,7 @@ def test_a_sweep_resumes_where_it_stopped(swept, tmp_path):
         ("--num_experts=1", "2 or more"),
         ("--set=train.optimizer.learning_rate=0.5", "other values of train.optimizer.learning"),
         ("--steps=100", "already at step 200"),
+        ("--steps=300", "other values of train.steps"),
         ("--set=data.test=null", "scored on data.test"),
         ("--mesh=expert=8", "4 experts do not divide"),
     ],

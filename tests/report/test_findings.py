@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from gshard_moe.config import RoutingConfig
 from gshard_moe.report import findings
 
 
@@ -12,11 +13,13 @@ from gshard_moe.report import findings
         ([400, 0, 300, 300, 300, 1, 300, 300], ["2 of 8 experts are dead (1, 5)"]),
         ([900, 900, 50, 50], ["collapsed. 95% of the choices go to 2 of 4"]),
         ([900, 900, 0, 0], ["collapsed", "dead (2, 3)"]),
+        ([700] + [100] * 7, ["collapsed. 100% of the tokens choose expert 0"]),
+        ([7000] * 4 + [40] * 28, ["collapsed. 97% of the choices go to 8 of 32"]),
         ([9, 9, 0, 0], ["too little text"]),
     ],
 )
 def test_routers(load, expected):
-    found = list(findings.about_routers({"Layer": np.array([load])}, 2))
+    found = list(findings.about_routers({"Layer": np.array([load])}, RoutingConfig()))
     assert len(found) == len(expected)
     assert all(words in text for words, text in zip(expected, found, strict=True))
 

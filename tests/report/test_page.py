@@ -10,6 +10,7 @@ from playwright.sync_api import sync_playwright
 from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.runs.folder import RunFolder
 from tests.commands import command
+from tests.stored import call
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 HOSTILE = '<script>document.title="x"</script><img src=x onerror=alert(1)> &amp; {{ 7*7 }}'
@@ -75,7 +76,12 @@ def test_a_collapsed_router_and_text_that_stays_text(show, trained, tmp_path):
     assert name > middle > mark
 
 
-def test_without_its_corpus_a_run_still_has_curves(show, run_copy):
-    command("report", f"--workdir={run_copy}", "--set=data.test=gone.{lang}")
+def test_without_its_corpus_a_run_has_curves_but_no_report_is_lost(show, run_copy, refusal):
+    assert "typo.de" in refusal("report", f"--workdir={run_copy}", "--set=data.test=typo.{lang}")
+    stored = run_copy / "config.yaml"
+    stored.write_text(stored.read_text().replace("path: cldr", "path: gone.{lang}"))
+    call("report", f"--workdir={run_copy}")
     page = show(run_copy)
     assert "gone.de" in page.inner_text("#findings") and page.locator("img").count() == 4
+    with pytest.raises(SystemExit, match="2"):
+        call("report", f"--workdir={run_copy}")

@@ -5,7 +5,7 @@ from tests.commands import command, metrics, settings
 from tests.stored import contents, weights
 
 
-def test_new_text_and_a_new_target_language(trained, tmp_path):
+def test_new_text_and_a_new_target_language(trained, tmp_path, refusal):
     (tmp_path / "t.de").write_text("vor 12 Tagen\n3 Meter\n")
     (tmp_path / "t.en").write_text("12 days back\n3 meters\n")
     (tmp_path / "t.it").write_text("12 giorni fa\n3 metri\n")
@@ -15,6 +15,9 @@ def test_new_text_and_a_new_target_language(trained, tmp_path):
     done = command("train", *flags, "--steps=120", cwd=tmp_path)
     assert "Resuming from step 10" in done.stderr and contents(trained) == before
     assert metrics(tmp_path / "run")[0]["step"] == 10
+
+    other = "--init_from=other", f"--workdir={tmp_path / 'run'}"
+    assert "did not start from" in refusal("train", *other)
 
     old, first = weights(trained), weights(tmp_path / "run", 0)
     translator = Translator.load(tmp_path / "run")
@@ -35,4 +38,4 @@ def test_mistakes_write_nothing(trained, run_copy, tmp_path, refusal):
     assert "gone.de" in refusal(*flags, "--set=data.train=gone.{lang}")
     assert "holds no run" in refusal(*flags, "--init_from=nowhere")
     assert not (tmp_path / "new").exists()
-    assert "needs a new --workdir" in refusal(*flags, f"--workdir={run_copy}")
+    assert "did not start from" in refusal(*flags, f"--workdir={run_copy}")
