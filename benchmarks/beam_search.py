@@ -13,7 +13,7 @@ from gshard_moe.config import Config
 from gshard_moe.decoding.translator import search
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
-from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.models import VocabSizes, build_model
 from nllb import DEVICE, nllb
 from shapes import shape
 
@@ -22,7 +22,7 @@ SENTENCES, LENGTH, BEAMS = 64, 32, 4
 
 def ours(config: Config, source_BL: np.ndarray) -> Callable[[], None]:
     size = config.data.vocab.size
-    model = nnx.jit(lambda: Seq2Seq(config.model, VocabSizes(size), nnx.Rngs(hash_key(0))))()
+    model = nnx.jit(lambda: build_model(config.model, VocabSizes(size), nnx.Rngs(hash_key(0))))()
     graph, weights = split_weights(model)
     # A large length penalty makes every output run to its limit, which is checked below.
     # The cache has the room that `Translator` gives it by default.

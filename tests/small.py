@@ -8,7 +8,7 @@ from gshard_moe.config import load_config
 from gshard_moe.data.batches import to_batch
 from gshard_moe.data.packing import pack
 from gshard_moe.layers.noise import hash_key
-from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.models import VocabSizes, build_model
 
 VOCAB = VocabSizes(50)
 END, START = 48, 49
@@ -21,7 +21,7 @@ def config(*overrides):
 
 
 def model(*overrides):
-    return nnx.jit(lambda: Seq2Seq(config(*overrides).model, VOCAB, nnx.Rngs(hash_key(0))))()
+    return nnx.jit(lambda: build_model(config(*overrides).model, VOCAB, nnx.Rngs(hash_key(0))))()
 
 
 def sentences(count, seed):

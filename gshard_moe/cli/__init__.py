@@ -14,7 +14,18 @@ from types import ModuleType
 from gshard_moe.cli import flags, terminal
 from gshard_moe.errors import RunError, Stopped, UserError, suggest
 
-COMMANDS = ("train", "eval", "translate", "plan", "check", "sweep", "resize", "export", "report")
+COMMANDS = (
+    "train",
+    "eval",
+    "translate",
+    "plan",
+    "check",
+    "sweep",
+    "resize",
+    "export",
+    "report",
+    "generate",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -37,12 +37,14 @@ def run(values: flags.Flags) -> None:
 
 def _show(summary: dict[str, Any]) -> None:
     def sides(entry: dict[str, Any], key: str, form: str) -> str:
-        return " / ".join(format(entry[side][key], form) for side in ("source", "target"))
+        return " / ".join(format(entry[side][key], form) for side in shown)
 
+    translates = any(entry["source"]["mean_tokens"] for entry in summary["directions"].values())
+    shown = ("source", "target") if translates else ("target",)
     entries = sorted(summary["directions"].items(), key=lambda item: -item[1]["train"])
     splits = ["train", "dev", "test"]
     print_table(
-        "Sizes (source / target)",
+        "Sizes (source / target)" if translates else "Sizes",
         ["direction", *splits, "share", "epochs", "tokens a sentence", "a character", "bytes"],
         [
             [
@@ -67,7 +69,7 @@ def _show(summary: dict[str, Any]) -> None:
         "test_leaked",
     ]
     print_table(
-        "Findings, in pairs",
+        "Findings, in pairs" if translates else "Findings, in lines",
         ["direction", *(key.replace("_", " ") for key in keys), "misaligned"],
         [
             [

@@ -1,4 +1,4 @@
-"""Score checkpoints with BLEU and chrF.
+"""Score checkpoints with BLEU and chrF, or a language model with perplexity.
 
 Examples:
   gshard-moe eval --workdir=runs/multi30k --step=best
@@ -39,7 +39,19 @@ def _evaluate(workdir: str, values: flags.Flags) -> None:
         print(json.dumps(found if values.step == "all" else found[0], indent=2))
     else:
         for summary in summaries:
-            _show(summary)
+            (_show_perplexity if "perplexity" in summary else _show)(summary)
+
+
+def _show_perplexity(summary: dict[str, Any]) -> None:
+    rows = summary["languages"] | ({"all": summary} if len(summary["languages"]) > 1 else {})
+    print_table(
+        f"Step {summary['step']}, {summary['split']} set",
+        ["language", "tokens", "perplexity a token", "bits a byte"],
+        [
+            [name, f"{row['tokens']:,}", f"{row['perplexity']:.2f}", f"{row['bits_per_byte']:.3f}"]
+            for name, row in rows.items()
+        ],
+    )
 
 
 def _show(summary: dict[str, Any]) -> None:

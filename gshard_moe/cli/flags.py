@@ -29,6 +29,10 @@ def number(values: Flags, name: str, help: str, least: int = 1) -> None:
     flags.DEFINE_integer(name, None, help, lower_bound=least, flag_values=values)
 
 
+def real(values: Flags, name: str, help: str) -> None:
+    flags.DEFINE_float(name, None, help, lower_bound=0, flag_values=values)
+
+
 def switch(values: Flags, name: str, help: str) -> None:
     flags.DEFINE_bool(name, False, help, flag_values=values)
 
@@ -60,8 +64,7 @@ def define_decoding(values: Flags) -> None:
     text(values, "workdir", "The run folder.")
     number(values, "beam_size", "Hypotheses kept at each step.")
     number(values, "batch_size", "Sentences decoded at once. It does not change the result.")
-    help = "Larger values favour longer outputs."
-    flags.DEFINE_float("length_penalty", None, help, lower_bound=0, flag_values=values)
+    real(values, "length_penalty", "Larger values favour longer outputs.")
     number(values, "max_length", "Most tokens in an output; by default twice the input's, plus 16.")
     define_set(values)
     define_devices(values)

@@ -1,7 +1,8 @@
 """Size a run before renting hardware.
 
-Example:
+Examples:
   gshard-moe plan --config=paper/moe_2048e_36l --topology=v3:32x32 --compile
+  gshard-moe plan --config=gpt_300m --topology=v5e:2x4 --rank
 """
 
 import json
@@ -10,6 +11,8 @@ from typing import Any
 from gshard_moe.cli import flags
 from gshard_moe.cli.terminal import print_table
 
+_MOST_SHOWN = 12
+
 
 def define(values: flags.Flags) -> None:
     flags.define_config(values)
@@ -17,6 +20,7 @@ def define(values: flags.Flags) -> None:
     flags.text(values, "topology", help, "v5e:2x2")
     flags.define_mesh(values)
     flags.switch(values, "compile", "Ask the TPU compiler. Needs the tpu extra, but no TPU.")
+    flags.switch(values, "rank", "Also rank every legal mesh and layout for the topology.")
     flags.switch(values, "json", "Print JSON in place of a table.")
 
 
@@ -32,50 +36,93 @@ def run(values: flags.Flags) -> None:
     jax.config.update("jax_platforms", "cpu")  # planning never opens an accelerator
 
     from gshard_moe.planning.plan import plan
+    from gshard_moe.planning.ranking import ranking
 
     summary = plan(config, topology, values.mesh, values.compile)
+    if values.rank:
+        summary["ranking"] = ranking(config, topology)
     if values.json:
         print(json.dumps(summary, indent=2))
     else:
+        _show_weights(summary)
         _show(summary)
+        if values.rank:
+            _show_ranking(summary["ranking"])
+
+
+def _size(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 10) // 10, 3)
+    return f"{count / 1024**power:,.2f} {' KMG'[power]}iB"
+
+
+def _show_weights(summary: dict[str, Any]) -> None:
+    def dimensions(entry: dict[str, Any]) -> str:
+        pairs = zip(entry["shape"], entry["mesh_axes"], strict=True)
+        return " x ".join(f"{n}/{'+'.join(axes)}" if axes else str(n) for n, axes in pairs)
+
+    print_table(
+        "Weights",
+        ["name", "each dimension, and the mesh axes that split it", "on a device"],
+        [
+            [name, dimensions(w), _size(w["bytes_per_device"])]
+            for name, w in summary["weights"].items()
+        ],
+        left=2,
+    )
+
+
+def _show_ranking(entries: list[dict[str, Any]]) -> None:
+    from gshard_moe.sharding.mesh import format_mesh
+
+    print()
+    print_table(
+        f"The best of {len(entries)} choices, by estimates (--json has all)",
+        ["sharding.layout", "--mesh", "step time", "memory a device", "fits"],
+        [
+            [
+                entry["layout"],
+                format_mesh(entry["mesh"]),
+                f"{entry['seconds']:.3g} s",
+                _size(entry["bytes_per_device"]),
+                "yes" if entry["fits"] else "no",
+            ]
+            for entry in entries[:_MOST_SHOWN]
+        ],
+        left=2,
+    )
 
 
 def _show(summary: dict[str, Any]) -> None:
     from gshard_moe.sharding.mesh import format_mesh
 
-    def gib(size: int) -> str:
-        return f"{size / 2**30:,.3f} GiB"
-
     memory, seconds = summary["estimated_bytes"], summary["estimated_seconds"]
     compiled = []
     if "collectives" in summary:
-        compiled = [["memory a device, compiled", gib(summary["bytes_per_device"])]]
+        compiled = [["memory a device, compiled", _size(summary["bytes_per_device"])]]
         compiled += [[f"  {kind} ops", str(n)] for kind, n in summary["collectives"].items()]
     print_table(
-        f"{summary['topology']}: {summary['devices']} devices, {format_mesh(summary['mesh'])}",
+        f"{summary['topology']}: {summary['devices']} devices, {format_mesh(summary['mesh'])}, "
+        f"layout {summary['layout']}",
         ["", ""],
         [
             ["parameters", f"{summary['parameters']:,}"],
             ["active for one token", f"{summary['active_parameters']:,}"],
-            ["tokens a step, on each side", f"{summary['tokens_per_step']:,}"],
+            ["target tokens a step", f"{summary['tokens_per_step']:,}"],
             ["FLOPs a step", f"{summary['flops_per_step']:.3g}"],
-            ["all-to-all a step and device", gib(summary["all_to_all_bytes_per_device"])],
+            ["all-to-all a step and device", _size(summary["all_to_all_bytes_per_device"])],
         ],
         [
             ["step time at peak rates, estimated", f"{sum(seconds.values()):.3g} s"],
             *([f"  {kind}", f"{value:.3g} s"] for kind, value in seconds.items()),
         ],
         [
-            ["memory a device, estimated", gib(sum(memory.values()))],
-            *([f"  {kind}", gib(size)] for kind, size in memory.items()),
+            ["memory a device, estimated", _size(sum(memory.values()))],
+            *([f"  {kind}", _size(size)] for kind, size in memory.items()),
             *compiled,
         ],
     )
-    if summary["padding_rows"]:
-        print(
-            f"{summary['padding_rows']} rows of padding give each device whole routing groups. "
-            "Raise data.batch_rows, or lower model.routing.group_size."
-        )
+    for text in summary["warnings"]:
+        print(f"Warning: {text}")
     verdict = "It fits" if summary["fits"] else "It does not fit"
     print(f"{verdict} in a device's {summary['device_memory'] / 2**30:g} GiB.")
     for line in summary["advice"]:

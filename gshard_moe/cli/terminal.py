@@ -101,7 +101,9 @@ class TrainingProgress:
 
     def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
         if "dev_loss" in metrics:
-            scores = f"dev loss {metrics['dev_loss']:.3f}  dev BLEU {metrics['dev_bleu']:.2f}"
+            scores = f"dev loss {metrics['dev_loss']:.3f}"
+            if "dev_bleu" in metrics:
+                scores += f"  dev BLEU {metrics['dev_bleu']:.2f}"
             return print(f"step {step}  {scores}", file=sys.stderr, flush=True)
         self._first = first_step, since = self._first or (step, time.monotonic())
         line = (

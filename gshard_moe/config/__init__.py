@@ -2,8 +2,9 @@
 
 from gshard_moe.config.data import DataConfig, Direction, Source, VocabConfig
 from gshard_moe.config.loading import changed_keys, load_config, to_yaml
-from gshard_moe.config.model import ModelConfig, RoutingConfig, ShardingConfig
+from gshard_moe.config.model import ModelConfig, RoutingConfig
 from gshard_moe.config.run import Config, DecodeConfig, EvalConfig, OptimizerConfig, TrainConfig
+from gshard_moe.config.sharding import ShardingConfig
 
 __all__ = [
     "Config",

@@ -12,17 +12,21 @@ from pydantic import (
     model_validator,
 )
 
-from gshard_moe.config.section import Section
+from gshard_moe.config.section import Section, as_list
 
 ANY_LANGUAGE = "xx"
 
 
 class Direction(NamedTuple):
+    """A language model's has an empty source."""
+
     source: str
     target: str
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        if re.fullmatch(r"\w+|:\w[\w-]*", text):
+            return cls("", text.removeprefix(":"))
         match = re.fullmatch(r"(\w+)-(\w+)", text) or re.fullmatch(r"(\w[\w-]*):(\w[\w-]*)", text)
         if not match or match[1] == match[2] != ANY_LANGUAGE:
             raise ValueError(
@@ -32,17 +36,11 @@ class Direction(NamedTuple):
         return cls(match[1], match[2])
 
     def __str__(self) -> str:
-        return (":" if "-" in self.source + self.target else "-").join(self)
-
-
-def _as_list(value: Any) -> Any:
-    if value is None:
-        return ()
-    return value if isinstance(value, list | tuple) else [value]
+        return ":".join(self) if "-" in self.source + self.target else "-".join(filter(None, self))
 
 
 _DirectionName = Annotated[str, AfterValidator(lambda text: str(Direction.parse(text)))]
-_Directions = Annotated[tuple[_DirectionName, ...], BeforeValidator(_as_list)]
+_Directions = Annotated[tuple[_DirectionName, ...], BeforeValidator(as_list)]
 
 
 class Source(Section):
@@ -52,7 +50,7 @@ class Source(Section):
     files: dict[str, str] = Field(default_factory=dict)
     format: Literal["tsv", "csv", "jsonl", "parquet", "tmx"] | None = None
     columns: tuple[str | None, ...] | dict[str, PositiveInt | str] = ()
-    references: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    references: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     directions: _Directions = ()
     weight: PositiveFloat = 1.0
     tag: Annotated[str, Field(pattern=r"^\w+$")] | None = None
@@ -68,7 +66,7 @@ class Source(Section):
     def _check(self) -> Self:
         if bool(self.path) == bool(self.files):
             raise ValueError("a source needs either 'path' or 'files'")
-        if len(list(filter(None, self.columns))) == 1:
+        if len(list(filter(None, self.columns))) == 1 and not str(self).startswith("tfds:"):
             raise ValueError("columns must name at least two languages")
         if (self.columns or self.format) and (self.files or "{lang}" in str(self)):
             raise ValueError("line-aligned text has no 'columns' or 'format'")
@@ -78,7 +76,7 @@ class Source(Section):
         return self.path or ", ".join(self.files.values())
 
 
-_Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_list)]
+_Sources = Annotated[tuple[Source, ...], BeforeValidator(as_list)]
 _VocabSize = Annotated[int, Field(ge=300)]  # 256 of the pieces are bytes
 
 

@@ -1,4 +1,4 @@
-"""The model, its routing and its layout on devices. docs/configuration.md explains each key."""
+"""The model and its routing. docs/configuration.md explains each key."""
 
 from typing import Literal, Self
 
@@ -29,7 +29,7 @@ class ModelConfig(Section):
     hidden: PositiveInt = 2048
     heads: PositiveInt = 8
     head_size: PositiveInt | None = None
-    encoder_layers: PositiveInt = 6
+    encoder_layers: NonNegativeInt = 6
     decoder_layers: PositiveInt = 6
     num_experts: PositiveInt = 8
     expert_hidden: PositiveInt | None = None
@@ -74,7 +74,3 @@ class ModelConfig(Section):
                 "lower model.routing.top_k"
             )
         return self
-
-
-class ShardingConfig(Section):
-    layout: Literal["gshard"] = "gshard"

@@ -11,9 +11,10 @@ from pydantic import (
     model_validator,
 )
 
-from gshard_moe.config.data import DataConfig
-from gshard_moe.config.model import ModelConfig, ShardingConfig
+from gshard_moe.config.data import DataConfig, Direction
+from gshard_moe.config.model import ModelConfig
 from gshard_moe.config.section import Fraction, Section
+from gshard_moe.config.sharding import ShardingConfig
 
 
 class OptimizerConfig(Section):
@@ -66,6 +67,28 @@ class Config(Section):
     def group_rows(self) -> int:
         """How many rows of a batch make one routing group."""
         return self.model.routing.group_size // self.data.row_length
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        translates = self.model.encoder_layers > 0
+        sources = (*self.data.train, *self.data.dev, *self.data.test)
+        for name in (name for part in (self.data, *sources) for name in part.directions):
+            if translates and not Direction.parse(name).source:
+                raise ValueError(
+                    f"'{name}' is not a direction; write two languages as in de-en, or set "
+                    "model.encoder_layers to 0 for a language model"
+                )
+            if not translates and Direction.parse(name).source:
+                raise ValueError(
+                    f"a model without an encoder cannot translate {name}; name single languages "
+                    "in data.directions, as in [en]"
+                )
+        if not translates and not self.data.vocab.shared:
+            raise ValueError(
+                "a language model has one vocabulary; set data.vocab.target_size and "
+                "data.vocab.target_model to null"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:

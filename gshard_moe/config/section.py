@@ -10,6 +10,13 @@ from gshard_moe.errors import UserError, suggest
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
+def as_list(value: Any) -> Any:
+    """Lets one item, or null, stand for a list."""
+    if value is None:
+        return ()
+    return value if isinstance(value, list | tuple) else [value]
+
+
 class Section(BaseModel):
     """Immutable, and strict about unknown keys."""
 
@@ -35,11 +42,12 @@ class Section(BaseModel):
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
-        key = ".".join(map(str, problem["loc"]))
+        key = ".".join(map(str, problem["loc"])).removesuffix(".[key]")
         if problem["type"] == "extra_forbidden":
             return f"Unknown config key '{key}'. {cls._suggest(problem['loc'])}"
         if problem["type"] == "value_error":
-            return f"Bad config{key and ' at ' + key}: {problem['ctx']['error']}."
+            reason = str(problem["ctx"]["error"]).removesuffix(".")
+            return f"Bad config{key and ' at ' + key}: {reason}{'' if reason[-1] == '?' else '.'}"
         if problem["type"] == "model_type":
             return f"Bad config at {key}: {problem['input']!r} is not a mapping of keys."
         return f"Bad config at {key}: {problem['msg']}; got {problem['input']!r}."

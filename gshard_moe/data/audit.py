@@ -17,7 +17,7 @@ from gshard_moe.data.rows import CachedRows
 _LIMITS = {
     "empty": (0.05, "have an empty side, and are skipped"),
     "too_long": (0.05, "are longer than data.row_length, and are skipped"),
-    "duplicates": (0.2, "repeat an earlier pair"),
+    "duplicates": (0.2, "repeat an earlier one"),
     "copies": (0.1, "have the source as their target"),
     "wrong_script": (0.05, "are not in their language's script, as if the sides were swapped"),
 }
@@ -53,9 +53,7 @@ def audit(
     directions = {
         str(d): _entry(n, drawn) | {"misaligned": stretches[d]} for d, n in totals.items()
     }
-    warnings = [
-        f"{name}: {text}" for name, entry in directions.items() for text in _warnings(entry)
-    ]
+    warnings = [f"{d}: {text}" for d in totals for text in _warnings(directions[str(d)], d)]
     for split, bitexts in held_out.items():
         if bitexts and (missing := totals.keys() - direction_sizes(bitexts).keys()):
             warnings.append(f"data.{split} has no text for {', '.join(sorted(map(str, missing)))}.")
@@ -75,7 +73,8 @@ def _entry(n: Mapping[str, Any], drawn: float) -> dict[str, Any]:
     return entry
 
 
-def _warnings(entry: Mapping[str, Any]) -> Iterator[str]:
+def _warnings(entry: Mapping[str, Any], direction: Direction) -> Iterator[str]:
+    unit = "pairs" if direction.source else "lines"
     stretches = entry["misaligned"]
     for found in stretches[:3]:
         yield f"pairs {found['first']} to {found['last']} of {found['file']} look misaligned."
@@ -84,12 +83,13 @@ def _warnings(entry: Mapping[str, Any]) -> Iterator[str]:
     for split in "dev", "test":
         if leaked := entry[f"{split}_leaked"]:
             yield (
-                f"a leak: {leaked:,} of {entry[split]:,} {split} pairs have a sentence that "
+                f"a leak: {leaked:,} of {entry[split]:,} {split} {unit} have a sentence that "
                 "occurs in training."
             )
     for key, (limit, text) in _LIMITS.items():
-        if entry[key] > limit * entry["train"]:
-            yield f"{entry[key]:,} of {entry['train']:,} pairs {text}."
+        usual = key == "empty" and not direction.source  # between paragraphs
+        if entry[key] > limit * entry["train"] and not usual:
+            yield f"{entry[key]:,} of {entry['train']:,} {unit} {text}."
     for side in "source", "target":
         if (share := entry[side]["byte_fallback"]) > _MOST_BYTES:
             yield f"{share:.0%} of the {side} tokens are single bytes. Raise data.vocab.size."

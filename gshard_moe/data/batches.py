@@ -38,7 +38,9 @@ def to_batch(rows_B2L: np.ndarray, start_B: np.ndarray, ends: tuple[int, int]) -
     ):
         is_end_BL = token_BL == end
         ended_BL = is_end_BL.cumsum(1) - is_end_BL
-        real_BL = ended_BL < is_end_BL.sum(1, keepdims=True)
+        # A full row without an end mark is a part of a language model's long line.
+        count_B1 = np.maximum(is_end_BL.sum(1), token_BL.any(1))[:, None]
+        real_BL = ended_BL < count_B1
         is_first_BL = np.diff(ended_BL, prepend=-1) > 0
         batch[side] = token_BL
         batch[f"{side}_segment"] = (ended_BL + 1) * real_BL
@@ -106,8 +108,10 @@ def _report_skipped(corpus: Sequence[Bitext], parts: Sequence[CachedRows], lengt
         sum(p.counts[k] for p in parts) for k in ("pairs", "empty", "too_long")
     )
     log.info(
-        "Corpus: %s pairs; skipped %s empty and %s longer than data.row_length (%d)",
-        *(f"{count:,}" for count in (kept, empty, too_long)),
+        "Corpus: %s %s; skipped %s empty and %s longer than data.row_length (%d)",
+        f"{kept:,}",
+        "pairs" if corpus[0].direction.source else "lines",
+        *(f"{count:,}" for count in (empty, too_long)),
         length,
     )
     usable = {bitext.direction for bitext, part in zip(corpus, parts, strict=True) if len(part)}

@@ -9,6 +9,7 @@ import numpy as np
 import regex
 import xxhash
 
+from gshard_moe.config import Direction
 from gshard_moe.data.packing import pack
 from gshard_moe.data.vocabulary import Vocabulary
 
@@ -17,7 +18,7 @@ _LETTER = regex.compile(r"\p{L}")
 
 class Job(NamedTuple):
     vocabulary: Vocabulary
-    target_language: str
+    direction: Direction
     tag: str | None
     row_length: int
     scripts: tuple[tuple[str, ...], ...]  # of each side
@@ -36,10 +37,7 @@ def process(job: Job, sources: list[str], targets: list[str]) -> Chunk:
     hash_N2 = np.stack([hashes(texts) for texts in sides], axis=1)
     filled_N = length_N2.min(1) > 0
     texts = [list(itertools.compress(side, filled_N)) for side in sides]
-    ids = (
-        vocabulary.encode_source(texts[0], job.target_language, job.tag),
-        vocabulary.encode_target(texts[1]),
-    )
+    ids = vocabulary.encode(job.direction, texts[0], texts[1], job.row_length, job.tag)
     fits = np.array([list(map(len, side)) for side in ids]).max(0, initial=0) <= job.row_length
     kept_sources, kept_targets = (list(itertools.compress(side, fits)) for side in ids)
     rows_R2L = pack(kept_sources, kept_targets, job.row_length)
@@ -47,9 +45,11 @@ def process(job: Job, sources: list[str], targets: list[str]) -> Chunk:
     counts = collections.Counter(
         rows=len(rows_R2L),
         pairs=len(kept_sources),
-        empty=len(sources) - len(fits),
+        empty=len(sources) - len(texts[0]),
         too_long=len(fits) - len(kept_sources),
-        copies=int((filled_N & (hash_N2[:, 0] == hash_N2[:, 1])).sum()),
+        copies=int((filled_N & (hash_N2[:, 0] == hash_N2[:, 1])).sum())
+        if job.direction.source
+        else 0,
     )
     wrong_script: set[int] = set()
     for i, (name, pieces) in enumerate(

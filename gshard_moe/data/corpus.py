@@ -10,6 +10,7 @@ from gshard_moe.config.data import ANY_LANGUAGE
 from gshard_moe.data.bitext import Bitext, Reader
 from gshard_moe.data.languages import match
 from gshard_moe.data.lines import TextFile
+from gshard_moe.data.monolingual import Monolingual
 from gshard_moe.data.patterns import fill
 from gshard_moe.data.record_files import RecordFiles
 from gshard_moe.data.text_files import TextFiles
@@ -21,7 +22,8 @@ def training_corpus(config: DataConfig) -> list[Bitext]:
     if not config.train or not config.directions:
         raise UserError(
             "The config needs data.train and data.directions, as in "
-            "data: {directions: [de-en], train: 'corpus/train.{lang}'}."
+            "data: {directions: [de-en], train: 'corpus/train.{lang}'}; "
+            "for a language model, directions: [en]."
         )
     readers = [_reader(config, source, "train") for source in config.train]
     patterns = [Direction.parse(text) for text in config.directions]
@@ -107,6 +109,8 @@ def _matches(pattern: Direction, direction: Direction) -> bool:
 
 
 def _reader(config: DataConfig, source: Source, split: str) -> Reader:
+    if any(not Direction.parse(name).source for name in config.directions):
+        return Monolingual(source, config.checksums, split)
     # Imported on demand: these libraries take a while to load.
     if source.path == "cldr":
         from gshard_moe.data.cldr import Cldr
@@ -132,7 +136,9 @@ def _languages(readers: Sequence[Reader], named: set[str]) -> set[str]:
     found = set()
     for reader, tags in zip(readers, own, strict=True):
         renamed = {}
-        for name in [] if isinstance(reader, TextFiles) else [*sorted(bare - tags), *named]:
+        for name in (
+            [] if isinstance(reader, TextFiles | Monolingual) else [*sorted(bare - tags), *named]
+        ):
             with contextlib.suppress(UserError):  # several regions, which each keep their tag
                 renamed[match(name, tags)] = name
         found |= {renamed.get(tag, tag) for tag in tags}

@@ -89,14 +89,19 @@ class RecordFiles:
             yield from _FORMATS[self.source.format or _format(path)](path, hints)
 
 
-def _format(path: Path) -> str:
-    def extension(name: str) -> str:
-        found = re.sub(r"\.(gz|bz2|xz|zip)$", "", name.lower()).rpartition(".")[2]
-        return _ALIASES.get(found, found)
+def has_record_format(name: str) -> bool:
+    return _extension(name) in _FORMATS
 
-    name = extension(path.name)
+
+def _extension(name: str) -> str:
+    found = re.sub(r"\.(gz|bz2|xz|zip)$", "", name.lower()).rpartition(".")[2]
+    return _ALIASES.get(found, found)
+
+
+def _format(path: Path) -> str:
+    name = _extension(path.name)
     if name not in _FORMATS and path.suffix.lower() == ".zip":
-        name = extension(archives.only_member(path))
+        name = _extension(archives.only_member(path))
     if name not in _FORMATS:
         raise UserError(
             f"Cannot tell the format of {path}. For line-aligned text write a pattern such as "

@@ -78,9 +78,7 @@ def _chunks(corpus: Sequence[Bitext], vocabulary: Vocabulary, length: int) -> It
     def tasks() -> Iterator[Any]:
         for bitext in corpus:
             direction = bitext.direction
-            job = Job(
-                vocabulary, direction.target, bitext.tag, length, tuple(map(scripts, direction))
-            )
+            job = Job(vocabulary, direction, bitext.tag, length, tuple(map(scripts, direction)))
             sides = [read_lines(file.path) for file in bitext.files[:2]]
             for _ in range(0, bitext.size, CHUNK_PAIRS):
                 texts = (list(itertools.islice(side, CHUNK_PAIRS)) for side in sides)

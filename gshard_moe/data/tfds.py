@@ -5,12 +5,14 @@ import importlib
 import importlib.util
 import logging
 import pkgutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import tensorflow_datasets as tfds
 
 from gshard_moe.config import Source
+from gshard_moe.data.cache import cached
 from gshard_moe.data.columns import Hints, Record
 from gshard_moe.data.objects import read_objects
 from gshard_moe.data.records import RecordReader
@@ -44,15 +46,37 @@ class Tfds(RecordReader):
             str(source), [str(self.builder.data_dir), self.split, stamps, self.hints], self._read
         )
 
+    def text_file(self, language: str) -> Path:
+        """For a language model: the lines of one text feature, in the cache."""
+        features = self.builder.info.features
+        texts = [name for name, kind in features.items() if isinstance(kind, tfds.features.Text)]
+        given = self.hints.columns.get(language)
+        wanted = [given] if given else [language, "text", *(texts if len(texts) == 1 else ())]
+        if not (name := next((name for name in wanted if name in texts), None)):
+            raise UserError(
+                f"Which feature of tfds:{self.name} holds the text? Name one of {texts} in the "
+                f"source, as in columns: {{{language}: NAME}}."
+            )
+
+        def write(folder: Path) -> None:
+            with (folder / "text").open("wb") as file:
+                file.writelines(example[name].rstrip(b"\n") + b"\n" for example in self._examples())
+
+        return cached("text", [self._key, name], write) / "text"
+
     def _read(self) -> Iterator[Record]:
+        if len(self.hints.columns) == 1:
+            raise UserError(f"For translation, the columns of tfds:{self.name} need two languages.")
+        examples = enumerate(self._examples(), 1)
+        return read_objects(examples, self.hints, f"tfds:{self.name}, example")
+
+    def _examples(self) -> Iterable[Any]:
         log.info("Reading tfds:%s, split %s", self.name, self.split)
         if self.builder.info.file_format in tfds.core.FileFormat.with_random_access():
-            examples = self.builder.as_data_source(self.split)
-        elif importlib.util.find_spec("tensorflow"):
-            examples = self.builder.as_dataset(self.split).as_numpy_iterator()
-        else:
-            raise UserError(f"tfds:{self.name} is stored as TFRecord, which {_NEEDS_TENSORFLOW}.")
-        return read_objects(enumerate(examples, 1), self.hints, f"tfds:{self.name}, example")
+            return self.builder.as_data_source(self.split)
+        if importlib.util.find_spec("tensorflow"):
+            return self.builder.as_dataset(self.split).as_numpy_iterator()
+        raise UserError(f"tfds:{self.name} is stored as TFRecord, which {_NEEDS_TENSORFLOW}.")
 
 
 def _register(name: str) -> None:

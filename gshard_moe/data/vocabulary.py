@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 from etils import epath
 
-from gshard_moe.config import DataConfig
+from gshard_moe.config import DataConfig, Direction
 from gshard_moe.data.bitext import Bitext
 from gshard_moe.data.cache import cached
 from gshard_moe.data.corpus import sampling_shares
@@ -61,6 +61,33 @@ class Vocabulary:
         """The decoder's first input: the tag of the target language."""
         return self.target.size + 1 + self._language_index(language)
 
+    def choose_language(self, language: str | None, argument: str) -> str:
+        """One of the target languages; by default the only one."""
+        names = self.target_languages
+        if language is None and len(names) > 1:
+            raise UserError(
+                f"This model writes several languages, so give a {argument}. "
+                f"Choose from: {', '.join(names)}."
+            )
+        return names[self._language_index(language or names[0])]
+
+    def encode(
+        self,
+        direction: Direction,
+        sources: Sequence[str],
+        targets: Sequence[str],
+        row_length: int,
+        tag: str | None = None,
+    ) -> tuple[list[list[int]], list[list[int]]]:
+        """Both sides. For a language model the sources are empty, and long lines fill many rows."""
+        target_ids = self.encode_target(targets)
+        if direction.source:
+            return self.encode_source(sources, direction.target, tag), target_ids
+        parts = [
+            ids[i : i + row_length] for ids in target_ids for i in range(0, len(ids), row_length)
+        ]
+        return [[] for _ in parts], parts
+
     def encode_source(
         self, sentences: Sequence[str], target_language: str, tag: str | None = None
     ) -> list[list[int]]:
@@ -105,7 +132,7 @@ class Vocabulary:
     def _language_index(self, language: str) -> int:
         if language not in self.target_languages:
             hint = suggest(language, self.target_languages)
-            raise UserError(f"This model does not translate into '{language}'. {hint}")
+            raise UserError(f"This model does not write '{language}'. {hint}")
         return self.target_languages.index(language)
 
     def files(self) -> dict[str, bytes]:
@@ -145,7 +172,9 @@ def build_vocabulary(config: DataConfig, corpus: Sequence[Bitext]) -> Vocabulary
         return _trained(config, corpus, size - 1 - len(languages) - len(tags), sides)
 
     if vocab.shared:
-        source = target = pieces(vocab.model, vocab.size, (0, 1))
+        source = target = pieces(
+            vocab.model, vocab.size, (0, 1) if corpus[0].direction.source else (1,)
+        )
     else:
         source = pieces(vocab.model, vocab.size, (0,))
         target = pieces(vocab.target_model, vocab.target_size or vocab.size, (1,))

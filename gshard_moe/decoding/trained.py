@@ -10,13 +10,13 @@ from jax.sharding import Mesh
 from gshard_moe.config import Config, Direction
 from gshard_moe.data.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
-from gshard_moe.layers.weights import place, split_weights, weight_axes
-from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.layers.weights import split_weights, weight_axes
+from gshard_moe.models import VocabSizes, abstract_model
 from gshard_moe.runs.checkpoints import Checkpoints, CheckpointWriter
 from gshard_moe.runs.files import reporting_write_errors
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.lock import exclusive
-from gshard_moe.sharding import make_mesh
+from gshard_moe.sharding.placement import Placement
 from gshard_moe.sharding.processes import on_leader, require_same
 
 
@@ -30,10 +30,10 @@ class TrainedModel:
     ) -> None:
         """One whose `weights` are still to be set. `directions` has their training pairs."""
         self.config, self.vocabulary, self.directions = config, vocabulary, directions
-        self.mesh = mesh
-        abstract = Seq2Seq.abstract(config.model, VocabSizes(*vocabulary.sizes))
+        self.mesh, self.placement = mesh, Placement(mesh, config.sharding)
+        abstract = abstract_model(config.model, VocabSizes(*vocabulary.sizes))
         self.graph, shapes = split_weights(abstract)
-        self.shapes = place(shapes, weight_axes(abstract), mesh)
+        self.shapes = self.placement.place(shapes, weight_axes(abstract))
         self.shardings = jax.tree.map(lambda x: x.sharding, self.shapes)
         self.weights: Any = None
         self.step: int | None = None
@@ -48,8 +48,9 @@ class TrainedModel:
     ) -> Self:
         config = config or run.config()
         if not isinstance(mesh, Mesh):
-            mesh = make_mesh(mesh, num_experts=config.model.num_experts)
-        require_same("flags", [config.model_dump(include={"decode", "model"}), dict(mesh.shape)])
+            mesh = Placement.on_devices(config.model, config.sharding, mesh).mesh
+        flags = config.model_dump(include={"decode", "model", "sharding"})
+        require_same("flags", [flags, dict(mesh.shape)])
         if step == "all":
             raise UserError("Name one step: latest, best or a number.")
         [number] = on_leader(lambda: Checkpoints(run.checkpoints).select(step))

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
 
 from gshard_moe.config import DecodeConfig
 from gshard_moe.data.lines import one_line
@@ -21,7 +20,6 @@ from gshard_moe.decoding.splitting import split_line
 from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.sharding.layout import put_rows, shard_count
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +40,14 @@ class Translator:
 
     def __init__(self, model: TrainedModel) -> None:
         """See `load`."""
-        self.model, self.vocabulary, self.mesh = model, model.vocabulary, model.mesh
+        if not model.config.model.encoder_layers:
+            raise UserError("This run holds a language model. Use `generate`.")
+        self.model, self.vocabulary = model, model.vocabulary
         self.decode, self.longest = model.config.decode, model.config.data.row_length
         self.source_languages = {direction.source for direction in model.directions}
-        self._search = jax.jit(
+        self._search = model.placement.jit(
             functools.partial(search, model.graph, self.vocabulary.writable()),
-            static_argnames=("beams", "steps", "alpha", "keep"),
-            out_shardings=NamedSharding(self.mesh, PartitionSpec()),
+            *("beams", "steps", "alpha", "keep"),
         )
 
     @classmethod
@@ -129,14 +128,10 @@ class Translator:
 
     def check_languages(self, source: str | None, target: str | None) -> str:
         """Refuses languages that the model has not seen, and returns the target language."""
-        targets = self.vocabulary.target_languages
         if source is not None and source not in self.source_languages:
             hint = suggest(source, self.source_languages)
             raise UserError(f"This model does not translate from '{source}'. {hint}")
-        if target is None and len(targets) > 1:
-            raise UserError(f"Give a target_lang. Choose from: {', '.join(targets)}.")
-        self.vocabulary.start(target or targets[0])
-        return target or targets[0]
+        return self.vocabulary.choose_language(target, "target_lang")
 
     def _batches(
         self, order: list[int], sources: list[list[int]], batch_size: int
@@ -146,7 +141,7 @@ class Translator:
         def padded_length(i: int) -> int:
             return max(_SHORTEST_SHAPE, _power_of_two(len(sources[i])))
 
-        shards = shard_count("batch", self.mesh)
+        shards = self.model.placement.count("batch")
         for length, group in itertools.groupby(order, padded_length):
             indices = list(group)
             most = max(1, batch_size * _FULL_BATCH_LENGTH // max(length, _FULL_BATCH_LENGTH))
@@ -171,17 +166,15 @@ class Translator:
             token_BL[row, : len(ids)], real_BL[row, : len(ids)] = ids, True
             limit_B[row] = limit(len(ids))
         start_B = np.full(shape[0], self.vocabulary.start(language), np.int32)
-        inputs = put_rows((token_BL, real_BL, start_B, limit_B), self.mesh)
-        with jax.set_mesh(self.mesh):
-            found = self._search(
-                self.model.weights,
-                *inputs,
-                beams=decode.beam_size,
-                steps=limit(shape[1]) + 1,
-                alpha=decode.length_penalty,
-                keep=keep,
-            )
-        return jax.device_get(found), limit_B
+        found = self._search(
+            self.model.weights,
+            *(token_BL, real_BL, start_B, limit_B),
+            beams=decode.beam_size,
+            steps=limit(shape[1]) + 1,
+            alpha=decode.length_penalty,
+            keep=keep,
+        )
+        return found, limit_B
 
 
 def search(

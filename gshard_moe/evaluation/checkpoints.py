@@ -14,6 +14,7 @@ from gshard_moe.decoding import Translator
 from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import TIERS, HeldOut, Translations, mean_bleu, resource_tiers
+from gshard_moe.evaluation.likelihood import Likelihood
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file, write_json
 from gshard_moe.runs.folder import RunFolder
@@ -48,37 +49,30 @@ class Evaluation:
         self._settings = _settings(config, split)
         usual = self._settings == _settings(run.config(), split)
         self._label = split if usual else f"{split}-{self._settings[:8]}"
+        self._model: TrainedModel | None = None
+        self._likelihood: Likelihood | None = None
         self._translator: Translator | None = None
 
     def steps(self, which: str) -> list[int]:
         return on_leader(lambda: self._checkpoints.select(which))
 
-    def translator(self, step: int) -> Translator:
-        self._translator = self._translator or Translator(
-            TrainedModel.load(self._run, step, self._mesh, self._config)
-        )
-        self._translator.model.restore(self._run, step)
-        return self._translator
+    def model(self, step: int) -> TrainedModel:
+        self._model = self._model or TrainedModel.load(self._run, step, self._mesh, self._config)
+        self._model.restore(self._run, step)
+        return self._model
 
     def score(self, step: int, reuse: bool = False) -> Scored:
         """With `reuse`, saved translations serve if weights, text and settings are the same."""
         folder = self._run.path / "eval" / str(step) / self._label
-        inputs = [self._checkpoints.info(step), list(self.held_out.lines.items()), self._settings]
-        digest = _digest(inputs)
-        saved = reuse and on_leader(lambda: self._saved(folder, digest))
-        if saved:
-            translations = dict(zip(self.held_out.lines, saved, strict=True))
-        else:
-            on_leader(lambda: folder.parents[1].mkdir(exist_ok=True))  # fails now if read-only
-            log.info("Translating the %s set with checkpoint %d", self._split, step)
-            translations = self.held_out.translate(self.translator(step))
-        summary = {"step": step, "split": self._split, **self._summarize(translations, folder)}
-        if is_leader() and not saved:
-            (folder / "scores.json").unlink(missing_ok=True)  # it vouches for the other files
-            for direction, lines in translations.items():
-                write_file(_path(folder, direction), "".join(f"{x}\n" for x in lines).encode())
-            write_json(folder / "scores.json", summary | {"inputs": digest})
-        return Scored(summary, translations)
+        if self._config.model.encoder_layers:
+            return self._score_translations(step, folder, reuse)
+        model = self.model(step)
+        self._likelihood = self._likelihood or Likelihood(model)
+        figures = self._likelihood.perplexities(self.held_out.lines)
+        summary = {"step": step, "split": self._split, **figures}
+        if is_leader():
+            write_json(folder / "scores.json", summary)
+        return Scored(summary, {})
 
     def samples(self, translations: Translations, count: int) -> list[dict[str, str]]:
         """Lines that are evenly spread over the whole set, whatever their quality."""
@@ -88,6 +82,26 @@ class Evaluation:
             for line, text in zip(own, translations[d], strict=True)
         ]
         return lines[:: -(-len(lines) // count)]
+
+    def _score_translations(self, step: int, folder: epath.Path, reuse: bool) -> Scored:
+        inputs = [self._checkpoints.info(step), list(self.held_out.lines.items()), self._settings]
+        digest = _digest(inputs)
+        saved = reuse and on_leader(lambda: self._saved(folder, digest))
+        if saved:
+            translations = dict(zip(self.held_out.lines, saved, strict=True))
+        else:
+            on_leader(lambda: folder.parents[1].mkdir(exist_ok=True))  # fails now if read-only
+            log.info("Translating the %s set with checkpoint %d", self._split, step)
+            model = self.model(step)
+            self._translator = self._translator or Translator(model)
+            translations = self.held_out.translate(self._translator)
+        summary = {"step": step, "split": self._split, **self._summarize(translations, folder)}
+        if is_leader() and not saved:
+            (folder / "scores.json").unlink(missing_ok=True)  # it vouches for the other files
+            for direction, lines in translations.items():
+                write_file(_path(folder, direction), "".join(f"{x}\n" for x in lines).encode())
+            write_json(folder / "scores.json", summary | {"inputs": digest})
+        return Scored(summary, translations)
 
     def _saved(self, folder: epath.Path, digest: str) -> list[list[str]] | None:
         try:

@@ -10,6 +10,7 @@ from gshard_moe.data.bitext import Bitext
 from gshard_moe.data.chunks import in_wrong_script
 from gshard_moe.data.languages import scripts
 from gshard_moe.decoding import Translator
+from gshard_moe.errors import UserError
 from gshard_moe.evaluation.scores import Score, Scorer
 
 TIERS = ("high", "mid", "low")
@@ -27,11 +28,15 @@ class HeldOut:
         """With `most`, a direction keeps that many lines, evenly spread."""
         self.lines: dict[Direction, list[tuple[str, ...]]] = collections.defaultdict(list)
         for bitext in corpus:
-            self.lines[bitext.direction] += bitext.lines()
+            # Only a language model skips lines: the empty ones, as in training.
+            translated = bool(bitext.direction.source)
+            self.lines[bitext.direction] += (x for x in bitext.lines() if translated or x[1])
+            if not self.lines[bitext.direction]:
+                raise UserError(f"{bitext.files[0].path} holds only empty lines.")
         for direction, lines in self.lines.items():
             if most and len(lines) > most:
                 self.lines[direction] = [lines[i * len(lines) // most] for i in range(most)]
-        languages = sorted({direction.target for direction in self.lines})
+        languages = sorted({direction.target for direction in self.lines if direction.source})
         self.scorers = {language: Scorer(language, config.tokenizers) for language in languages}
 
     def translate(self, translator: Translator) -> Translations:

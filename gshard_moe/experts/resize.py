@@ -19,9 +19,9 @@ from gshard_moe.experts import conversions
 from gshard_moe.experts.conversions import Layer
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
-from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.models import VocabSizes, build_model
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.sharding import make_mesh
+from gshard_moe.sharding.placement import Placement
 from gshard_moe.sharding.processes import leader_first, on_leader
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,8 @@ def resize(
         config = config.updated(data=leader_first(lambda: narrowed(config.data, kept)))
     lines = leader_first(lambda: _training_sample(config)) if after < before else {}
 
-    old = TrainedModel.load(source, step, make_mesh(mesh, num_experts=max(before, after)))
+    larger = config.model.updated(num_experts=max(before, after))
+    old = TrainedModel.load(source, step, Placement.on_devices(larger, config.sharding, mesh).mesh)
     convert: dict[str, Callable[[Layer, Layer], Layer]]
     if after < before:
         convert = {
@@ -68,8 +69,8 @@ def resize(
 
     def converted(weights: Any) -> Any:
         rngs = nnx.Rngs(jax.random.fold_in(hash_key(config.seed), after))
-        _, fresh = split_weights(Seq2Seq(config.model, VocabSizes(*old.vocabulary.sizes), rngs))
-        stacks = {stack: convert[side] for stack, side in _SIDES.items() if side in convert}
+        _, fresh = split_weights(build_model(config.model, VocabSizes(*old.vocabulary.sizes), rngs))
+        stacks = {k: convert[_SIDES[k]] for k in weights if _SIDES.get(k) in convert}
         return weights | {k: _each_moe(f, fresh[k], weights[k]) for k, f in stacks.items()}
 
     new.weights = jax.jit(converted, out_shardings=new.shardings)(old.weights)

@@ -15,7 +15,7 @@ from gshard_moe.evaluation.checkpoints import Evaluation
 from gshard_moe.evaluation.held_out import HeldOut
 from gshard_moe.experts.gains import add_gains, resampled_bleu
 from gshard_moe.experts.plot import gain_plot
-from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.models import VocabSizes, abstract_model
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file, write_json
 from gshard_moe.runs.folder import RunFolder
@@ -43,6 +43,8 @@ def sweep(
     progress: Callable[[], contextlib.AbstractContextManager[Progress]],
 ) -> dict[str, Any]:
     """The summary that `sweep --json` prints. Each run has a folder of its own in `folder`."""
+    if not config.model.encoder_layers:
+        raise UserError("A sweep compares BLEU. Train language models with `train --num_experts`.")
     configs = {1: dense_baseline(config)} | {
         n: config.updated(model=config.model.updated(num_experts=n)) for n in sorted(counts)
     }
@@ -122,7 +124,7 @@ def _affects_training(key: str, config: Config) -> bool:
 
 def _entry(run: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
     model, lines = run.config().model, read_metrics(run.path)
-    total = parameters(Seq2Seq.abstract(model, VocabSizes(*Vocabulary.load(run.path).sizes)))
+    total = parameters(abstract_model(model, VocabSizes(*Vocabulary.load(run.path).sizes)))
     steps = [0, *(line["step"] for line in lines)]
     seconds = [
         line["step_seconds"] * (line["step"] - a) for a, line in zip(steps, lines, strict=False)

@@ -45,13 +45,17 @@ class Attention(nnx.Module):
         M, inner = config.width, config.attention_width
         self.heads = config.heads
         self.fused = config.fused_attention
-        self.wq = weight(rngs, (M, inner), ("embed", "heads"), fan_in=M)
-        self.wk = weight(rngs, (M, inner), ("embed", "heads"), fan_in=M)
-        self.wv = weight(rngs, (M, inner), ("embed", "heads"), fan_in=M)
-        self.wo = weight(rngs, (inner, M), ("heads", "embed"), fan_in=inner)
+        self.wq = weight(rngs, (M, inner), ("weight_embed", "heads"), fan_in=M)
+        self.wk = weight(rngs, (M, inner), ("weight_embed", "heads"), fan_in=M)
+        self.wv = weight(rngs, (M, inner), ("weight_embed", "heads"), fan_in=M)
+        self.wo = weight(rngs, (inner, M), ("heads", "weight_embed"), fan_in=inner)
 
     def key_value(self, x_BTM: jax.Array) -> KeyValue:
-        return KeyValue(self._project(x_BTM, self.wk).mT, self._project(x_BTM, self.wv))
+        key_BNTD, value_BNTD = (  # each query needs them at all positions
+            constrain(self._project(x_BTM, w), "batch", "heads", None, None)
+            for w in (self.wk, self.wv)
+        )
+        return KeyValue(key_BNTD.mT, value_BNTD)
 
     def __call__(self, x_BLM: jax.Array, seen: KeyValue, mask: Mask, train: bool) -> jax.Array:
         B, L, _ = x_BLM.shape

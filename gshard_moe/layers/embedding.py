@@ -8,9 +8,9 @@ from jax.typing import DTypeLike
 
 from gshard_moe.layers.softmax_loss import cross_entropy_sum
 from gshard_moe.layers.weights import weight
-from gshard_moe.sharding import constrain
+from gshard_moe.sharding.layout import constrain, in_part, shard_count
 
-_ROW_MULTIPLE = 32  # lets the table divide over a mesh axis, with one shape on every mesh
+_ROW_MULTIPLE = 128  # lets the table divide over a mesh axis, with one shape on every mesh
 _IMPOSSIBLE = -1e9
 
 
@@ -19,28 +19,43 @@ class Embedding(nnx.Module):
         self.vocab_size = vocab_size
         self.dtype = dtype
         rows = vocab_size + -vocab_size % _ROW_MULTIPLE
-        self.table = weight(rngs, (rows, width), ("vocab", "embed"), fan_in=width)
+        self.table = weight(rngs, (rows, width), ("vocab", "weight_embed"), fan_in=width)
 
     def __call__(self, token_BL: jax.Array, position_BL: jax.Array) -> jax.Array:
         width = self.table.shape[1]
-        x_BLM = self.table[...][token_BL] * width**0.5 + _sinusoids(position_BL, width)
-        return constrain(x_BLM.astype(self.dtype), "batch", "length", "embed")
+        with in_part("embeddings"):
+            x_BLM = constrain(self.table[...], "vocab", None)[token_BL] * width**0.5
+            x_BLM = constrain(x_BLM, "batch", "length", None) + _sinusoids(position_BL, width)
+            return constrain(x_BLM.astype(self.dtype), "batch", "length", "embed")
 
     def logits(self, x_BLM: jax.Array) -> jax.Array:
-        """Float32 scores for every row of the table; those past `vocab_size` are never chosen."""
-        table_VM = self.table[...].astype(self.dtype)
-        logits_BLV = jnp.einsum("BLM,VM->BLV", x_BLM, table_VM, preferred_element_type=jnp.float32)
-        if len(table_VM) > self.vocab_size:
-            real_V = jnp.arange(len(table_VM)) < self.vocab_size
-            logits_BLV = jnp.where(real_V, logits_BLV, _IMPOSSIBLE)
-        return constrain(logits_BLV, "batch", "length", "vocab")
+        """Float32 scores. Any past `vocab_size` are padding, and are never chosen."""
+        with in_part("embeddings"):
+            table_VM = self._output_table()
+            logits_BLV = jnp.einsum(
+                "BLM,VM->BLV", x_BLM, table_VM, preferred_element_type=jnp.float32
+            )
+            if len(table_VM) > self.vocab_size:
+                real_V = jnp.arange(len(table_VM)) < self.vocab_size
+                logits_BLV = jnp.where(real_V, logits_BLV, _IMPOSSIBLE)
+            return constrain(logits_BLV, "batch", "length", "vocab")
 
     def cross_entropy(
         self, x_BLM: jax.Array, target_BL: jax.Array, real_BL: jax.Array, smoothing: float
     ) -> jax.Array:
         """Of `logits(x)`, summed over the real tokens."""
-        table_VM = self.table[...]
-        return cross_entropy_sum(x_BLM, table_VM, target_BL, real_BL, self.vocab_size, smoothing)
+        with in_part("embeddings"):
+            table_VM = self._output_table()
+            return cross_entropy_sum(
+                x_BLM, table_VM, target_BL, real_BL, self.vocab_size, smoothing
+            )
+
+    def _output_table(self) -> jax.Array:
+        """With as little padding as gives every device an equal part, and moves no row."""
+        table_VM, shards = self.table[...].astype(self.dtype), shard_count("vocab")
+        if shards == 1:
+            return constrain(table_VM[: self.vocab_size], None, None)
+        return constrain(jnp.pad(table_VM, [(0, -len(table_VM) % shards), (0, 0)]), "vocab", None)
 
 
 def _sinusoids(position_BL: jax.Array, width: int) -> jax.Array:

@@ -35,14 +35,15 @@ class Matrices(nnx.Module):
     def __init__(
         self, width: int, hidden: int, activation: Activation, rngs: nnx.Rngs, *experts: int
     ) -> None:
-        M, H, stacked = width, hidden, ("expert",) * len(experts)
-        self.wi = weight(rngs, (*experts, M, H), (*stacked, "embed", "mlp"), fan_in=M)
-        self.wo = weight(rngs, (*experts, H, M), (*stacked, "mlp", "embed"), fan_in=H)
-        self.wv = (
-            weight(rngs, (*experts, M, H), (*stacked, "embed", "mlp"), fan_in=M)
-            if activation == "swiglu"
-            else None
-        )
+        M, H = width, hidden
+        *stacked, embed = ("expert", "expert_embed") if experts else ("weight_embed",)
+
+        def widening() -> nnx.Param:
+            return weight(rngs, (*experts, M, H), (*stacked, embed, "mlp"), fan_in=M)
+
+        self.wi = widening()
+        self.wo = weight(rngs, (*experts, H, M), (*stacked, "mlp", embed), fan_in=H)
+        self.wv = widening() if activation == "swiglu" else None
 
     def matrices(self, like: jax.Array) -> Weights:
         found = (w for w in (self.wi, self.wv, self.wo) if w is not None)

@@ -5,9 +5,13 @@ import math
 import jax
 import jax.numpy as jnp
 
+from gshard_moe.sharding.layout import shard_count
+
 
 def linear(x: jax.Array, w_IO: jax.Array) -> jax.Array:
     """`x @ w` in the dtype of `x`. As one flat matrix, `x` needs no transposing for `dw`."""
+    if shard_count("length") > 1:  # two split dimensions cannot become one
+        return x @ w_IO.astype(x.dtype)
     y_NO = x.reshape(math.prod(x.shape[:-1]), -1) @ w_IO.astype(x.dtype)
     return y_NO.reshape(*x.shape[:-1], -1)
 

@@ -1,17 +1,19 @@
 """Who may attend to whom in packed rows. Segment 0 is padding."""
 
-from typing import NamedTuple
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 
 
-class Segments(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Segments:
     """A token sees its own sentence only; if `causal`, only up to itself."""
 
     query_BL: jax.Array
     key_BT: jax.Array
-    causal: bool = False
+    causal: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 Mask = Segments | jax.Array

@@ -53,7 +53,7 @@ class MoE(Matrices):
         self.routing = config = routing or RoutingConfig()
         if num_experts < (least := max(2, config.top_k)):
             raise UserError(f"This gate needs at least {least} experts; got {num_experts}.")
-        self.wg = weight(rngs, (width, num_experts), ("embed", None), fan_in=width)
+        self.wg = weight(rngs, (width, num_experts), ("weight_embed", None), fan_in=width)
         super().__init__(width, hidden, activation, rngs, num_experts)
         self.shared = (
             FeedForward(width, shared_experts * hidden, activation, rngs)
@@ -85,23 +85,24 @@ class MoE(Matrices):
         """
         config, E, K = self.routing, self.wg.shape[1], self.routing.top_k
         factor = config.capacity_factor if train else config.eval_capacity_factor
-        tokens, shards = math.prod(x.shape[:-1]), shard_count("group")
+        tokens = math.prod(x.shape[:-1])
+        shards = math.lcm(shard_count("group"), shard_count("expert_group"))
         # Without a capacity or a loss, groups change no result, so they may follow the mesh.
         free = factor is None and not train
         S = min(config.group_size, math.ceil(tokens / shards) if free else tokens)
         G = math.ceil(tokens / (S * shards)) * shards
 
-        def grouped(a: jax.Array, fill: float) -> jax.Array:
+        def grouped(a: jax.Array, fill: float, *axes: str | None) -> jax.Array:
             rest = a.shape[x.ndim - 1 :]
             extra = [(0, G * S - tokens), *[(0, 0)] * len(rest)]
             a = jnp.pad(a.reshape(tokens, *rest), extra, constant_values=fill)
-            return constrain(a.reshape(G, S, *rest), "group", *[None] * (1 + len(rest)))
+            return constrain(a.reshape(G, S, *rest), "group", None, *axes)
 
         padding_GS = grouped(jnp.zeros(x.shape[:-1], bool) if padding is None else padding, True)
-        x_GSM = jnp.where(padding_GS[..., None], 0, grouped(x, 0))  # padding may hold NaN
+        x_GSM = jnp.where(padding_GS[..., None], 0, grouped(x, 0, "embed"))  # padding may hold NaN
         skips = K - 1 if train and config.second_expert == "random" else 0
         masks = K if train and config.output_masking else 0
-        draws = grouped(_draws(key, (*x.shape[:-1], skips + masks)), 0)
+        draws = grouped(_draws(key, (*x.shape[:-1], skips + masks)), 0, None)
         C = expert_capacity(factor, S, E, K) if factor else S
         routing = topk_gating(
             jnp.einsum("GSM,ME->GSE", x_GSM, self.wg[...], precision="highest"),

@@ -23,7 +23,9 @@ def cross_entropy_sum(
     smoothing: float,
 ) -> jax.Array:
     """Of the logits `x @ table.T`, with `smoothing` spread over the first `vocab_size` rows."""
-    table_VM = table_VM[: vocab_size + -vocab_size % shard_count("vocab")].astype(x_BLM.dtype)
+    # Whole rows, spread as routing groups are: over every axis that splits tokens.
+    x_BLM = constrain(x_BLM, "group", None, None)
+    target_BL, real_BL = (constrain(a, "group", None) for a in (target_BL, real_BL))
     # The logits enter the second term linearly, so it needs only one row for each token.
     exact_VM = table_VM.astype(jnp.float32)
     mean_M = (jnp.arange(len(table_VM)) < vocab_size) / vocab_size @ exact_VM
@@ -51,7 +53,7 @@ def _forward(
         x_NM, real_N1 = inputs
         logits_NV = constrain(
             jnp.einsum("NM,VM->NV", x_NM, table_VM, preferred_element_type=jnp.float32),
-            "batch",
+            "group",
             "vocab",
         )
         if vocab_size < V:
@@ -66,7 +68,7 @@ def _forward(
 
     def chunks(a: jax.Array) -> jax.Array:  # cut along L, so that each spans all devices
         a = a.reshape(B, count, L // count, -1).swapaxes(0, 1).reshape(count, B * L // count, -1)
-        return constrain(a, None, "batch", None)
+        return constrain(a, None, "group", None)
 
     dtable_VM, (log_partition, dx) = jax.lax.scan(
         chunk, jnp.zeros((V, M), jnp.float32), (chunks(x_BLM), chunks(real_BL))
@@ -86,7 +88,7 @@ _log_partition_sum.defvjp(_forward, _backward)
 
 def _chunk_count(rows: int, length: int, width: int, vocab_size: int) -> int:
     most = _CPU_CHUNK if target_platform() == "cpu" else ACCELERATOR_CHUNK
-    tokens = rows * length / shard_count("batch")
+    tokens = rows * length / shard_count("group")
     # A chunk of few tokens would spend its time on reading and writing the table.
     wanted = min(tokens * vocab_size / shard_count("vocab") / most, tokens / max(width, 256))
     return next((n for n in range(1, length) if length % n == 0 and n >= wanted), length)

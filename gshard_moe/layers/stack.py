@@ -2,18 +2,20 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from gshard_moe.config import ModelConfig
 from gshard_moe.layers.attention import KeyValue
 from gshard_moe.layers.block import KEYS_PER_BLOCK, Block, BlockCache, Context, norm
 from gshard_moe.layers.noise import dropout, split_rows
+from gshard_moe.layers.pipeline import pipeline
 from gshard_moe.routing import RouterStats
-from gshard_moe.sharding import constrain
+from gshard_moe.sharding.layout import constrain, in_part, shard_count
 
 
 def scan(function: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> tuple[Any, Any]:
@@ -36,24 +38,29 @@ class Repeat(nnx.Module):
 
         self.count = count
         self.remat = config.remat
+        self.group_size = config.routing.group_size if config.num_experts > 1 else 1
         self.blocks = nnx.vmap(period)(jax.random.split(rngs.params(), count))
 
     def __call__(
         self, x_BLM: jax.Array, context: Context, key_B: jax.Array | None
     ) -> tuple[jax.Array, list[RouterStats]]:
         graph, state = nnx.split(self.blocks)
-        shape = (self.count, len(self.blocks), KEYS_PER_BLOCK)
 
-        def period(x_BLM: jax.Array, inputs: Any) -> tuple[jax.Array, list[RouterStats]]:
-            state, keys = inputs
-            found = []
+        def period(x_BLM: jax.Array, rows: Any, state: Any, number: jax.Array) -> Any:
+            (context, key_B2), found, keys = rows, [], None
+            if key_B is not None:
+                own_B = jax.random.wrap_key_data(key_B2, impl=jax.random.key_impl(key_B))
+                keys = split_rows(own_B, (self.count, len(self.blocks), KEYS_PER_BLOCK))[number]
             for i, block in enumerate(nnx.merge(graph, state)):
                 x_BLM, stats, _ = block(x_BLM, context, None if keys is None else keys[i])
                 found += [stats] if stats else []
             return constrain(x_BLM, "batch", "length", "embed"), found
 
-        keys = None if key_B is None else split_rows(key_B, shape)
-        return scan(jax.checkpoint(period) if self.remat else period, x_BLM, (state, keys))
+        run = jax.checkpoint(period) if self.remat else period
+        rows = context, None if key_B is None else jax.random.key_data(key_B)
+        if key_B is not None and shard_count("layer") > 1:
+            return pipeline(run, x_BLM, rows, state, max(self.group_size // x_BLM.shape[1], 1))
+        return scan(lambda x, own: run(x, rows, *own), x_BLM, (state, jnp.arange(self.count)))
 
     def unstack(self) -> list[Block]:
         graph, state = nnx.split(self.blocks)
@@ -62,12 +69,20 @@ class Repeat(nnx.Module):
 
 
 class Stack(nnx.Module):
-    """`layers` blocks, with experts in every `moe_every`-th, and a final norm."""
+    """The encoder or the decoder: blocks, with experts in every `moe_every`-th, and a norm."""
 
-    def __init__(self, config: ModelConfig, layers: int, *, cross: bool, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        part: Literal["encoder", "decoder"],
+        *,
+        cross: bool,
+        rngs: nnx.Rngs,
+    ) -> None:
+        layers = config.encoder_layers if part == "encoder" else config.decoder_layers
         periods, rest = divmod(layers, config.moe_every)
         plan = [([False] * (config.moe_every - 1) + [True], periods), ([False], rest)]
-        self.dropout = config.dropout
+        self.part, self.dropout = part, config.dropout
         self.repeats = nnx.List([Repeat(config, s, n, cross, rngs) for s, n in plan if n])
         self.norm = norm(config, rngs)
 
@@ -77,10 +92,12 @@ class Stack(nnx.Module):
         """Trains if given keys. The statistics have one entry for each MoE layer."""
         count = len(self.repeats) + 1
         input_key, *keys = [None] * count if key_B is None else split_rows(key_B, (count,))
-        x_BLM, found = dropout(x_BLM, self.dropout, input_key), []
-        for repeat, key in zip(self.repeats, keys, strict=True):
-            x_BLM, stats = repeat(x_BLM, context, key)
-            found += stats
+        with in_part(self.part):
+            x_BLM, found = constrain(x_BLM, "batch", "length", "embed"), []
+            x_BLM = dropout(x_BLM, self.dropout, input_key)
+            for repeat, key in zip(self.repeats, keys, strict=True):
+                x_BLM, stats = repeat(x_BLM, context, key)
+                found += stats
         return self.norm(x_BLM), found[0] if found else None
 
     def rebalance(self, stats: RouterStats) -> None:
@@ -96,25 +113,28 @@ class CachedStack:
 
     def __init__(self, stack: Stack) -> None:
         self.blocks = [block for repeat in stack.repeats for block in repeat.unstack()]
-        self.norm = stack.norm
+        self.part, self.norm = stack.part, stack.norm
 
-    def empty_cache(self, memory_BTM: jax.Array, positions: int) -> list[BlockCache]:
+    def empty_cache(
+        self, rows: int, positions: int, dtype: DTypeLike, memory_BTM: jax.Array | None = None
+    ) -> list[BlockCache]:
         def cache(block: Block) -> BlockCache:
-            assert block.cross
-            memory = block.cross.key_value(memory_BTM)
-            B, N, _, D = memory.value_BNTD.shape
-            zeros = jnp.zeros((B, N, positions, D), memory_BTM.dtype)
+            memory = block.cross and memory_BTM is not None and block.cross.key_value(memory_BTM)
+            N, inner = block.attention.heads, block.attention.wk.shape[1]
+            zeros = jnp.zeros((rows, N, positions, inner // N), dtype)
             zeros = constrain(zeros, "batch", "heads", None, None)
-            return BlockCache(KeyValue(zeros.mT, zeros), memory, jnp.int32(0))
+            return BlockCache(KeyValue(zeros.mT, zeros), memory or None, jnp.int32(0))
 
-        return [cache(block) for block in self.blocks]
+        with in_part(self.part):
+            return [cache(block) for block in self.blocks]
 
     def __call__(
         self, x_BLM: jax.Array, context: Context, caches: list[BlockCache]
     ) -> tuple[jax.Array, list[BlockCache]]:
         updated = []
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x_BLM, _, new = block(x_BLM, context, cache=cache)
-            assert new
-            updated.append(new)
+        with in_part(self.part):
+            for block, cache in zip(self.blocks, caches, strict=True):
+                x_BLM, _, new = block(x_BLM, context, cache=cache)
+                assert new
+                updated.append(new)
         return self.norm(x_BLM), updated

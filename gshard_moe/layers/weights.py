@@ -4,9 +4,8 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jax.sharding import Mesh
 
-from gshard_moe.sharding.layout import Axes, named_sharding
+from gshard_moe.sharding.layout import Axes
 
 
 def weight(rngs: nnx.Rngs, shape: tuple[int, ...], axes: Axes, fan_in: int) -> nnx.Param:
@@ -27,18 +26,7 @@ def weight_axes(module: nnx.Module) -> dict[Any, Any]:
     """A tuple of logical axes for each array of `split_weights`."""
 
     def axes(param: Any) -> tuple[str | None, ...]:
-        own = param.get_metadata().get("logical_axes", ("embed",))  # Flax's norms have none
+        own = param.get_metadata().get("logical_axes", (None,))  # Flax's norms have none
         return ("layer",) * (len(param.shape) - len(own)) + own
 
     return nnx.to_pure_dict(nnx.state(module), axes)
-
-
-def place(shapes: Any, axes: Any, mesh: Mesh) -> Any:
-    """Gives each `ShapeDtypeStruct` in a tree the sharding of its logical axes."""
-    return jax.tree.map(
-        lambda x, names: jax.ShapeDtypeStruct(
-            x.shape, x.dtype, sharding=named_sharding(names, x.shape, mesh)
-        ),
-        shapes,
-        axes,
-    )

@@ -1,5 +1,30 @@
 """Whole models, put together from layers."""
 
-from gshard_moe.models.seq2seq import Seq2Seq, VocabSizes
+from typing import NamedTuple
 
-__all__ = ["Seq2Seq", "VocabSizes"]
+from flax import nnx
+
+from gshard_moe.config import ModelConfig
+from gshard_moe.layers.noise import hash_key
+from gshard_moe.models.language_model import LanguageModel
+from gshard_moe.models.seq2seq import Seq2Seq
+
+__all__ = ["LanguageModel", "Model", "Seq2Seq", "VocabSizes", "abstract_model", "build_model"]
+
+Model = Seq2Seq | LanguageModel
+
+
+class VocabSizes(NamedTuple):
+    source: int
+    target: int | None = None  # None: the target shares the source's vocabulary and table
+
+
+def build_model(config: ModelConfig, vocab: VocabSizes, rngs: nnx.Rngs) -> Model:
+    if config.encoder_layers:
+        return Seq2Seq(config, *vocab, rngs)
+    return LanguageModel(config, vocab.source, rngs)
+
+
+def abstract_model(config: ModelConfig, vocab: VocabSizes) -> Model:
+    """With shapes in place of weights."""
+    return nnx.eval_shape(lambda: build_model(config, vocab, nnx.Rngs(hash_key(0))))

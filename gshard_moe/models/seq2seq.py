@@ -1,7 +1,7 @@
 """The encoder-decoder Transformer."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,30 +11,21 @@ from gshard_moe.config import ModelConfig
 from gshard_moe.layers.block import Context
 from gshard_moe.layers.embedding import Embedding
 from gshard_moe.layers.masks import Segments
-from gshard_moe.layers.noise import hash_key, split_rows
+from gshard_moe.layers.noise import split_rows
 from gshard_moe.layers.stack import CachedStack, Stack
 from gshard_moe.routing import RouterStats
 
 
-class VocabSizes(NamedTuple):
-    source: int
-    target: int | None = None  # None: the target shares the source's vocabulary and table
-
-
 class Seq2Seq(nnx.Module):
-    def __init__(self, config: ModelConfig, vocab: VocabSizes, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: ModelConfig, source_size: int, target_size: int | None, rngs: nnx.Rngs
+    ) -> None:
+        """Without a `target_size`, both sides share one table."""
         width, dtype = config.width, config.dtype
-        self.embedding = Embedding(vocab.target or vocab.source, width, dtype, rngs)
-        self.source_embedding = (
-            Embedding(vocab.source, width, dtype, rngs) if vocab.target else None
-        )
-        self.encoder = Stack(config, config.encoder_layers, cross=False, rngs=rngs)
-        self.decoder = Stack(config, config.decoder_layers, cross=True, rngs=rngs)
-
-    @classmethod
-    def abstract(cls, config: ModelConfig, vocab: VocabSizes) -> "Seq2Seq":
-        """The model with shapes in place of weights."""
-        return nnx.eval_shape(lambda: cls(config, vocab, nnx.Rngs(hash_key(0))))
+        self.embedding = Embedding(target_size or source_size, width, dtype, rngs)
+        self.source_embedding = Embedding(source_size, width, dtype, rngs) if target_size else None
+        self.encoder = Stack(config, "encoder", cross=False, rngs=rngs)
+        self.decoder = Stack(config, "decoder", cross=True, rngs=rngs)
 
     def __call__(
         self, batch: Mapping[str, jax.Array], key_B: jax.Array | None = None
@@ -103,4 +94,4 @@ class Seq2Seq(nnx.Module):
             y_BKM, cache = decoder(self.embedding(token_BK, position), context, cache)
             return self.embedding.logits(y_BKM), cache
 
-        return step, decoder.empty_cache(memory_BTM, steps * beams)
+        return step, decoder.empty_cache(len(token_BT), steps * beams, memory_BTM.dtype, memory_BTM)

@@ -1,5 +1,6 @@
 """Memory and time of a step, by arithmetic on its shapes."""
 
+import collections
 import math
 from typing import Any
 
@@ -9,110 +10,176 @@ import jax.numpy as jnp
 from gshard_moe.layers.softmax_loss import ACCELERATOR_CHUNK
 from gshard_moe.planning.topology import Topology
 from gshard_moe.routing import expert_capacity
-from gshard_moe.sharding.layout import shard_count
-from gshard_moe.training.cost import moe_layers, step_flops
+from gshard_moe.training.cost import step_flops
 from gshard_moe.training.step import TrainStep
 
 
 def memory(program: TrainStep, topology: Topology) -> dict[str, int]:
     """Bytes on one device, by kind."""
-    weights = _bytes(program.state_shapes.weights)
+    weights, stacks = device_bytes(program.state_shapes.weights), _stacks(program)
+    # With rematerialisation, a device holds the insides of only one period at a time.
+    activations = sum(s.kept(topology) for s in stacks)
+    activations += max(s.period(topology) for s in stacks) * program.config.model.remat
+    count = program.placement.count
+    tokens = math.prod(program.batch_shape.shape[1:]) // count("group", "embeddings")
+    vocab = (program.vocab.target or program.vocab.source) // count("vocab", "embeddings")
     return {
         "weights": weights,
-        "optimizer": _bytes(program.state_shapes.optimizer),
+        "optimizer": device_bytes(program.state_shapes.optimizer),
         "gradients": weights * (2 if program.config.train.microbatches > 1 else 1),
-        "activations": _activations(program, topology),
+        "activations": round(activations) + 4 * min(tokens * vocab, ACCELERATOR_CHUNK),
     }
 
 
 def all_to_all_bytes(program: TrainStep) -> int:
-    """What one device sends in a step."""
-    model, parts = program.config.model, program.mesh.shape["expert"]
-    passes = 6 if model.remat else 4
-    buffer = _slots(program) * model.width * jnp.dtype(model.dtype).itemsize
-    count = passes * moe_layers(model) * program.config.train.microbatches
-    return count * buffer * (parts - 1) // parts
+    """What one device sends to and from experts in a step."""
+    return round(sum(stack.traffic()["all-to-all"] for stack in _stacks(program)))
 
 
 def step_seconds(program: TrainStep, topology: Topology) -> dict[str, float]:
     """With every part at its published peak, and none overlapping another."""
-    config, chip, mesh = program.config, topology.chip, program.mesh.shape
+    config, chip, stacks = program.config, topology.chip, _stacks(program)
     padded = program.row_AB.size / config.data.batch_rows
     flops = step_flops(config, program.vocab) * padded * (4 / 3 if config.model.remat else 1)
+    flops *= sum(s.layers * s.repetition() for s in stacks) / sum(s.layers for s in stacks)
     if not topology.is_tpu and config.model.dtype == "float32":
         flops *= 2  # TF32 runs at half the rate; a TPU multiplies float32 in bfloat16
+    state = 3 * device_bytes(program.state_shapes.weights)
+    state += 2 * device_bytes(program.state_shapes.optimizer)
 
+    sent = _weight_traffic(program)
+    for stack in stacks:
+        sent.update(stack.traffic())
     # An all-to-all over a torus is bound by the links that cross its longest side.
-    spread = mesh["expert"] / chip.devices
+    spread = program.mesh.shape["expert"] / chip.devices
     side = min(max(topology.shape), spread ** (1 / chip.dimensions)) if chip.dimensions else 0
-    link = chip.link_bandwidth / chip.devices
-    sizes = memory(program, topology)
-    replicated = sum(
-        _bytes(w) for w in jax.tree.leaves(program.state_shapes.weights) if _copies(w, program) > 1
-    )
+    crossing = chip.link_bandwidth / chip.devices / (side / 8 if side > 2 else 1)
+    rings = chip.link_bandwidth * max(2 * chip.dimensions, 1)
     return {
         "compute": flops / (topology.chips * chip.flops),
-        "update": (3 * sizes["weights"] + 2 * sizes["optimizer"])
-        * chip.devices
-        / chip.memory_bandwidth,
-        "all-to-all": all_to_all_bytes(program) / link * (side / 8 if side > 2 else 1),
-        "all-reduce": 2 * replicated / (chip.link_bandwidth * max(2 * chip.dimensions, 1)),
+        "update": state * chip.devices / chip.memory_bandwidth,
+        **{
+            k: size / (crossing if k == "all-to-all" else rings) for k, size in sent.items() if size
+        },
     }
 
 
-def _bytes(tree: Any) -> int:
+def device_bytes(tree: Any) -> int:
     shapes = jax.tree.leaves(tree)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in shapes)
 
 
-def _copies(x: Any, program: TrainStep) -> int:
-    return program.mesh.size * math.prod(x.sharding.shard_shape(x.shape)) // math.prod(x.shape)
+def _weight_traffic(program: TrainStep) -> collections.Counter[str]:
+    """Gradients are summed over the devices that saw other tokens, and split weights gathered."""
+    config, sizes = program.config, program.mesh.shape
+    uses = (3 if config.model.remat else 2) * config.train.microbatches
+    sent: Any = collections.Counter()
+    for part, tree in program.state_shapes.weights.items():
+        rules = config.sharding.rules_of(part if part in ("encoder", "decoder") else "embeddings")
+        tokens = {axis for axis in (*rules["batch"], *rules["length"]) if sizes.get(axis, 1) > 1}
+        names = jax.tree.leaves(program.optimizer.axes[part], lambda x: isinstance(x, tuple))
+        for w, axes in zip(jax.tree.leaves(tree), names, strict=True):
+            split = {
+                name: {a for a in rules[name] if a in tokens}
+                for name, entry in zip(axes, w.sharding.spec, strict=True)
+                if entry
+            }
+            gathered = math.prod(sizes[a] for n, own in split.items() if n != "expert" for a in own)
+            size = device_bytes(w)
+            sent["all-gather"] += uses * (gathered - 1) * size * _item(program) / 4
+            sent["reduce-scatter"] += (gathered - 1) * size
+            sent["all-reduce"] += 2 * size * bool(tokens.difference(*split.values()))
+    return sent
 
 
-def _tokens(program: TrainStep) -> int:
-    """Of one side of one microbatch, on one device."""
-    _, rows, length = program.batch_shape.shape
-    return rows * length // shard_count("batch", program.mesh)
+def _item(program: TrainStep) -> int:
+    return jnp.dtype(program.config.model.dtype).itemsize
 
 
-def _slots(program: TrainStep) -> int:
-    """Of one MoE layer, on one device."""
-    model = program.config.model
-    if model.num_experts == 1:
-        return 0
-    size, k = model.routing.group_size, model.routing.top_k
-    capacity = expert_capacity(model.routing.capacity_factor or 1, size, model.num_experts, k)
-    return _tokens(program) // size * model.num_experts * capacity
+class _Stack:
+    """One device's share of the encoder or the decoder, in one microbatch."""
 
+    def __init__(self, program: TrainStep, part: str, layers: int, attentions: int) -> None:
+        self.program, self.model, self.item = program, program.config.model, _item(program)
+        self.layers, self.attentions = layers, attentions
+        self.parts = parts = {
+            name: program.placement.count(name, part)
+            for name in program.config.sharding.rules_of(part)
+        }
+        _, rows, self.length = program.batch_shape.shape
+        self.tokens = rows * self.length / (parts["batch"] * parts["length"])
+        self.stream = self.tokens * self.model.width * self.item  # before any split of the width
+        # A stage works on its own layers only, and also while the pipeline fills and drains.
+        periods = max(layers // self.model.moe_every, 1)
+        ticks = 1 + (parts["layer"] - 1) / program.placement.microbatches(part)
+        self.share = math.ceil(periods / parts["layer"]) / periods * ticks
+        self.slots = 0.0
+        if (E := self.model.num_experts) > 1:
+            size, routing = self.model.routing.group_size, self.model.routing
+            capacity = expert_capacity(routing.capacity_factor or 1, size, E, routing.top_k)
+            self.slots = rows * self.length / parts["group"] / size * E * capacity
 
-def _activations(program: TrainStep, topology: Topology) -> int:
-    """What the forward pass keeps for the backward one, and the logits."""
-    model, length = program.config.model, program.config.data.row_length
-    tokens, slots, split = _tokens(program), _slots(program), program.mesh.shape["model"]
-    item = jnp.dtype(model.dtype).itemsize
-    sublayer = 3 * tokens * model.width * item  # the residual, its norm and the dropout mask
-    attention = (
-        sublayer + tokens * (4 * model.attention_width * item + 8 * model.heads * length) // split
-    )
-    saved = 3 if model.activation == "swiglu" else 1  # tensors of the hidden width
-    dense = sublayer + saved * tokens * model.hidden * item // split
-    hidden = saved * model.expert_width // split
-    sparse = sublayer + (slots or tokens) * (2 * model.width + hidden) * item
-    if slots:
-        sparse += tokens * (3 * 4 * model.num_experts + model.shared_experts * hidden * item)
-        if model.routing.dispatch == "einsum" or (
-            model.routing.dispatch == "auto" and topology.is_tpu
-        ):
-            sparse += 2 * model.routing.group_size * slots * item
+    def repetition(self) -> float:
+        """The work of all devices over the work that there is."""
+        parts = self.parts
+        busy = parts["batch"] * parts["length"] * min(parts["heads"], parts["mlp"])
+        return self.program.mesh.size / busy * self.share
 
-    def stack(layers: int, attentions: int) -> int:
+    def kept(self, topology: Topology) -> float:
+        """What the forward pass keeps for the backward one."""
+        if self.model.remat:
+            periods = math.ceil(self.layers / self.model.moe_every)
+            return periods * self.stream / self.parts["embed"] * self.share
+        return self._insides(self.layers, topology) * self.share
+
+    def period(self, topology: Topology) -> float:
+        return self._insides(self.model.moe_every, topology) / self.parts["layer"]
+
+    def traffic(self) -> dict[str, float]:
+        model, parts = self.model, self.parts
+        passes = (3 if model.remat else 2) * self.program.config.train.microbatches * self.share
+
+        def sent(size: float, name: str) -> float:
+            return passes * size * (parts[name] - 1) / parts[name]
+
+        buffer = self.slots * model.width * self.item / parts["embed"]
+        keys = (
+            2 * self.tokens * parts["length"] * model.attention_width * self.item / parts["heads"]
+        )
+        attentions = self.layers * self.attentions
+        return {
+            "all-to-all": 2 * (self.layers // model.moe_every) * sent(buffer, "expert"),
+            "all-reduce": 2 * attentions * sent(self.stream, "heads")
+            + 2 * self.layers * sent(self.stream, "mlp"),
+            "all-gather": attentions * sent(keys, "length"),
+            "collective-permute": 2 * self.attentions * self.stream * (parts["layer"] > 1),
+        }
+
+    def _insides(self, layers: int, topology: Topology) -> float:
+        model, parts, tokens, item = self.model, self.parts, self.tokens, self.item
+        sublayer = 3 * self.stream / parts["embed"]  # the residual, its norm and the dropout mask
+        heads = (2 + 2 * parts["length"]) * model.attention_width * item
+        attention = sublayer + tokens * (heads + 8 * model.heads * self.length) / parts["heads"]
+        saved = 3 if model.activation == "swiglu" else 1  # tensors of the hidden width
+        dense = sublayer + saved * tokens * model.hidden * item / parts["mlp"]
+        hidden = saved * model.expert_width * item / parts["mlp"]
+        sparse = sublayer + tokens * hidden
+        if self.slots:
+            sparse = sublayer + self.slots * (2 * model.width * item / parts["embed"] + hidden)
+            sparse += tokens * (3 * 4 * model.num_experts + model.shared_experts * hidden)
+            if model.routing.dispatch == "einsum" or (
+                model.routing.dispatch == "auto" and topology.is_tpu
+            ):
+                sparse += 2 * model.routing.group_size * self.slots * item
         places = layers // model.moe_every
-        return layers * attentions * attention + (layers - places) * dense + places * sparse
+        return layers * self.attentions * attention + (layers - places) * dense + places * sparse
 
-    if model.remat:
-        periods = math.ceil((model.encoder_layers + model.decoder_layers) / model.moe_every)
-        kept = periods * tokens * model.width * item + stack(model.moe_every, 2)
-    else:
-        kept = stack(model.encoder_layers, 1) + stack(model.decoder_layers, 2)
-    vocab = (program.vocab.target or program.vocab.source) // split
-    return kept + 4 * min(tokens * vocab, ACCELERATOR_CHUNK)
+
+def _stacks(program: TrainStep) -> list[_Stack]:
+    model = program.config.model
+    if not model.encoder_layers:
+        return [_Stack(program, "decoder", model.decoder_layers, 1)]
+    return [
+        _Stack(program, "encoder", model.encoder_layers, 1),
+        _Stack(program, "decoder", model.decoder_layers, 2),
+    ]

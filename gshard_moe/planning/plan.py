@@ -3,31 +3,34 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jax.sharding import AbstractMesh
+import jax
 
 from gshard_moe.config import Config
 from gshard_moe.errors import UserError
-from gshard_moe.models import VocabSizes
 from gshard_moe.planning import estimate
 from gshard_moe.planning.compiler import compile_for
+from gshard_moe.planning.ranking import abstract_program
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.chips import GIB
 from gshard_moe.sharding.mesh import format_mesh, mesh_sizes
+from gshard_moe.sharding.placement import default_spread, dotted
 from gshard_moe.training.cost import idle_parameters, step_flops
 from gshard_moe.training.step import TrainStep
 
 
 def plan(config: Config, topology: Topology, mesh: str | None, compile: bool) -> dict[str, Any]:
     """The summary that `plan --json` prints."""
+    spread = default_spread(config.model, config.sharding)
     try:
-        sizes = mesh_sizes(mesh, topology.devices, config.model.num_experts)
+        sizes = mesh_sizes(mesh, topology.devices, config.model.num_experts, spread)
     except UserError as error:
         raise UserError(f"On {topology}: {error}") from None
-    program = _program(config, sizes)
+    program = abstract_program(config, sizes)
     memory = estimate.memory(program, topology)
     summary = {
         "topology": str(topology),
         "devices": topology.devices,
+        "layout": config.sharding.layout,
         "mesh": sizes,
         "parameters": program.parameters,
         "active_parameters": program.parameters - idle_parameters(config.model),
@@ -40,18 +43,25 @@ def plan(config: Config, topology: Topology, mesh: str | None, compile: bool) ->
         "device_memory": topology.device_memory,
         "bytes_per_device": sum(memory.values()),
         "fits": sum(memory.values()) <= topology.device_memory,
+        "weights": _weights(program),
+        "warnings": [*program.placement.warnings(), *program.warnings()],
     }
     if compile:
         summary |= compile_for(config, program.vocab, topology, sizes)
     return summary | {"advice": [] if summary["fits"] else _advice(program, topology)}
 
 
-def _program(config: Config, sizes: dict[str, int]) -> TrainStep:
-    """The vocabulary is taken at its upper bound, as the corpus is not read."""
-    vocab = config.data.vocab
-    target = None if vocab.shared else vocab.target_size or vocab.size
-    mesh: Any = AbstractMesh(tuple(sizes.values()), tuple(sizes))
-    return TrainStep(config, VocabSizes(vocab.size, target), mesh)
+def _weights(program: TrainStep) -> dict[str, Any]:
+    return {
+        dotted(path): {
+            "shape": list(w.shape),
+            "mesh_axes": [
+                [axes] if isinstance(axes, str) else list(axes or ()) for axes in w.sharding.spec
+            ],
+            "bytes_per_device": estimate.device_bytes(w),
+        }
+        for path, w in jax.tree.leaves_with_path(program.state_shapes.weights)
+    }
 
 
 def _advice(program: TrainStep, topology: Topology) -> list[str]:
@@ -67,9 +77,7 @@ def _advice(program: TrainStep, topology: Topology) -> list[str]:
         if size < 0.97 * needed(program)
     ]
     if not options or options[0][0] > topology.device_memory:
-        advice.append(
-            "No one change is enough: combine them, or take more devices or fewer experts."
-        )
+        advice.append("No one change is enough: combine them, try --rank, or take more devices.")
     return advice
 
 
@@ -80,6 +88,7 @@ def _changes(program: TrainStep) -> Iterator[tuple[str, TrainStep]]:
     changes: dict[str, dict[str, Any]] = {
         "model.remat=true": {"model": model.updated(remat=True)},
         "model.dtype=bfloat16": {"model": model.updated(dtype="bfloat16")},
+        "sharding.layout=fsdp": {"sharding": dict(config.sharding) | {"layout": "fsdp"}},
         f"train.microbatches={twice}": {"train": train.updated(microbatches=twice)},
         "train.optimizer.name=adafactor": {
             "train": train.updated(optimizer=train.optimizer.updated(name="adafactor"))
@@ -87,10 +96,10 @@ def _changes(program: TrainStep) -> Iterator[tuple[str, TrainStep]]:
     }
     for flag, change in changes.items():
         try:
-            yield f"--set {flag}", _program(config.updated(**change), sizes)
+            yield f"--set {flag}", abstract_program(config.updated(**change), sizes)
         except UserError:
             continue
     axis = "data" if sizes["data"] % 2 == 0 else "expert"
     if sizes[axis] % 2 == 0:
         sizes |= {axis: sizes[axis] // 2, "model": 2 * sizes["model"]}
-        yield f"--mesh={format_mesh(sizes)}", _program(config, sizes)
+        yield f"--mesh={format_mesh(sizes)}", abstract_program(config, sizes)

@@ -16,8 +16,9 @@ from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.checkpoints import Evaluation
 from gshard_moe.evaluation.held_out import short_names
+from gshard_moe.evaluation.likelihood import Lines
 from gshard_moe.evaluation.load import expert_load
-from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.models import VocabSizes, abstract_model
 from gshard_moe.report import charts, findings
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file
@@ -39,7 +40,7 @@ def write_report(
     if which == "all":
         raise UserError("A report is about one --step: latest, best or a number.")
     [step] = on_leader(lambda: Checkpoints(run.checkpoints).select(which))
-    total = parameters(Seq2Seq.abstract(config.model, VocabSizes(*Vocabulary.load(run.path).sizes)))
+    total = parameters(abstract_model(config.model, VocabSizes(*Vocabulary.load(run.path).sizes)))
     page: dict[str, Any] = {
         "name": run.path.name,
         "step": step,
@@ -83,34 +84,31 @@ def _curves(config: Config, lines: Sequence[dict[str, Any]]) -> dict[str, str]:
 
 def _scored(config: Config, evaluation: Evaluation, step: int) -> dict[str, Any]:
     summary, translations = evaluation.score(step, reuse=True)
-    entries = dict(sorted(summary["directions"].items(), key=lambda item: -item[1]["train_pairs"]))
-    directions = [Direction.parse(name) for name in entries]
-    loads = {}
+    page: dict[str, Any] = {"summary": summary, "findings": []}
     if config.model.num_experts > 1:
-        lines = {d: evaluation.held_out.lines[d][:_MEASURED_PAIRS] for d in directions}
-        loads = _by_layer(evaluation.translator(step).model, lines)
+        model, held_out = evaluation.model(step), evaluation.held_out.lines
+        directions = sorted(held_out, key=lambda direction: -model.directions.get(direction, 0))
+        loads = _by_layer(model, {d: held_out[d][:_MEASURED_PAIRS] for d in directions})
+        names = list(short_names(directions).values())
+        page["heat_maps"] = {layer: charts.heat_map(load, names) for layer, load in loads.items()}
+        page["findings"] += findings.about_routers(loads, config.model.routing)
+    if not translations:  # a language model
+        return page
+    entries = dict(sorted(summary["directions"].items(), key=lambda item: -item[1]["train_pairs"]))
     sentences = sum(entry["sentences"] for entry in entries.values())
-    return {
-        "summary": summary,
+    page["findings"] += findings.about_output(entries)
+    return page | {
         "directions": entries,
         "signatures": sorted({entry["signature"] for entry in entries.values()}),
         "fault_rates": {
             fault: sum(entry[fault] * entry["sentences"] for entry in entries.values()) / sentences
             for fault in findings.FAULTS
         },
-        "heat_maps": {
-            layer: charts.heat_map(load_DE, list(short_names(directions).values()))
-            for layer, load_DE in loads.items()
-        },
         "samples": [_with_writing(line) for line in evaluation.samples(translations, _SAMPLES)],
-        "findings": [
-            *findings.about_routers(loads, config.model.routing),
-            *findings.about_output(entries),
-        ],
     }
 
 
-def _by_layer(model: TrainedModel, lines: Any) -> dict[str, np.ndarray]:
+def _by_layer(model: TrainedModel, lines: Lines) -> dict[str, np.ndarray]:
     return {
         f"{_STACKS[side]} layer {(i + 1) * model.config.model.moe_every}": load_DLE[:, i]
         for side, load_DLE in expert_load(model, lines).items()

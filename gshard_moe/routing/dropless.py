@@ -16,7 +16,7 @@ from gshard_moe.routing import index_dispatch
 from gshard_moe.routing.gating import queue_positions
 from gshard_moe.routing.record import Routing
 from gshard_moe.sharding import constrain, manual
-from gshard_moe.sharding.layout import shard_count
+from gshard_moe.sharding.layout import if_even, recomputed_manual, shard_count, with_current_rules
 
 Weights = tuple[jax.Array, ...]  # of shape [E,M,H], but the last of [E,H,M]
 # (a shard's weights, rows sorted by expert, how many each expert has) -> their outputs
@@ -28,7 +28,7 @@ _SLACK = 1.25  # room over an even load, so that one round is usually enough
 def serve_all(experts: Experts, weights: Weights, x_GSM: jax.Array, routing: Routing) -> jax.Array:
     """The weighted sum of each token's experts."""
     (_, S, K), E = routing.expert.shape, len(weights[0])
-    shards = shard_count("expert") if E % shard_count("expert") == 0 else 1
+    shards = shard_count("expert") if if_even("expert", E) else 1
     if shards == 1:
         inputs = x_GSM[None], routing.expert[None], routing.weight[None]
         return _on_shards(experts, weights, *inputs, (None, "group"))[0]
@@ -36,7 +36,7 @@ def serve_all(experts: Experts, weights: Weights, x_GSM: jax.Array, routing: Rou
     shard_GSK, local_GSK = jnp.divmod(routing.expert, E // shards)  # -1 stays a shard of -1
     queues = routing._replace(expert=shard_GSK, slot=queue_positions(shard_GSK, shards))
     capacity = min(math.ceil(_SLACK * K * S / shards), K * S)
-    serve = functools.partial(_round, experts, shards, capacity)
+    serve = with_current_rules(functools.partial(_round, experts, shards, capacity))
     return _rounds(serve, capacity, (weights, x_GSM, routing.weight), (queues, local_GSK))
 
 
@@ -49,7 +49,7 @@ def _on_shards(
     axes: tuple[str | None, str],
 ) -> jax.Array:
     """Each of P shards serves its own rows with its own experts."""
-    mlp = "mlp" if weights[0].shape[2] % shard_count("mlp") == 0 else None
+    mlp = if_even("mlp", weights[0].shape[2])
 
     def local(x: jax.Array, expert: jax.Array, weight: jax.Array, *own: jax.Array) -> jax.Array:
         x_NM, expert_NK, weight_NK = (a.reshape(-1, a.shape[-1]) for a in (x, expert, weight))
@@ -59,7 +59,8 @@ def _on_shards(
 
     rows = (*axes, None, None)
     in_axes = [*[rows] * 3, *[(axes[0], None, mlp)] * (len(weights) - 1), (axes[0], mlp, None)]
-    region = manual(local, in_axes, (mlp, *rows), check=False)
+    make = recomputed_manual if axes[0] else functools.partial(manual, check=False)
+    region = make(local, in_axes, (mlp, *rows))
     return region(x_PGSM, expert_PGSK, weight_PGSK, *weights).sum(0)
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from gshard_moe.routing.record import Routing
-from gshard_moe.sharding import manual
+from gshard_moe.sharding.layout import if_even, manual, shard_count
 
 _BY_TOKEN = ("group", None, None)
 _BY_SLOT = (None, "group", None, None)
@@ -24,7 +24,9 @@ def dispatch(x_GSM: jax.Array, routing: Routing, num_experts: int, capacity: int
         x_PM = _move(x_GSM.reshape(G * S, M), choice_P // place_NK.shape[1], place_NK)
         return x_PM.reshape(num_experts, G, capacity, M)
 
-    return manual(local, [_BY_TOKEN] * 3, _BY_SLOT)(x_GSM, routing.expert, routing.slot)
+    embed = if_even("embed", x_GSM.shape[-1])
+    region = manual(local, [("group", None, embed), *[_BY_TOKEN] * 2], (*_BY_SLOT[:3], embed))
+    return region(x_GSM, routing.expert, routing.slot)
 
 
 def combine(y_EGCM: jax.Array, routing: Routing) -> jax.Array:
@@ -39,8 +41,12 @@ def combine(y_EGCM: jax.Array, routing: Routing) -> jax.Array:
         y_NM = _weighted_sum(y_EGCM.reshape(-1, M), weight_NK, place_NK, choice_P)
         return y_NM.reshape(*expert_GSK.shape[:2], M)
 
-    region = manual(local, [_BY_SLOT, *[_BY_TOKEN] * 3], _BY_TOKEN)
-    return region(y_EGCM, routing.expert, routing.slot, routing.weight)
+    # Each part of the width gets a copy of the weights, so that their gradients are added up.
+    embed = if_even("embed", y_EGCM.shape[-1])
+    weight_GSX = jnp.tile(routing.weight, shard_count(embed) if embed else 1)
+    by_token = ("group", None, embed)
+    region = manual(local, [(*_BY_SLOT[:3], embed), *[_BY_TOKEN] * 2, by_token], by_token)
+    return region(y_EGCM, routing.expert, routing.slot, weight_GSX)
 
 
 def labels(label_GSK: jax.Array, routing: Routing, num_experts: int, capacity: int) -> jax.Array:

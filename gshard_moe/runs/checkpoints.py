@@ -21,6 +21,7 @@ from etils import epath
 from gshard_moe.errors import Damaged, RunError, UserError
 from gshard_moe.runs import files
 from gshard_moe.runs.checksums import checksums
+from gshard_moe.sharding.placement import dotted
 from gshard_moe.sharding.processes import is_leader, on_all, on_leader
 
 log = logging.getLogger(__name__)
@@ -66,10 +67,12 @@ class Checkpoints:
             return {}
 
     def best(self) -> int | None:
-        """The step with the highest dev BLEU; ties go to the lower dev loss."""
+        """The step with the highest dev BLEU, and failing that the lowest dev loss."""
         scores = {step: self.scores(step) for step in self.steps()}
         ranks = {
-            step: (s["dev_bleu"], -s.get("dev_loss", math.inf)) for step, s in scores.items() if s
+            step: (s.get("dev_bleu", 0), -s.get("dev_loss", math.inf))
+            for step, s in scores.items()
+            if s
         }
         return max(ranks, key=ranks.__getitem__, default=None)
 
@@ -238,12 +241,8 @@ def _remove(path: epath.Path) -> None:
 
 
 def _flatten(tree: Any) -> dict[str, Any]:
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def _look_up(arrays: Mapping[str, jax.Array], path: Any, _: Any) -> jax.Array:
-    return arrays[_name(path)]
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+    return arrays[dotted(path)]

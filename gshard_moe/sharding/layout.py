@@ -1,74 +1,82 @@
-"""Logical axes, and the rules that map them to mesh axes.
+"""Annotations by logical axes. Layers name what a dimension means; the layout says where it is."""
 
-Layers name what a dimension means; only this table knows where it lives.
-"""
-
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from gshard_moe.config import ShardingConfig
+from gshard_moe.config.layouts import Rules, conflict
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.sharding.annotations import current_mesh, keep_even, part_count
 
 Axes = Sequence[str | None]
 
-RULES: dict[str, tuple[str, ...]] = {
-    # Outside the experts, the `expert` axis is one more data axis.
-    "batch": ("data", "expert"),
-    "group": ("data", "expert"),
-    # Inside them it holds the experts, and groups keep only the `data` axis.
-    "expert": ("expert",),
-    "expert_group": ("data",),
-    "heads": ("model",),
-    "mlp": ("model",),
-    "vocab": ("model",),
-    "embed": (),
-    "length": (),
-    "layer": (),
-}
+_current = jax.make_user_context((ShardingConfig(), None))  # with the part being traced
 
 
-def partition_spec(axes: Axes, mesh: Mesh | AbstractMesh) -> PartitionSpec:
-    """Resolves logical axes. Mesh axes that `mesh` lacks count as having size 1."""
-    owners: dict[str, str] = {}
-    for name in filter(None, axes):
-        if name not in RULES:
-            raise UserError(f"Unknown logical axis '{name}'. {suggest(name, RULES)}")
-        for axis in RULES[name]:
-            if axis in owners:
-                raise UserError(
-                    f"In a tensor with axes {tuple(axes)}, both '{owners[axis]}' and '{name}' "
-                    f"are split over the mesh axis '{axis}'."
-                )
-            owners[axis] = name
+def use_layout(layout: str | ShardingConfig) -> contextlib.AbstractContextManager[Any]:
+    """Inside this context, logical axes follow `layout` and not the default, `gshard`."""
+    config = ShardingConfig.checked({"layout": layout}) if isinstance(layout, str) else layout
+    return _current((config, None))
+
+
+def in_part(part: str) -> contextlib.AbstractContextManager[Any]:
+    """Adds the rules that the layout has for the `encoder`, the `decoder` or the `embeddings`."""
+    return _current((current_layout(), part))
+
+
+def current_layout() -> ShardingConfig:
+    return _current.value[0]
+
+
+def with_current_rules(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that JAX traces later, as in a custom backward pass."""
+    value = _current.value
+
+    def bound(*args: Any) -> Any:
+        with _current(value):
+            return function(*args)
+
+    return bound
+
+
+def partition_spec(axes: Axes, mesh: Mesh | AbstractMesh, rules: Rules) -> PartitionSpec:
+    """Resolves logical axes. Mesh axes that `mesh` lacks, or has once, split nothing."""
+    names = tuple(filter(None, axes))
+    for name in set(names) - rules.keys():
+        raise UserError(f"Unknown logical axis '{name}'. {suggest(name, rules)}")
+    if reason := conflict(names, rules):
+        raise UserError(f"In a tensor with axes {tuple(axes)}, {reason}.")
+    splitting = {axis for axis, size in mesh.shape.items() if size > 1}
     return PartitionSpec(
-        *(
-            tuple(a for a in (RULES[name] if name else ()) if a in mesh.axis_names) or None
-            for name in axes
-        )
+        *(tuple(a for a in (rules[n] if n else ()) if a in splitting) or None for n in axes)
     )
 
 
-def named_sharding(axes: Axes, shape: Sequence[int], mesh: Mesh) -> NamedSharding:
-    """Where a stored array lies. A dimension that does not divide evenly stays whole."""
-    return NamedSharding(mesh, keep_even(partition_spec(axes, mesh), shape, mesh))
+def mesh_axes(name: str) -> Any:
+    """Those that split a logical axis now, as an entry of a `PartitionSpec`."""
+    return _spec([name])[0]
 
 
-def shard_count(name: str, mesh: Mesh | AbstractMesh | None = None) -> int:
-    """Into how many parts `mesh`, or else the current one, cuts a logical axis."""
-    mesh = mesh or current_mesh()
-    return part_count(partition_spec([name], mesh)[0], mesh)
+def shard_count(name: str) -> int:
+    """Into how many parts the current mesh cuts a logical axis."""
+    return part_count(mesh_axes(name), current_mesh())
+
+
+def if_even(name: str, size: int) -> str | None:
+    """`name`, unless its parts would be unequal, which a manual region cannot have."""
+    return None if size % shard_count(name) else name
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     """Names the dimensions of `x`. Does nothing without a mesh."""
     if len(axes) != x.ndim:
         raise UserError(f"The axes {axes} do not match a tensor of shape {x.shape}.")
-    mesh = current_mesh()
-    spec = partition_spec(axes, mesh)
+    mesh, spec = current_mesh(), _spec(axes)
     if mesh.size <= 1:
         return x
     return jax.lax.with_sharding_constraint(x, keep_even(spec, x.shape, mesh))
@@ -83,23 +91,50 @@ def manual(
     """
 
     def region(*args: Any) -> jax.Array:
-        mesh = current_mesh()
-        if mesh.size <= 1:
+        if current_mesh().size <= 1:
             return function(*args)
-        in_specs = tuple(partition_spec(axes, mesh) for axes in in_axes)
-        out_specs = partition_spec(out_axes, mesh)
-        return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=check)(
-            *args
-        )
+        specs: dict[str, Any] = {
+            "in_specs": tuple(map(_spec, in_axes)),
+            "out_specs": _spec(out_axes),
+        }
+        return jax.shard_map(function, **specs, check_vma=check)(*args)
 
     return region
 
 
-def put_rows(arrays: Any, mesh: Mesh) -> Any:
-    """Spreads host arrays, which every process holds whole, over the mesh by their rows."""
+def recomputed_manual(
+    function: Callable[..., jax.Array], in_axes: Sequence[Axes], out_axes: Axes
+) -> Callable[..., jax.Array]:
+    """An unchecked `manual` region that may be differentiated inside a pipeline's `vmap`.
 
-    def put(x: np.ndarray) -> jax.Array:
-        sharding = named_sharding(["batch"], x.shape, mesh)
-        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+    JAX's own backward pass sums over every mesh axis that the region does not name, and so would
+    mix the stages. This one runs `function` again, and sums only over the axes of the result.
+    """
+    specs, out_spec = tuple(map(_spec, in_axes)), _spec(out_axes)
+    region = jax.custom_vjp(manual(function, in_axes, out_axes, check=False))
 
-    return jax.tree.map(put, arrays)
+    def backward(args: tuple[jax.Array, ...], dy: jax.Array) -> tuple[jax.Array | None, ...]:
+        real = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.floating)]
+
+        def local(dy: jax.Array, *args: jax.Array) -> dict[int, jax.Array]:
+            grads, named = jax.vjp(function, *args)[1](dy), jax.tree.leaves(tuple(out_spec))
+            others = ([a for a in named if a not in jax.tree.leaves(tuple(s))] for s in specs)
+            return {
+                i: jax.lax.psum(grads[i], tuple(axes)) for i, axes in enumerate(others) if i in real
+            }
+
+        grads = jax.shard_map(
+            local,
+            in_specs=(out_spec, *specs),
+            out_specs={i: specs[i] for i in real},
+            check_vma=False,
+        )(dy, *args)
+        return tuple(map(grads.get, range(len(args))))
+
+    region.defvjp(lambda *args: (region(*args), args), backward)
+    return region
+
+
+def _spec(axes: Axes) -> PartitionSpec:
+    config, part = _current.value
+    return partition_spec(axes, current_mesh(), config.rules_of(part))

@@ -7,9 +7,10 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
+from gshard_moe.config.layouts import MESH_AXES
 from gshard_moe.errors import UserError, suggest
 
-MESH_AXES = ("data", "expert", "model")
+_ALWAYS = ("data", "expert", "model")
 
 
 def parse_mesh(text: str) -> dict[str, int]:
@@ -28,18 +29,30 @@ def format_mesh(sizes: Mapping[str, int]) -> str:
 
 
 def mesh_sizes(
-    sizes: Mapping[str, int] | str | None, device_count: int, num_experts: int = 1, slices: int = 1
+    sizes: Mapping[str, int] | str | None,
+    device_count: int,
+    num_experts: int = 1,
+    spread: Mapping[str, int] | None = None,
+    slices: int = 1,
 ) -> dict[str, int]:
-    """The size of every axis. By default, experts spread as widely as they can in a slice."""
-    spread = math.gcd(device_count // slices, num_experts)
-    default = {"data": device_count // spread, "expert": spread, "model": 1}
+    """The size of every axis. Without `sizes`, the axes of `spread` take devices within a slice.
+
+    Each takes a divisor of its number there: experts as many as they can, and the others about the
+    square root of all. By default only experts spread.
+    """
+    default, left = {}, device_count // slices
+    for axis, number in ({"expert": num_experts} if spread is None else spread).items():
+        most = left if axis == "expert" else max(2, math.isqrt(left))
+        default[axis] = max(n for n in range(1, most + 1) if left % n == 0 == number % n)
+        left //= default[axis]
+    default = _in_order(default | {"data": left * slices})
     if sizes is None:
         return default
     if isinstance(sizes, str):
         sizes = parse_mesh(sizes)
     for axis in sizes.keys() - set(MESH_AXES):
         raise UserError(f"Unknown mesh axis '{axis}'. {suggest(axis, MESH_AXES)}")
-    full = {axis: sizes.get(axis, 1) for axis in MESH_AXES}
+    full = _in_order(sizes)
     problems = []
     if (needed := math.prod(full.values())) != device_count:
         problems.append(
@@ -58,23 +71,30 @@ def mesh_sizes(
     return full
 
 
+def _in_order(sizes: Mapping[str, int]) -> dict[str, int]:
+    return {a: sizes.get(a, 1) for a in MESH_AXES if a in _ALWAYS or sizes.get(a, 1) != 1}
+
+
 def make_mesh(
     sizes: Mapping[str, int] | str | None = None,
     *,
     num_experts: int = 1,
+    spread: Mapping[str, int] | None = None,
     devices: Sequence[jax.Device] | None = None,
 ) -> Mesh:
-    """A `(data, expert, model)` mesh with Auto axes, laid along the physical topology."""
+    """A mesh with Auto axes, laid along the physical topology. See `mesh_sizes`."""
     devices = devices or jax.devices()
     slices = len({getattr(d, "slice_index", 0) for d in devices if d.platform == "tpu"}) or 1
-    data, *rest = mesh_sizes(sizes, len(devices), num_experts, slices).values()
+    full = mesh_sizes(sizes, len(devices), num_experts, spread, slices)
+    data, *rest = full.values()
     if slices == 1:
         grid = mesh_utils.create_device_mesh((data, *rest), devices, allow_split_physical_axes=True)
     else:
+        across = (slices, *[1] * len(rest))
         grid = mesh_utils.create_hybrid_device_mesh(
-            (data // slices, *rest), (slices, 1, 1), devices, allow_split_physical_axes=True
+            (data // slices, *rest), across, devices, allow_split_physical_axes=True
         )
-    return Mesh(grid, MESH_AXES)
+    return Mesh(grid, tuple(full))
 
 
 def target_platform() -> str:

@@ -1,19 +1,20 @@
 """Counting the useful work in a step."""
 
 import math
+from typing import Any
 
 import jax
 
 from gshard_moe.config import Config, ModelConfig
-from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.models import VocabSizes
 
 
 def moe_layers(model: ModelConfig) -> int:
     return _expert_places(model) if model.num_experts > 1 else 0
 
 
-def parameters(model: Seq2Seq) -> int:
-    return sum(math.prod(x.shape) for x in jax.tree.leaves(model))
+def parameters(weights: Any) -> int:
+    return sum(math.prod(x.shape) for x in jax.tree.leaves(weights))
 
 
 def idle_parameters(model: ModelConfig) -> int:
@@ -28,7 +29,8 @@ def step_flops(config: Config, vocab: VocabSizes) -> int:
     attention = model.attention_width * (4 * model.width + 2 * length)
     dense_layers = model.encoder_layers + model.decoder_layers - _expert_places(model)
     products = (
-        (model.encoder_layers + 2 * model.decoder_layers) * attention
+        (model.encoder_layers + model.decoder_layers * (2 if model.encoder_layers else 1))
+        * attention
         + dense_layers * _feed_forward(model, model.hidden)
         + _expert_places(model) * model.active_experts * _feed_forward(model, model.expert_width)
         + model.width * (vocab.target or vocab.source)

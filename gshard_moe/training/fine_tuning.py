@@ -33,7 +33,7 @@ def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: str | No
     source.require_same_model(config, but=["train.optimizer.name"])
     on_leader(run.check_new)
     corpus = leader_first(lambda: find_texts(config)).corpus
-    old = TrainedModel.load(source, mesh=mesh)
+    old = TrainedModel.load(source, mesh=mesh, config=config)
     vocabulary, parent_T = old.vocabulary.extended(corpus)
     new = TrainedModel(config, vocabulary, {**old.directions, **direction_sizes(corpus)}, old.mesh)
 

@@ -18,9 +18,9 @@ from gshard_moe.runs.files import reporting_write_errors
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.lock import exclusive
 from gshard_moe.runs.metrics import MetricsLog
-from gshard_moe.sharding import make_mesh
 from gshard_moe.sharding.collectives import count_collectives
 from gshard_moe.sharding.mesh import format_mesh
+from gshard_moe.sharding.placement import Placement
 from gshard_moe.sharding.processes import is_leader, on_all, on_leader, require_same
 from gshard_moe.training.feed import feed
 from gshard_moe.training.inputs import prepare_inputs
@@ -49,7 +49,7 @@ def train(
     A new run takes `vocabulary`, if it is given, in place of making one. Returns the number of a
     signal that came too late to stop it.
     """
-    devices = make_mesh(mesh, num_experts=config.model.num_experts)
+    devices = Placement.on_devices(config.model, config.sharding, mesh).mesh
     settings = config.train
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(reporting_write_errors(run.path))
@@ -68,9 +68,7 @@ def train(
             return None
         state = State(**found) if done else program.initial_state(found.get("weights"))
         update = program.compile()
-        validation = dev and Validation(
-            dev, TrainedModel(config, vocabulary, sizes, devices), program
-        )
+        validation = dev and Validation(dev, TrainedModel(config, vocabulary, sizes, devices))
         if is_leader():
             run.record_start(
                 config,
@@ -133,19 +131,15 @@ def _profiled(batches: Iterator[Arrays], count: int, run: RunFolder) -> Iterator
 
 
 def _describe(program: TrainStep) -> None:
-    mesh, data = program.mesh, program.config.data
+    mesh = program.mesh
     kind = mesh.devices.flat[0].device_kind
-    log.info("Mesh: %s (%d x %s)", format_mesh(mesh.shape), mesh.size, kind)
+    layout = program.config.sharding.layout
+    log.info("Mesh: %s (%d x %s), layout %s", format_mesh(mesh.shape), mesh.size, kind, layout)
     experts = program.config.model.num_experts
     log.info(
         "Model: %s parameters, %s",
         f"{program.parameters:,}",
         f"{experts} experts" if experts > 1 else "dense",
     )
-    if program.row_AB.size > data.batch_rows:
-        log.warning(
-            "A batch of %d rows is padded to %d, to give each device whole routing groups. "
-            "More data.batch_rows or a smaller model.routing.group_size would avoid that.",
-            data.batch_rows,
-            program.row_AB.size,
-        )
+    for text in program.warnings():
+        log.warning("%s", text)

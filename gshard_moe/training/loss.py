@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gshard_moe.config import RoutingConfig
-from gshard_moe.models import Seq2Seq
+from gshard_moe.models import Model
 from gshard_moe.routing import RouterStats
 
 
@@ -17,7 +17,7 @@ class Sums(NamedTuple):
 
 
 def loss_sums(
-    model: Seq2Seq, batch: Mapping[str, jax.Array], key_B: jax.Array | None, smoothing: float
+    model: Model, batch: Mapping[str, jax.Array], key_B: jax.Array | None, smoothing: float
 ) -> Sums:
     y_BLM, routers = model(batch, key_B)
     real_BL = batch["target_segment"] > 0

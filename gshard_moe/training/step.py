@@ -1,5 +1,7 @@
 """The training step: one program, compiled for one mesh."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -7,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from gshard_moe.config import Config
+from gshard_moe.config import Config, ModelConfig, OptimizerConfig
 from gshard_moe.data.batches import FIELDS
 from gshard_moe.layers.noise import hash_key, row_keys
 from gshard_moe.layers.stack import scan
-from gshard_moe.layers.weights import place, split_weights, weight_axes
-from gshard_moe.models import Seq2Seq, VocabSizes
-from gshard_moe.sharding import cpu
-from gshard_moe.sharding.layout import named_sharding, shard_count
+from gshard_moe.layers.weights import split_weights, weight_axes
+from gshard_moe.models import VocabSizes, abstract_model, build_model
+from gshard_moe.sharding import cpu, use_layout
 from gshard_moe.sharding.mesh import target_platform
+from gshard_moe.sharding.placement import Placement
 from gshard_moe.training import loss
 from gshard_moe.training.cost import parameters
 from gshard_moe.training.optimizer import Optimizer, learning_rate
@@ -30,6 +32,18 @@ class State(NamedTuple):
     optimizer: Any
 
 
+@functools.lru_cache(4)  # `plan` tries hundreds of meshes
+def _abstract(
+    config: ModelConfig, vocab: VocabSizes, settings: OptimizerConfig
+) -> tuple[nnx.GraphDef, Optimizer, State, State]:
+    """What no mesh changes. The states hold shapes, and logical axes."""
+    model = abstract_model(config, vocab)
+    (graph, weights), axes = split_weights(model), weight_axes(model)
+    optimizer = Optimizer(settings, axes)
+    shapes = State(weights, jax.eval_shape(optimizer.init, weights))
+    return graph, optimizer, shapes, State(axes, optimizer.state_axes(weights))
+
+
 class TrainStep:
     """Shapes and shardings of the state and the batch, and the functions over them.
 
@@ -38,29 +52,36 @@ class TrainStep:
 
     def __init__(self, config: Config, vocab: VocabSizes, mesh: Mesh) -> None:
         self.config, self.vocab, self.mesh = config, vocab, mesh
-        model = Seq2Seq.abstract(config.model, vocab)
-        self.graph, weights = split_weights(model)
-        self.parameters, axes = parameters(model), weight_axes(model)
-        self.optimizer = Optimizer(config.train.optimizer, axes)
-        self.state_shapes = State(
-            place(weights, axes, mesh),
-            place(
-                jax.eval_shape(self.optimizer.init, weights),
-                self.optimizer.state_axes(weights),
-                mesh,
-            ),
+        self.placement = placement = Placement(mesh, config.sharding)
+        self.graph, self.optimizer, shapes, axes = _abstract(
+            config.model, vocab, config.train.optimizer
         )
+        self.parameters = parameters(shapes.weights)
+        self.state_shapes = State(*map(placement.place, shapes, axes))
         self._shardings = jax.tree.map(lambda x: x.sharding, self.state_shapes)
 
         # Rows of padding give every device whole routing groups, and change no result.
         row_AB = np.arange(config.data.batch_rows).reshape(config.train.microbatches, -1)
-        unit = shard_count("batch", mesh) * (
-            config.group_rows if config.model.num_experts > 1 else 1
-        )
+        unit = placement.row_unit(config.group_rows if config.model.num_experts > 1 else 1)
         self.row_AB = np.pad(row_AB, [(0, 0), (0, -row_AB.shape[1] % unit)], constant_values=-1)
         shape = (*self.row_AB.shape, config.data.row_length)
-        sharding = named_sharding((None, "batch", "length"), shape, mesh)
+        sharding = placement.sharding((None, "batch", None), shape)
         self.batch_shape = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+
+    def warnings(self) -> Iterator[str]:
+        """About memory and work that are wasted because sizes do not divide."""
+        if uneven := self.placement.uneven(self.state_shapes.weights, self.optimizer.axes):
+            yield (
+                f"{len(uneven)} weights do not divide over their mesh axes, and are stored whole "
+                f"there. The first is {uneven[0]}."
+            )
+        if self.row_AB.size > (rows := self.config.data.batch_rows):
+            keys = ["model.routing.group_size"] * (self.config.model.num_experts > 1)
+            keys += ["sharding.pipeline_microbatches"] * ("stage" in self.mesh.shape)
+            yield (
+                f"A batch of {rows} rows is padded to {self.row_AB.size}, to divide it over the "
+                f"devices. Raise data.batch_rows{''.join(f', or lower {key}' for key in keys)}."
+            )
 
     def initial_state(self, weights: Any = None) -> State:
         """With random weights, or consuming given ones. No device ever holds all the experts."""
@@ -68,7 +89,7 @@ class TrainStep:
         def create(weights: Any) -> State:
             if weights is None:
                 rngs = nnx.Rngs(self._key(0))
-                _, weights = split_weights(Seq2Seq(self.config.model, self.vocab, rngs))
+                _, weights = split_weights(build_model(self.config.model, self.vocab, rngs))
             return State(weights, self.optimizer.init(weights))
 
         with jax.set_mesh(self.mesh):
@@ -76,14 +97,17 @@ class TrainStep:
 
     def compile(self) -> jax.stages.Compiled:
         """`(state, batch, step) -> (state, metrics)`, which consumes the old state."""
-        replicated = NamedSharding(self.mesh, PartitionSpec())
+        replicated = self.placement.replicated
         # Pinned, or the compiler may return a sharded weight's update replicated.
         update = jax.jit(
             self._update, out_shardings=(self._shardings, replicated), donate_argnums=0
         )
         step = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
         batch = dict.fromkeys(FIELDS, self.batch_shape)
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+        with (
+            jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
+            use_layout(self.config.sharding),
+        ):
             tuned = target_platform() == "cpu" and self.config.model.dtype == "float32"
             lowered = update.lower(self.state_shapes, batch, step)
         return lowered.compile(cpu.float32_options() if tuned else None)

@@ -57,7 +57,7 @@ def test_translate_writes_nbest_to_a_file(trained, tmp_path):
         (["eval", "--workdir=nowhere"], "holds no run"),
         (["translate", "--input=nothing"], "No file nothing"),
         (["translate", f"--input={__file__}", f"--output={__file__}"], "overwrite the input"),
-        (["translate", "--target_lang=de"], "does not translate into 'de'"),
+        (["translate", "--target_lang=de"], "does not write 'de'"),
     ],
 )
 def test_mistakes(trained, refusal, flags, words):

@@ -95,3 +95,14 @@ def test_trains_without_tensorflow(tmp_path):
     command("train", "--config=tiny", "--steps=40", *overrides, cwd=tmp_path)
     lines = metrics(tmp_path / "runs/tiny")
     assert lines[-1]["loss"] < lines[0]["loss"] - 1
+
+
+def test_a_language_model_reads_a_text_feature(tmp_path, read):
+    features = tfds.features.FeaturesDict(dict.fromkeys(["title", "body"], tfds.features.Text()))
+    source = prepare(
+        "pages", features, lambda de, en: {"title": de, "body": f"{en}\nend"}, tmp_path
+    )
+    lines = [line for _, line in read(source | {"columns": {"en": "body"}}, "en")["en"]]
+    assert sorted(lines) == sorted([en for _, en in PAIRS] + ["end"] * 30)
+    with pytest.raises(UserError, match="Which feature"):
+        read(source, "en")

@@ -24,7 +24,7 @@ def pairs(translator):
 
 def test_batch_size_order_and_devices_change_no_translation(trained, translator, pairs):
     sources = [source for source, _ in pairs]
-    assert translator.mesh.size == 8 and len(sources) > 64
+    assert translator.model.mesh.size == 8 and len(sources) > 64
     expected = translator.translate(sources, batch_size=64)
     assert sum(a == b for a, (_, b) in zip(expected, pairs, strict=True)) > len(pairs) / 2
 
@@ -54,7 +54,7 @@ def test_nbest_is_ranked_and_starts_with_the_translation(translator):
     ("sentences", "options", "message"),
     [
         ("Hallo", {}, "list of sentences"),
-        (["Hallo"], {"target_lang": "sw"}, "does not translate into 'sw'"),
+        (["Hallo"], {"target_lang": "sw"}, "does not write 'sw'"),
         (["Hallo"], {"source_lang": "sw"}, "does not translate from 'sw'"),
         (["Hallo"], {"beam_sise": 2}, "Did you mean 'beam_size'"),
     ],

@@ -7,7 +7,7 @@ from flax import nnx
 from gshard_moe.data.packing import pack
 from gshard_moe.layers.noise import hash_key, row_keys
 from gshard_moe.layers.weights import split_weights
-from gshard_moe.models import Seq2Seq, VocabSizes
+from gshard_moe.models import VocabSizes, abstract_model
 from tests import small
 
 DEEP = ("model.encoder_layers=3", "model.decoder_layers=4")
@@ -97,7 +97,7 @@ def test_the_balance_loss_alone_reaches_every_router(remat, dispatch):
 )
 def test_places_of_experts(experts, every, layers):
     config = small.config(*DEEP, f"model.num_experts={experts}", f"model.moe_every={every}")
-    _, weights = split_weights(Seq2Seq.abstract(config.model, VocabSizes(50, 40)))
+    _, weights = split_weights(abstract_model(config.model, VocabSizes(50, 40)))
     assert sum(len(w) for p, w in jax.tree.leaves_with_path(weights) if "'wg'" in str(p)) == layers
     assert {"embedding", "source_embedding"} <= weights.keys()
 

@@ -5,7 +5,9 @@ import pytest
 
 from gshard_moe.config import load_config
 from gshard_moe.planning.plan import plan
+from gshard_moe.planning.ranking import ranking
 from gshard_moe.planning.topology import Topology
+from gshard_moe.sharding.mesh import format_mesh
 from tests.commands import command, settings
 
 
@@ -49,7 +51,8 @@ def test_advice_makes_it_fit():
 
 
 def test_the_table_calls_its_time_an_estimate():
-    shown = command("plan", "--config=v5e_64", "--topology=v5e:8x8").stdout
+    shown = command("plan", "--config=v5e_64", "--topology=v5e:8x8", "--rank").stdout
+    assert "64/expert x 1024 x 8192" in shown and "choices, by estimates" in shown
     assert "step time at peak rates, estimated" in shown and "It fits" in shown
 
 
@@ -89,3 +92,45 @@ def test_dropless_routing_and_fused_attention_compile_for_a_tpu():
     done = command("plan", "--config=tiny", "--topology=v5e:2x2", "--compile", "--json", *overrides)
     summary = json.loads(done.stdout)
     assert summary["collectives"]["all-to-all"] >= 4 and summary["largest_all_gather"] < 128 * 128
+
+
+@pytest.mark.parametrize(
+    ("name", "topology", "billions", "mesh"),
+    [
+        ("paper/dense_96l", "v3:32x32", 2.3, "data=256,stage=8"),
+        ("mesh_tf/wmt14_enfr", "v3:16x16", 5.3, "data=32,model=16"),
+        ("mesh_tf/lm1b", "v3:16x16", 4.9, "data=32,model=16"),
+        ("gspmd/dense_1t", "v3:32x32", 1005, "data=64,model=32"),
+        ("gpt_300m", "v3:2x2", 0.335, "data=8"),
+    ],
+)
+def test_presets_of_the_other_layouts(name, topology, billions, mesh):
+    summary = planned(name, topology)
+    assert summary["parameters"] == pytest.approx(billions * 1e9, rel=0.02)
+    assert format_mesh(summary["mesh"]) == mesh and summary["fits"]
+    assert not summary["warnings"]
+
+
+def test_each_weight_shows_its_sharding():
+    summary = planned("tiny", "h100:8", "sharding.layout=gspmd_2d")
+    wi = summary["weights"]["decoder.repeats.0.blocks.1.feed_forward.wi"]
+    assert wi == {
+        "shape": [1, 8, 32, 64],
+        "mesh_axes": [[], ["expert"], [], ["model"]],
+        "bytes_per_device": 8 * 32 * 64 * 4 // 8,
+    }
+    sizes = (weight["bytes_per_device"] for weight in summary["weights"].values())
+    assert sum(sizes) == summary["estimated_bytes"]["weights"]
+
+
+def test_the_ranking_puts_what_fits_first_and_agrees_with_a_plan():
+    config, topology = load_config("gpt_300m", ["model.decoder_layers=96"]), "v5e:2x4"
+    found = ranking(config, Topology.parse(topology))
+    fitting = [entry for entry in found if entry["fits"]]
+    assert found[: len(fitting)] == sorted(fitting, key=lambda entry: entry["seconds"])
+    assert {"fsdp", "pipeline", "gspmd_2d"} <= {entry["layout"] for entry in fitting}
+    assert [entry["fits"] for entry in found if entry["layout"] == "data_parallel"] == [False]
+    assert any(entry["mesh"].get("stage") == entry["mesh"]["model"] == 2 for entry in found)
+    best = config.updated(sharding={"layout": found[0]["layout"]})
+    summary = plan(best, Topology.parse(topology), format_mesh(found[0]["mesh"]), False)
+    assert summary["bytes_per_device"] == found[0]["bytes_per_device"]

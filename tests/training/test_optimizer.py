@@ -15,7 +15,9 @@ GRADS = (RNG.normal(size=(3, 2, 7, 3, 5)) * np.arange(7)[:, None, None] ** 2).as
 
 
 def ours(**settings):
-    optimizer = Optimizer(OptimizerConfig(**settings), {"w": ("layer", "expert", "embed", "mlp")})
+    optimizer = Optimizer(
+        OptimizerConfig(**settings), {"w": ("layer", "expert", "expert_embed", "mlp")}
+    )
     weights = {"w": WEIGHT}
     state, update = optimizer.init(weights), jax.jit(optimizer.update)
     for step, grad in enumerate(GRADS, 1):
@@ -64,3 +66,11 @@ def test_adamw_with_clipping():
 def test_schedules(schedule, expected):
     config = OptimizerConfig(learning_rate=1, warmup_steps=10, schedule=schedule)
     assert learning_rate(config, 99, jnp.array([1, 10, 40])).tolist() == pytest.approx(expected)
+
+
+def test_experts_may_have_a_rate_of_their_own():
+    config = OptimizerConfig(expert_rate=0.25, clip_norm=None)
+    optimizer = Optimizer(config, {"dense": (None, "mlp"), "expert": ("expert", "mlp")})
+    ones = dict.fromkeys(optimizer.axes, jnp.ones((2, 3)))
+    weights, _ = optimizer.update(ones, optimizer.init(ones), ones, 1, 0.4, 1)
+    assert_trees_close(weights, {"dense": 0.6, "expert": 0.9})

@@ -9,6 +9,7 @@ import pytest
 
 from gshard_moe.sharding import make_mesh
 from gshard_moe.sharding.collectives import find_collectives
+from gshard_moe.sharding.mesh import parse_mesh
 from gshard_moe.training.step import TrainStep
 from tests import small
 
@@ -16,7 +17,8 @@ MESHES = ["expert=8", "data=2,expert=4", "data=2,expert=2,model=2"]
 
 
 def program(mesh, *overrides):
-    devices = make_mesh(mesh, devices=None if mesh else jax.devices()[:1])
+    count = math.prod(parse_mesh(mesh).values()) if mesh else 1
+    devices = make_mesh(mesh, devices=jax.devices()[:count])
     return TrainStep(small.config(*overrides), small.VOCAB, devices)
 
 

@@ -1,0 +1,76 @@
+"""How probable a model finds held-out text: the dev loss, and perplexity."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from gshard_moe.config import Direction
+from gshard_moe.data.batches import Batch, in_batches
+from gshard_moe.data.packing import pack
+from gshard_moe.decoding.trained import TrainedModel
+
+Lines = Mapping[Direction, Sequence[Sequence[str]]]
+
+_MOST_ROWS = 16  # on a device
+
+
+class Likelihood:
+    def __init__(self, model: TrainedModel) -> None:
+        def nats(weights: Any, batch: Mapping[str, jax.Array]) -> jax.Array:
+            module, real_BL = nnx.merge(model.graph, weights), batch["target_segment"] > 0
+            return module.embedding.cross_entropy(module(batch)[0], batch["target"], real_BL, 0)
+
+        self._model, self._nats = model, model.placement.jit(nats)
+
+    def total(self, lines: Lines) -> tuple[float, int]:
+        """The summed cross-entropy of the targets, and their tokens, end marks included."""
+        batches = held_out_batches(self._model, lines)
+        return (
+            sum(float(self._nats(self._model.weights, batch)) for batch in batches),
+            sum(int(np.count_nonzero(batch["target_segment"])) for batch in batches),
+        )
+
+    def perplexities(self, lines: Lines) -> dict[str, Any]:
+        """For a language model. Only bits a byte compare between vocabularies."""
+
+        def figures(nats: float, tokens: int, size: int) -> dict[str, Any]:
+            return {
+                "loss": nats / tokens,
+                "perplexity": math.exp(min(nats / tokens, 700)),
+                "bits_per_byte": nats / math.log(2) / size,
+                "tokens": tokens,
+            }
+
+        sums = {
+            str(d): (*self.total({d: own}), sum(len(line[1].encode()) + 1 for line in own))
+            for d, own in lines.items()
+        }
+        languages = {name: figures(*own) for name, own in sums.items()}
+        return figures(*map(sum, zip(*sums.values(), strict=True))) | {"languages": languages}
+
+
+def held_out_batches(model: TrainedModel, lines: Lines, cut: bool = False) -> list[Batch]:
+    """In rows as long as in training. A longer pair is `cut`, or else makes all rows longer."""
+    config, vocabulary = model.config, model.vocabulary
+    length, unit = config.data.row_length, model.placement.count("batch")
+    rows = min(_MOST_ROWS, math.ceil(config.data.batch_rows / config.train.microbatches / unit))
+    encoded = {
+        d: vocabulary.encode(d, [line[0] for line in own], [line[1] for line in own], length)
+        for d, own in lines.items()
+    }
+    longest = max(len(ids) for sides in encoded.values() for side in sides for ids in side)
+    if longest > length and not cut:  # fewer rows, so that attention needs no more memory
+        rows, length = max(rows * length**2 // longest**2, 1), longest
+
+    def fitted(side: list[list[int]]) -> list[list[int]]:
+        return [[*ids[:-1][: length - 1], *ids[-1:]] for ids in side]
+
+    packed = [
+        (vocabulary.start(d.target), pack(fitted(sources), fitted(targets), length))
+        for d, (sources, targets) in encoded.items()
+    ]
+    return in_batches(packed, rows * unit, vocabulary.ends)

@@ -1,0 +1,132 @@
+"""A mesh with a layout: where a model's weights and batches lie, seen from outside the model."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from gshard_moe.config import ModelConfig, ShardingConfig
+from gshard_moe.config.layouts import LAYOUTS, TENSORS
+from gshard_moe.sharding.annotations import keep_even, part_count
+from gshard_moe.sharding.layout import Axes, partition_spec, use_layout
+from gshard_moe.sharding.mesh import make_mesh
+
+log = logging.getLogger(__name__)
+
+
+def divisors(model: ModelConfig) -> dict[str, int]:
+    """For each mesh axis but `data`, the number that its size should divide."""
+    stacks = (model.encoder_layers, model.decoder_layers)
+    return {
+        "stage": math.gcd(*(layers // model.moe_every or layers for layers in stacks)),
+        "sequence": 8,  # rows are a multiple of that, as a rule
+        "expert": model.num_experts,
+        "model": math.gcd(model.heads, model.width, model.hidden, model.expert_width),
+    }
+
+
+def default_spread(model: ModelConfig, layout: ShardingConfig) -> dict[str, int]:
+    return {axis: divisors(model)[axis] for axis in LAYOUTS[layout.layout].spreads}
+
+
+class Placement(NamedTuple):
+    mesh: Mesh
+    layout: ShardingConfig
+
+    @classmethod
+    def on_devices(
+        cls, model: ModelConfig, layout: ShardingConfig, sizes: Mapping[str, int] | str | None
+    ) -> Self:
+        spread = default_spread(model, layout)
+        placement = cls(make_mesh(sizes, num_experts=model.num_experts, spread=spread), layout)
+        for text in placement.warnings():
+            log.warning("%s", text)
+        return placement
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def warnings(self) -> Iterator[str]:
+        """Where the mesh and the layout do not suit each other."""
+        layout, sizes = self.layout, self.mesh.shape
+        for axis in (a for a, size in sizes.items() if size > 1 and a not in layout.mesh_axes):
+            yield (
+                f"No rule of the layout '{layout.layout}' uses the mesh axis '{axis}', so its "
+                "devices repeat each other's work. Change --mesh or sharding.layout."
+            )
+        # Every layout has `data` and `expert`, whether or not the mesh has them.
+        for axis in sorted(layout.own_axes - {"data", "expert"}):
+            if self.mesh.size > 1 == sizes.get(axis, 1):
+                yield f"The layout's rules for '{axis}' do nothing, as the mesh has {axis}=1."
+
+    def count(self, name: str, part: str | None = None) -> int:
+        """Into how many parts a logical axis is cut."""
+        [axes] = partition_spec([name], self.mesh, self.layout.rules_of(part))
+        return part_count(axes, self.mesh)
+
+    def microbatches(self, part: str) -> int:
+        """Of the pipeline, or 1 without one."""
+        stages = self.count("layer", part)
+        return self.layout.pipeline_microbatches or stages if stages > 1 else 1
+
+    def row_unit(self, group_rows: int) -> int:
+        """A multiple of this many rows gives each device whole groups, in every microbatch."""
+        return math.lcm(
+            *(
+                self.microbatches(part) * rows * self.count(name, part)
+                for part in TENSORS
+                for name, rows in (("batch", 1), ("group", group_rows))
+            )
+        )
+
+    def sharding(self, axes: Axes, shape: Sequence[int], part: str | None = None) -> NamedSharding:
+        """Where a stored array lies. A dimension that does not divide evenly stays whole."""
+        spec = partition_spec(axes, self.mesh, self.layout.rules_of(part))
+        return NamedSharding(self.mesh, keep_even(spec, shape, self.mesh))
+
+    def place(self, shapes: Mapping[str, Any], axes: Mapping[str, Any]) -> dict[str, Any]:
+        """Gives a model's tree of `ShapeDtypeStruct` the shardings of its logical axes."""
+
+        def placed(path: Any, x: Any, names: Axes) -> jax.ShapeDtypeStruct:
+            sharding = self.sharding(names, x.shape, _part(path))
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        return jax.tree.map_with_path(placed, shapes, axes)
+
+    def uneven(self, placed: Mapping[str, Any], axes: Mapping[str, Any]) -> list[str]:
+        """The names of the arrays in `place`'s result that it could not split as the rules ask."""
+
+        def name(path: Any, x: Any, names: Axes) -> str | None:
+            wanted = partition_spec(names, self.mesh, self.layout.rules_of(_part(path)))
+            return None if wanted == x.sharding.spec else dotted(path)
+
+        return jax.tree.leaves(jax.tree.map_with_path(name, placed, axes))
+
+    def jit(self, function: Callable[..., Any], *static: str) -> Callable[..., Any]:
+        """For a function of weights and rows. Every process gives all rows, and gets the result."""
+        jitted = jax.jit(function, static_argnames=static, out_shardings=self.replicated)
+
+        def put(x: np.ndarray) -> jax.Array:
+            sharding = self.sharding(["batch"], x.shape)
+            return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+        def call(weights: Any, *rows: Any, **options: Any) -> Any:
+            placed = jax.tree.map(put, rows)
+            with jax.set_mesh(self.mesh), use_layout(self.layout):
+                return jax.device_get(jitted(weights, *placed, **options))
+
+        return call
+
+
+def dotted(path: Any) -> str:
+    """The name of an array in a tree, as checkpoints and `plan` give it."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _part(path: Any) -> str:
+    return path[0].key if path[0].key in TENSORS else "embeddings"

@@ -1,0 +1,125 @@
+import json
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from gshard_moe import Generator
+from gshard_moe.config import Direction, load_config
+from gshard_moe.data.batches import TrainingRows
+from gshard_moe.data.corpus import training_corpus
+from gshard_moe.data.vocabulary import build_vocabulary
+from gshard_moe.errors import UserError
+from gshard_moe.evaluation.likelihood import Likelihood
+from tests import small
+from tests.commands import command, metrics
+from tests.stored import call
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    command("train", "--config=tiny_lm", f"--workdir={(path := tmp_path_factory.mktemp('lm'))}")
+    return path
+
+
+@pytest.fixture(scope="module")
+def generator(folder):
+    """In another layout than it was trained in."""
+    return Generator.load(folder, overrides=["sharding.layout=gspmd_2d"])
+
+
+def test_cached_decoding_equals_the_full_pass():
+    model = small.model("model.encoder_layers=0", "data.directions=en")
+    batch = small.batch(4)
+
+    @nnx.jit
+    def both(model):
+        step, cache = model.start_decoding(4, 16)
+        tokens = jnp.asarray(batch["target_input"])
+        _, found = jax.lax.scan(lambda c, t: step(tokens[:, t], t, c)[::-1], cache, jnp.arange(16))
+        return found.swapaxes(0, 1), model.embedding.logits(model(batch)[0])
+
+    first_BL = batch["target_segment"] == 1
+    cached, full = both(model)
+    small.assert_trees_close(cached[first_BL], full[first_BL])
+
+
+def test_a_long_line_fills_several_rows_and_loses_no_token(tmp_path):
+    lines = [" ".join(map(str, range(60))), "", "a short line"]
+    (tmp_path / "text.txt").write_text("\n".join(lines))
+    data = load_config("tiny_lm", [f"data.train={tmp_path}/text.txt"]).data
+    vocabulary = build_vocabulary(data, corpus := training_corpus(data))
+    rows = TrainingRows(data, corpus, vocabulary, 0)
+    batch = rows.load(np.arange(len(rows.parts[0])))
+    tokens = [i for ids in vocabulary.encode_target(lines[::2]) for i in ids]
+    assert len(tokens) > 4 * 32 and not batch["source_segment"].any()
+    assert sorted(batch["target"][batch["target_segment"] > 0]) == sorted(tokens)
+    assert batch["target_position"].max() == 31
+
+
+def test_eval_gives_the_perplexity_of_the_dev_loss(folder):
+    done = command("eval", f"--workdir={folder}", "--split=dev", "--step=best", "--json")
+    summary, last = json.loads(done.stdout), metrics(folder)[-1]
+    assert summary["perplexity"] == pytest.approx(math.exp(last["dev_loss"]), rel=1e-5)
+    assert 1 < summary["perplexity"] == summary["languages"]["en"]["perplexity"] < 6
+
+
+def test_a_line_is_as_likely_alone_as_among_others(generator):
+    likelihood, texts = Likelihood(generator.model), ["in 12 days", "3 meters, " * 20, "Monday"]
+    alone = [likelihood.total({Direction("", "en"): [(text, text)]}) for text in texts]
+    together = likelihood.total({Direction("", "en"): [(text, text) for text in texts]})
+    assert together == pytest.approx(tuple(np.sum(alone, axis=0)), rel=1e-5)
+    assert together[1] == sum(map(len, generator.model.vocabulary.encode_target(texts)))
+
+
+def test_samples_continue_the_prompt_and_follow_the_seed_on_any_mesh(generator, folder):
+    lines = generator.generate("Monday,", samples=4, top_p=0.8)
+    assert all(re.fullmatch(r"Monday, \w+ \d+, \d+", line) for line in lines)
+    assert len(set(lines)) == 4 and lines != generator.generate(
+        "Monday,", samples=4, top_p=0.8, seed=1
+    )
+    done = command(
+        "generate", f"--workdir={folder}", "--prompt=Monday,", "--samples=3", "--top_p=0.8"
+    )
+    assert done.stdout.splitlines() == lines[:3]
+
+
+def test_it_can_be_resized_and_reported(folder, tmp_path):
+    call("resize", f"--workdir={folder}", f"--output={tmp_path / 'grown'}", "--num_experts=16")
+    call("resize", f"--workdir={tmp_path / 'grown'}", f"--output={tmp_path}", "--num_experts=4")
+    call("report", f"--workdir={tmp_path}")
+    page = (tmp_path / "report.html").read_text()
+    assert "Perplexity" in page and "Decoder layer 2" in page and "BLEU" not in page
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt": "1 " * 40}, "Shorten it"),
+        ({"prompt": "caf\udce9"}, "UTF-8"),
+        ({"top_p": 0}, "top_p"),
+        ({"lang": "de"}, "'de'"),
+    ],
+)
+def test_bad_options(generator, options, message):
+    with pytest.raises(UserError, match=message):
+        generator.generate(**options)
+
+
+def test_each_kind_of_model_refuses_the_other_kinds_work(folder, trained, refusal):
+    assert "Use `generate`" in refusal("translate", f"--workdir={folder}")
+    assert "Use `translate`" in refusal("generate", f"--workdir={trained}")
+    assert "as in [en]" in refusal("check", "--config=tiny", "--set=model.encoder_layers=0")
+    assert "encoder_layers to 0" in refusal("check", "--config=tiny", "--set=data.directions=en")
+    mistyped = "--set=data.dev={path: cldr, directions: de}"
+    assert "'de' is not a direction" in refusal("check", "--config=tiny", mistyped)
+    assert "plain text" in refusal("check", "--config=tiny_lm", "--set=data.train=a.tsv")
+
+
+@pytest.mark.parametrize("language", ["en", "pt-BR"])
+def test_a_language_survives_being_stored(language):
+    assert Direction.parse(str(Direction("", language))) == ("", language)
