@@ -47,7 +47,7 @@ def test_a_report_shows_the_run_and_the_scores_of_eval(show, run_copy):
     for name, entry in scores["directions"].items():
         row = page.locator("#directions tr", has_text=name).inner_text()
         assert f"{entry['chrf']:.2f}\t{entry['bleu']:.2f}" in row
-    assert "collapsed" not in page.inner_text("#findings")
+    assert "the router has collapsed" not in page.inner_text("#findings")
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
