@@ -72,7 +72,7 @@ class Config(Section):
     def _check_task(self) -> Self:
         translates = self.model.encoder_layers > 0
         sources = (*self.data.train, *self.data.dev, *self.data.test)
-        for name in (name for part in (self.data, *sources) for name in part.directions):
+        for name in (*self.data.directions, *(n for source in sources for n in source.directions)):
             if translates and not Direction.parse(name).source:
                 raise ValueError(
                     f"'{name}' is not a direction; write two languages as in de-en, or set "
