@@ -3,9 +3,7 @@
 import functools
 import logging
 import math
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +12,13 @@ from flax import nnx
 
 from gshard_moe.data.lines import one_line
 from gshard_moe.decoding.sampling import sample
-from gshard_moe.decoding.trained import TrainedModel
+from gshard_moe.decoding.trained import Decoder, TrainedModel
 from gshard_moe.errors import UserError
-from gshard_moe.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
-class Generator:
+class Generator(Decoder):
     """A trained language model that continues text.
 
     >>> Generator.load("runs/tiny_lm").generate("Monday,", samples=3, top_p=0.9)
@@ -31,22 +28,9 @@ class Generator:
         """See `load`."""
         if model.config.model.encoder_layers:
             raise UserError("This run holds a translation model. Use `translate`.")
-        self.model = model
+        super().__init__(model)
         continuation = functools.partial(_continue, model.graph, model.vocabulary.writable())
         self._continue = model.placement.jit(continuation, "temperature", "top_p")
-
-    @classmethod
-    def load(
-        cls,
-        workdir: str | os.PathLike[str],
-        step: str | int = "latest",
-        *,
-        mesh: Mapping[str, int] | str | None = None,
-        overrides: Sequence[str] = (),
-    ) -> Self:
-        """As `Translator.load`."""
-        run = RunFolder(workdir)
-        return cls(TrainedModel.load(run, step, mesh, run.config(overrides)))
 
     def generate(
         self,

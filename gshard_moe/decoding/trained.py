@@ -1,7 +1,8 @@
 """A model with its vocabulary and weights, as whatever uses a run needs it."""
 
 import contextlib
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -74,3 +75,26 @@ class TrainedModel:
                 writer.save(0, self.vocabulary.digest, weights=self.weights)
             files = self.vocabulary.files()
             on_leader(lambda: run.record_start(self.config, files, self.directions))
+
+
+class Decoder:
+    """What writes text with a trained model."""
+
+    def __init__(self, model: TrainedModel) -> None:
+        self.model = model
+
+    @classmethod
+    def load(
+        cls,
+        workdir: str | os.PathLike[str],
+        step: str | int = "latest",
+        *,
+        mesh: Mapping[str, int] | str | None = None,
+        overrides: Sequence[str] = (),
+    ) -> Self:
+        """Opens a run folder at the step `latest`, `best` or a number.
+
+        `mesh` and `overrides` are as the flags `--mesh` and `--set`.
+        """
+        run = RunFolder(workdir)
+        return cls(TrainedModel.load(run, step, mesh, run.config(overrides)))

@@ -4,9 +4,8 @@ import functools
 import itertools
 import logging
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,8 @@ from gshard_moe.config import DecodeConfig
 from gshard_moe.data.lines import one_line
 from gshard_moe.decoding.beam_search import Hypotheses, beam_search
 from gshard_moe.decoding.splitting import split_line
-from gshard_moe.decoding.trained import TrainedModel
+from gshard_moe.decoding.trained import Decoder, TrainedModel
 from gshard_moe.errors import UserError, suggest
-from gshard_moe.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +30,7 @@ class Hypothesis(NamedTuple):
     score: float  # the log-probability over the length penalty
 
 
-class Translator:
+class Translator(Decoder):
     """A trained model that translates.
 
     >>> Translator.load("runs/quickstart").translate(["vor 12 Tagen"], target_lang="en")
@@ -42,29 +40,14 @@ class Translator:
         """See `load`."""
         if not model.config.model.encoder_layers:
             raise UserError("This run holds a language model. Use `generate`.")
-        self.model, self.vocabulary = model, model.vocabulary
+        super().__init__(model)
+        self.vocabulary = model.vocabulary
         self.decode, self.longest = model.config.decode, model.config.data.row_length
         self.source_languages = {direction.source for direction in model.directions}
         self._search = model.placement.jit(
             functools.partial(search, model.graph, self.vocabulary.writable()),
             *("beams", "steps", "alpha", "keep"),
         )
-
-    @classmethod
-    def load(
-        cls,
-        workdir: str | os.PathLike[str],
-        step: str | int = "latest",
-        *,
-        mesh: Mapping[str, int] | str | None = None,
-        overrides: Sequence[str] = (),
-    ) -> Self:
-        """Opens a run folder at the step `latest`, `best` or a number.
-
-        `mesh` and `overrides` are as the flags `--mesh` and `--set`.
-        """
-        run = RunFolder(workdir)
-        return cls(TrainedModel.load(run, step, mesh, run.config(overrides)))
 
     def translate(
         self,

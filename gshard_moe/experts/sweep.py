@@ -12,7 +12,6 @@ from gshard_moe.config import Config, changed_keys
 from gshard_moe.data.vocabulary import Vocabulary
 from gshard_moe.errors import Stopped, UserError
 from gshard_moe.evaluation.checkpoints import Evaluation
-from gshard_moe.evaluation.held_out import HeldOut
 from gshard_moe.experts.gains import add_gains, resampled_bleu
 from gshard_moe.experts.plot import gain_plot
 from gshard_moe.models import VocabSizes, abstract_model
@@ -52,9 +51,8 @@ def sweep(
     on_leader(lambda: _check_folders(folder, configs, runs))
     for count in configs:
         mesh_sizes(mesh, jax.device_count(), count)
-    if not (corpus := leader_first(lambda: find_texts(config)).held_out[split]):
+    if not leader_first(lambda: find_texts(config)).held_out[split]:
         raise UserError(f"A sweep is scored on data.{split}. Set that, or change --split.")
-    held_out = HeldOut(corpus, config.eval)
 
     entries, samples = [], []
     for count, run in runs.items():
@@ -68,7 +66,7 @@ def sweep(
         on_all()
         evaluation = Evaluation(run, configs[count], split, mesh)
         summary, translations = evaluation.score(config.train.steps, reuse=True)
-        samples.append(resampled_bleu(held_out, translations))
+        samples.append(resampled_bleu(evaluation.held_out, translations))
         entries.append(_entry(run, summary))
     for entry, own in zip(entries[1:], samples[1:], strict=True):
         add_gains(entry, own, entries[0], samples[0])
