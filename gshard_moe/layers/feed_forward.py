@@ -6,7 +6,7 @@ from typing import Literal
 import jax
 from flax import nnx
 
-from gshard_moe.layers.linear import linear, relu
+from gshard_moe.layers.linear import expert_linear, linear, relu
 from gshard_moe.layers.weights import weight
 from gshard_moe.sharding import constrain
 from gshard_moe.sharding.layout import Axes
@@ -27,6 +27,10 @@ def feed_forward(
         constrain(product(x, w), *hidden_axes) if hidden_axes else product(x, w) for w in inputs
     )
     return product(jax.nn.silu(h) * linear_half[0] if linear_half else relu(h), wo)
+
+
+def slotted_experts(weights: Weights, x_EGCM: jax.Array) -> jax.Array:
+    return feed_forward(expert_linear, weights, x_EGCM, ("expert", "expert_group", None, "mlp"))
 
 
 class Matrices(nnx.Module):

@@ -9,18 +9,11 @@ from flax import nnx
 from gshard_moe.config import RoutingConfig
 from gshard_moe.errors import UserError
 from gshard_moe.layers import noise
-from gshard_moe.layers.feed_forward import Activation, FeedForward, Matrices, Weights, feed_forward
+from gshard_moe.layers.exchange import serve_slots
+from gshard_moe.layers.feed_forward import Activation, FeedForward, Matrices
 from gshard_moe.layers.grouped import grouped_experts
-from gshard_moe.layers.linear import expert_linear
 from gshard_moe.layers.weights import weight
-from gshard_moe.routing import (
-    RouterStats,
-    Routing,
-    einsum_dispatch,
-    expert_capacity,
-    index_dispatch,
-    topk_gating,
-)
+from gshard_moe.routing import RouterStats, expert_capacity, topk_gating
 from gshard_moe.routing.dropless import serve_all
 from gshard_moe.sharding import constrain
 from gshard_moe.sharding.layout import shard_count
@@ -121,7 +114,10 @@ class MoE(Matrices):
             routing = routing._replace(weight=routing.weight * scale_GSK)
 
         if factor:
-            y_GSM = _serve(config.dispatch, C, self.matrices(x), x_GSM, routing)
+            method = config.dispatch
+            if method == "auto":
+                method = "einsum" if target_platform() == "tpu" else "index"
+            y_GSM = serve_slots(method, C, self.matrices(x), x_GSM, routing)
         else:
             y_GSM = serve_all(grouped_experts, self.matrices(x), x_GSM, routing)
         if self.shared:
@@ -133,22 +129,6 @@ class MoE(Matrices):
         if self.bias is not None:
             excess = stats.load * stats.load.shape[-1] - stats.tried[..., None]
             self.bias[...] -= self.routing.bias_rate * jnp.sign(excess)
-
-
-def _serve(
-    method: str, capacity: int, weights: Weights, x_GSM: jax.Array, routing: Routing
-) -> jax.Array:
-    """The paper's layer. Where the split moves between G and E, the compiler adds an all-to-all."""
-    use_einsum = target_platform() == "tpu" if method == "auto" else method == "einsum"
-    mover = einsum_dispatch if use_einsum else index_dispatch
-
-    x_EGCM = mover.dispatch(x_GSM, routing, len(weights[0]), capacity)
-    x_EGCM = constrain(x_EGCM, None, "group", None, "embed")
-    x_EGCM = constrain(x_EGCM, "expert", "expert_group", None, "embed")
-    y_EGCM = feed_forward(expert_linear, weights, x_EGCM, ("expert", "expert_group", None, "mlp"))
-    y_EGCM = constrain(y_EGCM, "expert", "expert_group", None, "embed")
-    y_EGCM = constrain(y_EGCM, None, "group", None, "embed")
-    return constrain(mover.combine(y_EGCM, routing), "group", None, "embed")
 
 
 def _draws(key: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
