@@ -19,9 +19,9 @@ def running_jax(values: Flags) -> Iterator[None]:
 
     import jax
 
-    from gshard_moe.data.cache import cache_root
+    from gshard_moe.cache import cache_root
+    from gshard_moe.kernels.cpu import keep_freed_memory
     from gshard_moe.sharding import processes
-    from gshard_moe.sharding.cpu import keep_freed_memory
 
     if values.cpu_devices:
         jax.config.update("jax_platforms", "cpu")

@@ -37,9 +37,9 @@ class ModelConfig(Section):
     moe_every: PositiveInt = 2
     activation: Literal["relu", "swiglu"] = "relu"
     dropout: Fraction = 0.1
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    remat: bool = False
-    fused_attention: bool = False
+    dtype: Literal["auto", "float32", "bfloat16"] = "float32"
+    remat: bool | Literal["exchanges", "products"] = False
+    fused_attention: bool | None = None
     routing: RoutingConfig = RoutingConfig()
 
     @property

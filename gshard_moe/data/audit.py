@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gshard_moe.cache import cached_json
 from gshard_moe.config import DataConfig, Direction
 from gshard_moe.data.bitext import Bitext
-from gshard_moe.data.cache import cached_json
 from gshard_moe.data.chunks import hashes
 from gshard_moe.data.corpus import direction_sizes, sampling_shares
 from gshard_moe.data.rows import CachedRows

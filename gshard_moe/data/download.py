@@ -17,8 +17,8 @@ from pathlib import Path
 
 from etils import epath
 
+from gshard_moe.cache import cached, entry_path
 from gshard_moe.data import archives
-from gshard_moe.data.cache import cached, entry_path
 from gshard_moe.data.lines import file_stamp
 from gshard_moe.errors import UserError
 

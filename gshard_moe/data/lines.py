@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from gshard_moe.cache import cached_json
 from gshard_moe.data.archives import read_chunks
-from gshard_moe.data.cache import cached_json
 from gshard_moe.errors import UserError
 
 LONGEST_LINE = 1 << 20  # characters

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from gshard_moe.cache import cached
 from gshard_moe.data.archives import SUFFIXES, read_chunks
-from gshard_moe.data.cache import cached
 from gshard_moe.data.columns import SAMPLE_ROWS, Hints, ObjectReader, Record
 from gshard_moe.data.lines import LONGEST_LINE, file_stamp, raw_lines
 from gshard_moe.errors import UserError

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from gshard_moe.cache import cached, cached_json
 from gshard_moe.config import Direction
-from gshard_moe.data.cache import cached, cached_json
 from gshard_moe.data.columns import Record
 from gshard_moe.data.languages import match
 from gshard_moe.data.lines import one_line

@@ -13,9 +13,9 @@ from typing import Any
 import joblib
 import numpy as np
 
+from gshard_moe.cache import cached, entry_path
 from gshard_moe.data.alignment import misaligned_stretches
 from gshard_moe.data.bitext import Bitext
-from gshard_moe.data.cache import cached, entry_path
 from gshard_moe.data.chunks import Chunk, Job, process
 from gshard_moe.data.languages import scripts
 from gshard_moe.data.lines import read_lines

@@ -11,8 +11,8 @@ from typing import Any
 
 import tensorflow_datasets as tfds
 
+from gshard_moe.cache import cached
 from gshard_moe.config import Source
-from gshard_moe.data.cache import cached
 from gshard_moe.data.columns import Hints, Record
 from gshard_moe.data.objects import read_objects
 from gshard_moe.data.records import RecordReader

@@ -14,9 +14,9 @@ from typing import Self
 import numpy as np
 from etils import epath
 
+from gshard_moe.cache import cached
 from gshard_moe.config import DataConfig, Direction
 from gshard_moe.data.bitext import Bitext
-from gshard_moe.data.cache import cached
 from gshard_moe.data.corpus import sampling_shares
 from gshard_moe.data.download import local_copy
 from gshard_moe.data.lines import one_line

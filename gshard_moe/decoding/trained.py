@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from gshard_moe.config import Config, Direction
 from gshard_moe.data.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
+from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.layers.weights import split_weights, weight_axes
 from gshard_moe.models import VocabSizes, abstract_model
 from gshard_moe.runs.checkpoints import Checkpoints, CheckpointWriter
@@ -30,6 +31,7 @@ class TrainedModel:
         mesh: Mesh,
     ) -> None:
         """One whose `weights` are still to be set. `directions` has their training pairs."""
+        config = config.updated(model=with_dtype(config.model))
         self.config, self.vocabulary, self.directions = config, vocabulary, directions
         self.mesh, self.placement = mesh, Placement(mesh, config.sharding)
         abstract = abstract_model(config.model, VocabSizes(*vocabulary.sizes))

@@ -14,6 +14,7 @@ from gshard_moe.errors import Stopped, UserError
 from gshard_moe.evaluation.checkpoints import Evaluation
 from gshard_moe.experts.gains import add_gains, resampled_bleu
 from gshard_moe.experts.plot import gain_plot
+from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.models import VocabSizes, abstract_model
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file, write_json
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 _HARMLESS_KEYS = (
     *("decode.", "eval.", "sharding.", "data.dev", "data.test", "train.eval_"),
     *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("model.remat", "model.fused_attention"),
 )
 
 
@@ -48,6 +50,9 @@ def sweep(
         n: config.updated(model=config.model.updated(num_experts=n)) for n in sorted(counts)
     }
     runs = {n: RunFolder(folder / (f"e{n}" if n > 1 else "dense")) for n in configs}
+    # All runs compute in the dtype that `auto` chose for the first, even on another machine.
+    dtype = on_leader(lambda: with_dtype(runs[1].settled(config).model).dtype)
+    configs = {n: c.updated(model=c.model.updated(dtype=dtype)) for n, c in configs.items()}
     on_leader(lambda: _check_folders(folder, configs, runs))
     for count in configs:
         mesh_sizes(mesh, jax.device_count(), count)

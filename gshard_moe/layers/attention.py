@@ -1,18 +1,16 @@
 """Multi-head attention."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
-from gshard_moe.layers.fused_attention import KERNELS
-from gshard_moe.layers.linear import linear
-from gshard_moe.layers.masks import Mask, dense
+from gshard_moe.kernels import linear
+from gshard_moe.kernels.attention import attend
+from gshard_moe.kernels.masks import Mask
 from gshard_moe.layers.weights import weight
 from gshard_moe.sharding import constrain
-from gshard_moe.sharding.mesh import target_platform
 
 
 class KeyValue(NamedTuple):
@@ -25,17 +23,6 @@ class KeyValue(NamedTuple):
             jax.lax.dynamic_update_slice_in_dim(self.key_BNDT, new.key_BNDT, start, 3),
             jax.lax.dynamic_update_slice_in_dim(self.value_BNTD, new.value_BNTD, start, 2),
         )
-
-
-def attend(
-    query_BNLD: jax.Array, key_BNDT: jax.Array, value_BNTD: jax.Array, mask: Mask
-) -> jax.Array:
-    score_BNLT = jnp.einsum(
-        "BNLD,BNDT->BNLT", query_BNLD, key_BNDT, preferred_element_type=jnp.float32
-    )
-    # A finite floor keeps rows that see nothing, which are padding, free of NaN.
-    share_BNLT = jax.nn.softmax(jnp.where(dense(mask)[:, None], score_BNLT, -1e30))
-    return jnp.einsum("BNLT,BNTD->BNLD", share_BNLT.astype(value_BNTD.dtype), value_BNTD)
 
 
 class Attention(nnx.Module):
@@ -60,9 +47,8 @@ class Attention(nnx.Module):
     def __call__(self, x_BLM: jax.Array, seen: KeyValue, mask: Mask, train: bool) -> jax.Array:
         B, L, _ = x_BLM.shape
         query_BNLD = self._project(x_BLM, self.wq)
-        # Only training has rows of the lengths that the kernels ask for.
-        kernel: Any = KERNELS.get(target_platform(), attend) if self.fused and train else attend
-        y_BNLD = kernel(query_BNLD * query_BNLD.shape[-1] ** -0.5, *seen, mask)
+        # Only training has rows of the lengths that the accelerators' kernels ask for.
+        y_BNLD = attend(query_BNLD, *seen, mask, fused=train and self.fused)
         y_BLM = linear(y_BNLD.swapaxes(1, 2).reshape(B, L, -1), self.wo[...])
         return constrain(y_BLM, "batch", "length", "embed")
 

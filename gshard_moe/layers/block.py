@@ -6,11 +6,12 @@ import jax
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.kernels.masks import Mask
 from gshard_moe.layers.attention import Attention, KeyValue
 from gshard_moe.layers.feed_forward import FeedForward
-from gshard_moe.layers.masks import Mask
 from gshard_moe.layers.moe import MoE
 from gshard_moe.layers.noise import dropout
+from gshard_moe.layers.norm import Norm
 from gshard_moe.routing import RouterStats
 
 KEYS_PER_BLOCK = 4
@@ -33,8 +34,8 @@ class BlockCache(NamedTuple):
     filled: jax.Array  # positions of `own` in use
 
 
-def norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
-    return nnx.RMSNorm(config.width, dtype=config.dtype, rngs=rngs)
+def norm(config: ModelConfig, rngs: nnx.Rngs) -> Norm:
+    return Norm(config.width, rngs)
 
 
 def _feed_forward(config: ModelConfig, sparse: bool, rngs: nnx.Rngs) -> FeedForward | MoE:

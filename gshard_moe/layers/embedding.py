@@ -6,7 +6,8 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from gshard_moe.layers.softmax_loss import cross_entropy_sum
+from gshard_moe.kernels.loss import cross_entropy_sum
+from gshard_moe.kernels.products import operand
 from gshard_moe.layers.weights import weight
 from gshard_moe.sharding.layout import constrain, in_part, shard_count
 
@@ -31,7 +32,7 @@ class Embedding(nnx.Module):
     def logits(self, x_BLM: jax.Array) -> jax.Array:
         """Float32 scores. Any past `vocab_size` are padding, and are never chosen."""
         with in_part("embeddings"):
-            table_VM = self._output_table()
+            table_VM = self._output_table(self.table[...].astype(self.dtype))
             logits_BLV = jnp.einsum(
                 "BLM,VM->BLV", x_BLM, table_VM, preferred_element_type=jnp.float32
             )
@@ -45,14 +46,14 @@ class Embedding(nnx.Module):
     ) -> jax.Array:
         """Of `logits(x)`, summed over the real tokens."""
         with in_part("embeddings"):
-            table_VM = self._output_table()
+            table_VM = self._output_table(operand(self.table[...], x_BLM))
             return cross_entropy_sum(
                 x_BLM, table_VM, target_BL, real_BL, self.vocab_size, smoothing
             )
 
-    def _output_table(self) -> jax.Array:
+    def _output_table(self, table_VM: jax.Array) -> jax.Array:
         """With as little padding as gives every device an equal part, and moves no row."""
-        table_VM, shards = self.table[...].astype(self.dtype), shard_count("vocab")
+        shards = shard_count("vocab")
         if shards == 1:
             return constrain(table_VM[: self.vocab_size], None, None)
         return constrain(jnp.pad(table_VM, [(0, -len(table_VM) % shards), (0, 0)]), "vocab", None)

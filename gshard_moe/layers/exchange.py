@@ -2,7 +2,8 @@
 
 import jax
 
-from gshard_moe.layers.feed_forward import Weights, slotted_experts
+from gshard_moe.kernels.feed_forward import slotted_experts
+from gshard_moe.kernels.fused import Weights
 from gshard_moe.routing import Routing, einsum_dispatch, index_dispatch
 from gshard_moe.sharding import constrain
 

@@ -8,16 +8,16 @@ from flax import nnx
 
 from gshard_moe.config import RoutingConfig
 from gshard_moe.errors import UserError
+from gshard_moe.kernels import choice
+from gshard_moe.kernels.grouped import grouped_experts
 from gshard_moe.layers import noise
 from gshard_moe.layers.exchange import serve_slots
 from gshard_moe.layers.feed_forward import Activation, FeedForward, Matrices
-from gshard_moe.layers.grouped import grouped_experts
 from gshard_moe.layers.weights import weight
 from gshard_moe.routing import RouterStats, expert_capacity, topk_gating
 from gshard_moe.routing.dropless import serve_all
 from gshard_moe.sharding import constrain
 from gshard_moe.sharding.layout import shard_count
-from gshard_moe.sharding.mesh import target_platform
 
 
 class RouterBias(nnx.Variable):
@@ -113,13 +113,11 @@ class MoE(Matrices):
             scale_GSK = (draws[..., skips:] >= config.output_masking) / (1 - config.output_masking)
             routing = routing._replace(weight=routing.weight * scale_GSK)
 
-        if factor:
-            method = config.dispatch
-            if method == "auto":
-                method = "einsum" if target_platform() == "tpu" else "index"
-            y_GSM = serve_slots(method, C, self.matrices(x), x_GSM, routing)
-        else:
+        method = choice.dispatch(config.dispatch, x.dtype) if factor else "sorted"
+        if method == "sorted":
             y_GSM = serve_all(grouped_experts, self.matrices(x), x_GSM, routing)
+        else:
+            y_GSM = serve_slots(method, C, self.matrices(x), x_GSM, routing)
         if self.shared:
             y_GSM += self.shared(x_GSM, ("group", None))
         return y_GSM.reshape(G * S, -1)[:tokens].reshape(x.shape), routing.stats

@@ -26,7 +26,7 @@ def weight_axes(module: nnx.Module) -> dict[Any, Any]:
     """A tuple of logical axes for each array of `split_weights`."""
 
     def axes(param: Any) -> tuple[str | None, ...]:
-        own = param.get_metadata().get("logical_axes", (None,))  # Flax's norms have none
+        own = param.get_metadata()["logical_axes"]
         return ("layer",) * (len(param.shape) - len(own)) + own
 
     return nnx.to_pure_dict(nnx.state(module), axes)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.kernels.masks import Segments
 from gshard_moe.layers.block import Context
 from gshard_moe.layers.embedding import Embedding
-from gshard_moe.layers.masks import Segments
 from gshard_moe.layers.noise import split_rows
 from gshard_moe.layers.stack import CachedStack, Stack
 from gshard_moe.routing import RouterStats

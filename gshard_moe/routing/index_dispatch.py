@@ -8,6 +8,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from gshard_moe.kernels import choice
 from gshard_moe.routing.record import Routing
 from gshard_moe.sharding.layout import if_even, manual, shard_count
 
@@ -68,14 +69,21 @@ def through_sorted(
 ) -> jax.Array:
     """Dispatch and combine on one device, with one row for each choice and no capacity.
 
-    `serve` gets the rows in the order of their experts, and how many each expert has.
+    `serve` gets the rows in the order of their experts, and how many each expert has. Rows of zeros
+    pad each count as the grouped product needs.
     """
-    expert_P = jnp.where(expert_NK < 0, num_experts, expert_NK).ravel()
-    choice_P = jnp.argsort(expert_P)
-    place_NK = jnp.zeros_like(choice_P).at[choice_P].set(jnp.arange(len(choice_P)))
-    place_NK = place_NK.reshape(expert_NK.shape)
-    count_E = jnp.zeros(num_experts, jnp.int32).at[expert_P].add(1, mode="drop")
-    y_PM = serve(_move(x_NM, choice_P // place_NK.shape[1], place_NK), count_E)
+    unit, choices = choice.alignment(x_NM.dtype), expert_NK.size
+    P = (choices + min(num_experts, choices) * (unit - 1)) // unit * unit
+    expert_Q = jnp.where(expert_NK < 0, num_experts, expert_NK).ravel()
+    expert_Q, choice_Q = jax.lax.sort_key_val(expert_Q, jnp.arange(choices))
+    count_E = (expert_Q[:, None] == jnp.arange(num_experts)).sum(0)
+    padding_E = -count_E % unit
+    # Choices that were dropped come last, and get a place out of range.
+    shift_E = jnp.append(padding_E.cumsum() - padding_E, P)
+    place_Q = jnp.arange(choices) + shift_E[expert_Q]
+    choice_P = jnp.full(P, choices).at[place_Q].set(choice_Q, mode="drop")
+    place_NK = jnp.zeros_like(place_Q).at[choice_Q].set(place_Q).reshape(expert_NK.shape)
+    y_PM = serve(_move(x_NM, choice_P // place_NK.shape[1], place_NK), count_E + padding_E)
     return _weighted_sum(y_PM, weight_NK, place_NK, choice_P)
 
 

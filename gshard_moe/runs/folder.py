@@ -69,6 +69,12 @@ class RunFolder:
             self.require_same_model(config)
         return config
 
+    def settled(self, config: Config) -> Config:
+        """`config`, where `model.dtype: auto` keeps what a run that is here began with."""
+        if config.model.dtype != "auto" or not self.started():
+            return config
+        return config.updated(model=config.model.updated(dtype=self.config().model.dtype))
+
     def check(self, config: Config) -> None:
         """Refuses to train `config` here if that would overwrite anything, and lists changes."""
         if self.started():

@@ -12,6 +12,7 @@ from gshard_moe.config import Config
 from gshard_moe.data.vocabulary import Vocabulary
 from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.errors import Stopped
+from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.models import VocabSizes
 from gshard_moe.runs.checkpoints import CheckpointWriter
 from gshard_moe.runs.files import reporting_write_errors
@@ -55,6 +56,8 @@ def train(
         cleanup.enter_context(reporting_write_errors(run.path))
         check_lock = cleanup.enter_context(exclusive(run.path))
         require_same("mesh", dict(devices.shape))
+        dtype = on_leader(lambda: with_dtype(run.settled(config).model).dtype)
+        config = config.updated(model=config.model.updated(dtype=dtype))
         on_leader(lambda: run.check(config))
         sizes, vocabulary, rows, dev = prepare_inputs(config, run, vocabulary)
         program = TrainStep(config, VocabSizes(*vocabulary.sizes), devices)
@@ -75,6 +78,7 @@ def train(
                 vocabulary.files(),
                 sizes,
                 mesh=dict(devices.shape),
+                kernels=program.kernels(),
                 processes=jax.process_count(),
                 collectives=count_collectives(update.as_text() or ""),
             )
@@ -141,5 +145,7 @@ def _describe(program: TrainStep) -> None:
         f"{program.parameters:,}",
         f"{experts} experts" if experts > 1 else "dense",
     )
+    picked = (f"{operation} {form}" for operation, form in program.kernels().items())
+    log.info("Kernels: %s", ", ".join(picked))
     for text in program.warnings():
         log.warning("%s", text)

@@ -1,5 +1,6 @@
 """The training step: one program, compiled for one mesh."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,12 +14,11 @@ from jax.sharding import Mesh
 
 from gshard_moe.config import Config, ModelConfig, OptimizerConfig
 from gshard_moe.data.batches import FIELDS
+from gshard_moe.kernels import choice
 from gshard_moe.layers.noise import hash_key, row_keys
-from gshard_moe.layers.stack import scan
 from gshard_moe.layers.weights import split_weights, weight_axes
 from gshard_moe.models import VocabSizes, abstract_model, build_model
-from gshard_moe.sharding import cpu, use_layout
-from gshard_moe.sharding.mesh import target_platform
+from gshard_moe.sharding import use_layout
 from gshard_moe.sharding.placement import Placement
 from gshard_moe.training import loss
 from gshard_moe.training.cost import parameters
@@ -52,6 +52,8 @@ class TrainStep:
 
     def __init__(self, config: Config, vocab: VocabSizes, mesh: Mesh) -> None:
         self.config, self.vocab, self.mesh = config, vocab, mesh
+        with self._tracing():
+            self.config = config = config.updated(model=choice.with_dtype(config.model))
         self.placement = placement = Placement(mesh, config.sharding)
         self.graph, self.optimizer, shapes, axes = _abstract(
             config.model, vocab, config.train.optimizer
@@ -95,8 +97,13 @@ class TrainStep:
         with jax.set_mesh(self.mesh):
             return jax.jit(create, out_shardings=self._shardings, donate_argnums=0)(weights)
 
-    def compile(self) -> jax.stages.Compiled:
-        """`(state, batch, step) -> (state, metrics)`, which consumes the old state."""
+    def kernels(self) -> dict[str, str]:
+        """The form that each operation takes on this mesh."""
+        config = self.config
+        with self._tracing():
+            return choice.summary(config.model, config.data.row_length, config.train.optimizer.name)
+
+    def lower(self) -> jax.stages.Lowered:
         replicated = self.placement.replicated
         # Pinned, or the compiler may return a sharded weight's update replicated.
         update = jax.jit(
@@ -104,13 +111,20 @@ class TrainStep:
         )
         step = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
         batch = dict.fromkeys(FIELDS, self.batch_shape)
-        with (
-            jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
-            use_layout(self.config.sharding),
-        ):
-            tuned = target_platform() == "cpu" and self.config.model.dtype == "float32"
-            lowered = update.lower(self.state_shapes, batch, step)
-        return lowered.compile(cpu.float32_options() if tuned else None)
+        with self._tracing():
+            return update.lower(self.state_shapes, batch, step)
+
+    def compile(self) -> jax.stages.Compiled:
+        """`(state, batch, step) -> (state, metrics)`, which consumes the old state."""
+        with self._tracing():
+            options = choice.compiler_options(self.config.model.dtype)
+        return self.lower().compile(options)
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        mesh = self.mesh.abstract_mesh if isinstance(self.mesh, Mesh) else self.mesh
+        with jax.sharding.use_abstract_mesh(mesh), use_layout(self.config.sharding):
+            yield
 
     def _gradients(self, weights: Any, batch: Arrays, step: jax.Array) -> tuple[Any, loss.Sums]:
         """Of the whole batch's loss."""
@@ -123,13 +137,15 @@ class TrainStep:
             sums = loss.loss_sums(model, rows, row_keys(key, row_B), smoothing)
             return loss.losses(sums, tokens, routing)["loss"], sums
 
-        def accumulate(total: Any, microbatch: tuple[Arrays, jax.Array]) -> tuple[Any, loss.Sums]:
+        def add(total: Any, microbatch: tuple[Arrays, jax.Array]) -> tuple[Any, loss.Sums]:
             grads, sums = jax.grad(objective, has_aux=True)(weights, *microbatch)
-            total = optax.tree.add(total, grads)
+            total = grads if total is None else optax.tree.add(total, grads)
             return jax.lax.with_sharding_constraint(total, self._shardings.weights), sums
 
         microbatches = batch, jnp.asarray(self.row_AB, jnp.int32)
-        grads, sums = scan(accumulate, optax.tree.zeros_like(weights), microbatches)
+        if len(self.row_AB) == 1:
+            return add(None, jax.tree.map(lambda x: x[0], microbatches))
+        grads, sums = jax.lax.scan(add, optax.tree.zeros_like(weights), microbatches)
         return grads, jax.tree.map(lambda x: x.sum(0), sums)
 
     def _key(self, step: jax.Array | int) -> jax.Array:
@@ -146,9 +162,9 @@ class TrainStep:
         }
         norm = optax.tree.norm(grads)
         rate = learning_rate(train.optimizer, train.steps, step)
-        weights, moments = self.optimizer.update(*state, grads, norm, rate, step)
-        model = nnx.merge(self.graph, weights)
-        model.rebalance(sums.routers)
         finite = jnp.isfinite(metrics["loss"] + norm + rate)
-        new = optax.tree.where(finite, State(split_weights(model)[1], moments), state)
+        weights, moments = self.optimizer.update(*state, grads, norm, rate, step, finite)
+        model = nnx.merge(self.graph, weights)
+        model.rebalance(jax.tree.map(lambda x: jnp.where(finite, x, 0), sums.routers))
+        new = State(split_weights(model)[1], moments)
         return new, {**metrics, "grad_norm": norm, "learning_rate": rate, "finite": finite}

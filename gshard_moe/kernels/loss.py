@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from gshard_moe.kernels import choice
+from gshard_moe.kernels.native import loss as native
 from gshard_moe.sharding import constrain
 from gshard_moe.sharding.layout import shard_count
 from gshard_moe.sharding.mesh import target_platform
-
-# Logits that a device holds at a time. A CPU gains from staying in its cache.
-_CPU_CHUNK, ACCELERATOR_CHUNK = 2**20, 2**26
 
 
 def cross_entropy_sum(
@@ -23,6 +23,31 @@ def cross_entropy_sum(
     smoothing: float,
 ) -> jax.Array:
     """Of the logits `x @ table.T`, with `smoothing` spread over the first `vocab_size` rows."""
+    form = FORMS[choice.loss(x_BLM.dtype)]
+    return form(x_BLM, table_VM, target_BL, real_BL, vocab_size, smoothing)
+
+
+def reference(
+    x_BLM: jax.Array,
+    table_VM: jax.Array,
+    target_BL: jax.Array,
+    real_BL: jax.Array,
+    vocab_size: int,
+    smoothing: float,
+) -> jax.Array:
+    logits_BLV = jnp.matmul(x_BLM, table_VM[:vocab_size].T, preferred_element_type=jnp.float32)
+    wanted_BLV = optax.smooth_labels(jax.nn.one_hot(target_BL, vocab_size), smoothing)
+    return jnp.where(real_BL, optax.softmax_cross_entropy(logits_BLV, wanted_BLV), 0).sum()
+
+
+def _chunked(
+    x_BLM: jax.Array,
+    table_VM: jax.Array,
+    target_BL: jax.Array,
+    real_BL: jax.Array,
+    vocab_size: int,
+    smoothing: float,
+) -> jax.Array:
     # Whole rows, spread as routing groups are: over every axis that splits tokens.
     x_BLM = constrain(x_BLM, "group", None, None)
     target_BL, real_BL = (constrain(a, "group", None) for a in (target_BL, real_BL))
@@ -87,8 +112,11 @@ _log_partition_sum.defvjp(_forward, _backward)
 
 
 def _chunk_count(rows: int, length: int, width: int, vocab_size: int) -> int:
-    most = _CPU_CHUNK if target_platform() == "cpu" else ACCELERATOR_CHUNK
+    most = choice.loss_chunk(target_platform())
     tokens = rows * length / shard_count("group")
     # A chunk of few tokens would spend its time on reading and writing the table.
     wanted = min(tokens * vocab_size / shard_count("vocab") / most, tokens / max(width, 256))
     return next((n for n in range(1, length) if length % n == 0 and n >= wanted), length)
+
+
+FORMS = {"reference": reference, "chunked": _chunked, "native": native.cross_entropy_sum}

@@ -1,8 +1,9 @@
-"""Settings that make XLA's CPU backend faster. See docs/performance.md."""
+"""What the processor can do, and settings that make XLA's CPU backend faster."""
 
 import ctypes
 import functools
 import platform
+from pathlib import Path
 
 import jax
 
@@ -17,6 +18,13 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in (_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+@functools.cache
+def multiplies_bfloat16() -> bool:
+    """Whether the processor has instructions for it, as Zen 4 and Sapphire Rapids do."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text()
 
 
 @functools.cache

@@ -7,20 +7,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gshard_moe.layers.feed_forward import Weights, feed_forward
-from gshard_moe.sharding.mesh import target_platform
+from gshard_moe.kernels import choice, feed_forward, fused
+from gshard_moe.kernels.fused import Weights
+from gshard_moe.kernels.native import products as native
 
 
 def grouped_experts(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
-    """Rows after the last expert's give zeros."""
-    if target_platform() != "tpu":  # elsewhere ragged_dot may multiply every row by every expert
-        return _in_blocks(weights, x_RM, count_E)
+    """Rows after the last expert's give zeros. Counts are multiples of `choice.alignment`."""
+    return FORMS[choice.grouped(x_RM.dtype)](weights, x_RM, count_E)
+
+
+def reference(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
     used_R1 = jnp.arange(len(x_RM))[:, None] < count_E.sum()
     product = functools.partial(jax.lax.ragged_dot, group_sizes=count_E)
-    return jnp.where(used_R1, feed_forward(product, weights, jnp.where(used_R1, x_RM, 0)), 0)
+    y_RM = feed_forward.reference(product, weights, jnp.where(used_R1, x_RM, 0))
+    return jnp.where(used_R1, y_RM, 0)
 
 
-_expert = functools.partial(feed_forward, jnp.matmul)
+def _on_hopper(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
+    from gshard_moe.kernels import hopper  # Mosaic takes long to import
+
+    return hopper.experts(weights, x_RM, count_E)
+
+
+_expert = functools.partial(feed_forward.reference, jnp.matmul)
 
 
 @jax.custom_vjp
@@ -67,3 +77,11 @@ def _each_block(
 
     y_RM, total = jax.lax.fori_loop(0, last_block_E[-1], body, (jnp.zeros_like(padded[0]), total))
     return y_RM[:R], total
+
+
+FORMS: dict[str, Callable[..., jax.Array]] = {
+    "reference": reference,
+    "blocks": _in_blocks,
+    "native": functools.partial(fused.experts, native.PRODUCTS),
+    "hopper": _on_hopper,
+}

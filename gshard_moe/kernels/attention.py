@@ -1,0 +1,86 @@
+"""Scaled dot-product attention. The fast forms never store the scores."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from gshard_moe.errors import UserError
+from gshard_moe.kernels import choice
+from gshard_moe.kernels.masks import Mask, Segments, dense
+from gshard_moe.kernels.native import attention as native
+from gshard_moe.sharding import manual
+
+_HEADS, _ROWS = ("batch", "heads", None, None), ("batch", None)
+
+
+def attend(
+    query_BNLD: jax.Array,
+    key_BNDT: jax.Array,
+    value_BNTD: jax.Array,
+    mask: Mask,
+    fused: bool | None,
+) -> jax.Array:
+    """`fused` is `model.fused_attention`."""
+    form = "reference"
+    if isinstance(mask, Segments):
+        _, _, length, head_size = query_BNLD.shape
+        form = choice.attention(query_BNLD.dtype, head_size, length, fused)
+    return FORMS[form](query_BNLD, key_BNDT, value_BNTD, mask)
+
+
+def reference(
+    query_BNLD: jax.Array, key_BNDT: jax.Array, value_BNTD: jax.Array, mask: Mask
+) -> jax.Array:
+    query_BNLD *= query_BNLD.shape[-1] ** -0.5
+    score_BNLT = jnp.einsum(
+        "BNLD,BNDT->BNLT", query_BNLD, key_BNDT, preferred_element_type=jnp.float32
+    )
+    # A finite floor keeps rows that see nothing, which are padding, free of NaN.
+    share_BNLT = jax.nn.softmax(jnp.where(dense(mask)[:, None], score_BNLT, -1e30))
+    return jnp.einsum("BNLT,BNTD->BNLD", share_BNLT.astype(value_BNTD.dtype), value_BNTD)
+
+
+def _flash(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -> jax.Array:
+    """Pallas's, for a TPU."""
+    from jax.experimental.pallas.ops.tpu.flash_attention import SegmentIds, flash_attention
+
+    if query.shape[2] % 128:
+        raise UserError("model.fused_attention on a TPU needs a data.row_length of n x 128.")
+
+    def local(q: jax.Array, k: jax.Array, v: jax.Array, *segments: jax.Array) -> jax.Array:
+        ids = SegmentIds(*(segment.astype(jnp.int32) for segment in segments))
+        return flash_attention(q * q.shape[-1] ** -0.5, k, v, segment_ids=ids, causal=mask.causal)
+
+    region = manual(local, [_HEADS] * 3 + [_ROWS] * 2, _HEADS, check=False)
+    return region(query, key.mT, value, mask.query_BL, mask.key_BT)
+
+
+def _cudnn(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -> jax.Array:
+    if query.dtype != jnp.bfloat16:
+        raise UserError("model.fused_attention on a GPU needs model.dtype: bfloat16.")
+    inputs = _by_position(query, key, value)
+    y_BLND = jax.nn.dot_product_attention(
+        *inputs, mask=dense(mask)[:, None], implementation="cudnn"
+    )
+    return y_BLND.swapaxes(1, 2)
+
+
+def _native(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -> jax.Array:
+    query_BLND, key_BTND, value_BTND = _by_position(query, key, value)
+    return native.attention(query_BLND, key_BTND, value_BTND, mask).swapaxes(1, 2)
+
+
+def _by_position(
+    query_BNLD: jax.Array, key_BNDT: jax.Array, value_BNTD: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """As the projections wrote them, so that the compiler cancels the transposes."""
+    return query_BNLD.swapaxes(1, 2), key_BNDT.mT.swapaxes(1, 2), value_BNTD.swapaxes(1, 2)
+
+
+FORMS: dict[str, Callable[..., jax.Array]] = {
+    "reference": reference,
+    "flash": _flash,
+    "cudnn": _cudnn,
+    "native": _native,
+}

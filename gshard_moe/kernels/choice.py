@@ -1,0 +1,138 @@
+"""Which form of each kernel suits the devices for which a program is being traced."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from gshard_moe.config import ModelConfig
+from gshard_moe.kernels import cpu
+from gshard_moe.kernels.gpu_options import gpu_options
+from gshard_moe.kernels.native import library
+from gshard_moe.sharding.mesh import target_platform
+
+HOPPER_TILE = 128
+_HOPPER_NAMES = ("H100", "H200", "H800", "H20")
+_WITHOUT_BFLOAT16 = ("V100", "T4", "P100", "GTX", "RTX 20")
+
+
+def fastest_dtype() -> str:
+    """What `model.dtype: auto` stands for."""
+    if target_platform() == "cpu":
+        return "bfloat16" if cpu.multiplies_bfloat16() else "float32"
+    is_old = any(name in _device_kind() for name in _WITHOUT_BFLOAT16)
+    return "float32" if is_old else "bfloat16"
+
+
+def with_dtype(model: ModelConfig) -> ModelConfig:
+    """`model` with `auto` resolved."""
+    return model.updated(dtype=fastest_dtype()) if model.dtype == "auto" else model
+
+
+def products(dtype: DTypeLike) -> str:
+    if _is_native(dtype):
+        return "native"
+    return "xla_cpu" if target_platform() == "cpu" else "reference"
+
+
+def grouped(dtype: DTypeLike) -> str:
+    if _is_native(dtype):
+        return "native"
+    if dtype == jnp.bfloat16 and any(name in _device_kind() for name in _HOPPER_NAMES):
+        return "hopper"
+    # Only a TPU's `ragged_dot` is a grouped product; others multiply every row by every expert.
+    return "reference" if target_platform() == "tpu" else "blocks"
+
+
+def alignment(dtype: DTypeLike) -> int:
+    """The grouped product needs a multiple of this many rows for each expert."""
+    return HOPPER_TILE if grouped(dtype) == "hopper" else 1
+
+
+def dispatch(method: str, dtype: DTypeLike) -> str:
+    """How tokens reach experts that have a capacity."""
+    if method != "auto":
+        return method
+    if _is_native(dtype):
+        return "sorted"  # which spends nothing on empty slots
+    return "einsum" if target_platform() == "tpu" else "index"
+
+
+def attention(dtype: DTypeLike, head_size: int, length: int, fused: bool | None) -> str:
+    """For rows of packed sentences. `fused` is `model.fused_attention`."""
+    platform = target_platform()
+    if platform == "cpu":
+        return "native" if _is_native(dtype) else "reference"
+    if platform == "tpu":
+        return "flash" if fused else "reference"
+    if fused is None:
+        suits = dtype == jnp.bfloat16 and head_size in (32, 64, 128) and length % 64 == 0
+        # cuDNN plans its kernels on the GPU itself, which `plan` does not have.
+        fused = suits and jax.default_backend() == "gpu"
+    return "cudnn" if fused else "reference"
+
+
+def loss(dtype: DTypeLike) -> str:
+    return "native" if _is_native(dtype) else "chunked"
+
+
+def loss_chunk(platform: str) -> int:
+    """Logits that a device holds at a time. A CPU gains from staying in its cache."""
+    return 2**20 if platform == "cpu" else 2**26
+
+
+def rows(dtype: DTypeLike) -> str:
+    """For what reads each row once: norms, and the gathers of index dispatch."""
+    return "native" if _is_native(dtype) else "reference"
+
+
+def update(rule: str) -> str:
+    return "native" if rule != "adafactor" and _is_native(jnp.float32) else "reference"
+
+
+def exchange_chunks() -> int:
+    """Into how many parts tokens are cut, so that one travels while another is served."""
+    return 2 if target_platform() == "gpu" and not _is_one_device() else 1
+
+
+def unrolled_layers() -> int:
+    """Up to this many periods run without a scan, which copies all that each one saves."""
+    return 2 if _is_native(jnp.float32) else 1
+
+
+def compiler_options(dtype: str) -> dict[str, str | bool | int]:
+    platform = target_platform()
+    if platform == "gpu":
+        return gpu_options()
+    return {**cpu.float32_options()} if (platform, dtype) == ("cpu", "float32") else {}
+
+
+def summary(model: ModelConfig, length: int, rule: str) -> dict[str, str]:
+    """What training picks, for its log."""
+    dtype, routing = jnp.dtype(model.dtype), model.routing
+    head_size = model.attention_width // model.heads
+    picked = {
+        "dtype": model.dtype,
+        "products": products(dtype),
+        "attention": attention(dtype, head_size, length, model.fused_attention),
+        "loss": loss(dtype),
+        "update": update(rule),
+    }
+    if model.num_experts > 1:
+        method = dispatch(routing.dispatch, dtype) if routing.capacity_factor else "sorted"
+        picked |= {"dispatch": method, "grouped": grouped(dtype)}
+    return picked
+
+
+def _is_native(dtype: DTypeLike) -> bool:
+    """XLA cannot split a native call over a mesh."""
+    suits = target_platform() == "cpu" and dtype in (jnp.float32, jnp.bfloat16)
+    return suits and _is_one_device() and library.available()
+
+
+def _is_one_device() -> bool:
+    return jax.sharding.get_abstract_mesh().size <= 1
+
+
+def _device_kind() -> str:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device or jax.devices()[0]).device_kind

@@ -1,0 +1,158 @@
+// Attention within segments, one head at a time, whose scores never leave the cache.
+//
+// Scores are held as [key, query], so that a softmax runs down columns and lanes never mix.
+#pragma once
+
+#include <cmath>
+
+#include "multiply.h"
+
+constexpr Index kQueries = 64;  // in a block
+
+// Inputs: query[B,L,N,D], key[B,T,N,D], value[B,T,N,D], query_segment[B,L], key_segment[B,T]
+template <class T>
+struct Heads {
+  explicit Heads(const Call& call)
+      : B(call.size(0, 0)), L(call.size(0, 1)), N(call.size(0, 2)), D(call.size(0, 3)),
+        keys(call.size(1, 1)), width(round_up(D, kLanes)), scale(1 / std::sqrt(float(D))),
+        causal(call.option("causal")), query(call.in<T>(0)), key(call.in<T>(1)),
+        value(call.in<T>(2)), query_segment(call.in<int32_t>(3)),
+        key_segment(call.in<int32_t>(4)) {}
+
+  // Where position `first` of a head begins, in an array whose rows have `length` positions.
+  Index offset(Index head, Index length, Index first = 0) const {
+    return ((head / N * length + first) * N + head % N) * D;
+  }
+
+  // As float32, and padded with zeros to whole vectors.
+  Matrix<float> gather(const T* from, Index rows, float factor, Scratch& scratch) const {
+    float* to = scratch.floats(rows * width);
+    for (Index i = 0; i < rows; ++i) {
+      for (Index d = 0; d < D; d += kLanes) {
+        store(to + i * width + d, load(from + i * N * D + d, D - d) * factor);
+      }
+    }
+    return {to, width};
+  }
+
+  void scatter(const float* from, Index rows, T* to) const {
+    for (Index i = 0; i < rows; ++i) copy(from + i * width, to + i * N * D, D);
+  }
+
+  // How many keys the block of queries that ends at `end` may see.
+  Index visible(Index end) const { return causal ? std::min(end, keys) : keys; }
+
+  // The softmax of the scores of `count` queries from `first`. One that sees no key, which is
+  // padding, spreads evenly over all.
+  void shares(Index head, Matrix<float> k, Matrix<float> q, Index first, Index count,
+              float* share) const {
+    Index seen = visible(first + count);
+    multiply(k, q.transposed(), share, kQueries, {seen, count, D});
+    for (Index j = 0; j < count; j += kLanes) {
+      auto sees = mask(head, first + j);
+      Floats top = splat(-1e30f), total{};
+      float* const end = share + seen * kQueries;
+      for (Index t = 0; t < seen; ++t) {
+        float* place = share + t * kQueries + j;
+        Floats score = sees(t) ? load(place) : splat(-1e30f);
+        store(place, score);
+        top = maximum(score, top);
+      }
+      for (float* place = share + j; place < end; place += kQueries) {
+        Floats odds = exponential(load(place) - top);
+        store(place, odds);
+        total += odds;
+      }
+      Floats inverse = 1 / total;
+      for (float* place = share + j; place < end; place += kQueries) {
+        store(place, load(place) * inverse);
+      }
+    }
+  }
+
+  // For a vector of queries from `first`: a function that tells which of them see a key.
+  auto mask(Index head, Index first) const {
+    Ints own = read<Ints>(query_segment + head / N * L + first, L - first);
+    Ints last = causal ? lane_numbers() + int32_t(first) : Ints{} + INT32_MAX;
+    const int32_t* segment = key_segment + head / N * keys;
+    return [=](Index t) { return (own == segment[t]) & (last >= int32_t(t)); };
+  }
+
+  const Index B, L, N, D, keys, width;
+  const float scale;
+  const bool causal;
+  const T *query, *key, *value;
+  const int32_t *query_segment, *key_segment;
+};
+
+// The inputs of Heads -> y[B,L,N,D]
+template <class T>
+void attention(const Call& call) {
+  const Heads<T> h(call);
+  T* y = call.out<T>(0);
+  call.threads.each_run(h.B * h.N, h.N, [&](Index begin, Index end) {
+    thread_local Scratch own[5];
+    float* share = own[3].floats(h.keys * kQueries);
+    float* result = own[4].floats(kQueries * h.width);
+    for (Index head = begin; head < end; ++head) {
+      auto k = h.gather(h.key + h.offset(head, h.keys), h.keys, 1, own[0]);
+      auto v = h.gather(h.value + h.offset(head, h.keys), h.keys, 1, own[1]);
+      for (Index first = 0; first < h.L; first += kQueries) {
+        Index count = std::min(kQueries, h.L - first), at = h.offset(head, h.L, first);
+        auto q = h.gather(h.query + at, count, h.scale, own[2]);
+        h.shares(head, k, q, first, count, share);
+        Matrix<float> by_query{share, 1, kQueries};
+        multiply(by_query, v, result, h.width, {count, h.width, h.visible(first + count)});
+        h.scatter(result, count, y + at);
+      }
+    }
+  });
+}
+
+// The inputs of Heads, dy[B,L,N,D] -> dquery, dkey, dvalue
+template <class T>
+void attention_backward(const Call& call) {
+  const Heads<T> h(call);
+  const T* dy = call.in<T>(5);
+  T *dquery = call.out<T>(0), *dkey = call.out<T>(1), *dvalue = call.out<T>(2);
+  call.threads.each_run(h.B * h.N, h.N, [&](Index begin, Index end) {
+    thread_local Scratch own[8];
+    float* share = own[4].floats(h.keys * kQueries);
+    float* dscore = own[5].floats(h.keys * kQueries);
+    float* dq = own[6].floats(kQueries * h.width);
+    float* dk = own[7].floats(2 * h.keys * h.width);
+    float* dv = dk + h.keys * h.width;
+    for (Index head = begin; head < end; ++head) {
+      Index keys_at = h.offset(head, h.keys);
+      auto k = h.gather(h.key + keys_at, h.keys, 1, own[0]);
+      auto v = h.gather(h.value + keys_at, h.keys, 1, own[1]);
+      std::fill_n(dk, 2 * h.keys * h.width, 0.f);
+      for (Index first = 0; first < h.L; first += kQueries) {
+        Index count = std::min(kQueries, h.L - first), seen = h.visible(first + count);
+        Index at = h.offset(head, h.L, first);
+        auto q = h.gather(h.query + at, count, h.scale, own[2]);
+        auto dresult = h.gather(dy + at, count, 1, own[3]);
+        h.shares(head, k, q, first, count, share);
+        Sizes by_key{seen, h.width, count};
+        multiply(Matrix<float>{share, kQueries}, dresult, dv, h.width, by_key, true);
+        multiply(v, dresult.transposed(), dscore, kQueries, {seen, count, h.D});
+        for (Index j = 0; j < count; j += kLanes) {
+          auto sees = h.mask(head, first + j);
+          Floats mean{};
+          for (Index i = j; i < seen * kQueries; i += kQueries) {
+            mean += load(share + i) * load(dscore + i);
+          }
+          for (Index t = 0, i = j; t < seen; ++t, i += kQueries) {
+            store(dscore + i, sees(t) ? load(share + i) * (load(dscore + i) - mean) : Floats{});
+          }
+        }
+        multiply(Matrix<float>{dscore, kQueries}, q, dk, h.width, by_key, true);
+        multiply(Matrix<float>{dscore, 1, kQueries}, k, dq, h.width, {count, h.width, seen});
+        for (Index i = 0; i < count * h.width; i += kLanes) store(dq + i, load(dq + i) * h.scale);
+        h.scatter(dq, count, dquery + at);
+      }
+      h.scatter(dk, h.keys, dkey + keys_at);
+      h.scatter(dv, h.keys, dvalue + keys_at);
+    }
+  });
+}

@@ -1,0 +1,26 @@
+// The library's entry points, which `native.call` finds by name.
+
+#include "attention.h"
+#include "loss.h"
+#include "norm.h"
+#include "products.h"
+#include "update.h"
+
+#define EXPORT(name, in_float32, in_bfloat16)                                          \
+  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* gshard_moe_##name( \
+      XLA_FFI_CallFrame* frame) {                                                      \
+    static ffi::Ffi* handler = bind(in_float32, in_bfloat16);                          \
+    return handler->Call(frame);                                                       \
+  }
+#define ON_ACTIVATIONS(name) EXPORT(name, name<float>, name<Bfloat16>)
+#define ON_WEIGHTS(name) EXPORT(name, name, name)  // always float32
+
+ON_ACTIVATIONS(rows_product)
+ON_ACTIVATIONS(weights_product)
+ON_ACTIVATIONS(attention)
+ON_ACTIVATIONS(attention_backward)
+ON_ACTIVATIONS(cross_entropy)
+ON_ACTIVATIONS(rms_norm)
+ON_ACTIVATIONS(rms_norm_backward)
+ON_WEIGHTS(adamw)
+ON_WEIGHTS(muon)

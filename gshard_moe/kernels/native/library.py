@@ -1,0 +1,90 @@
+"""Building the kernels for this processor on first use, and calling them.
+
+Installing needs no compiler. Without one, `choice` picks XLA's forms.
+"""
+
+import ctypes
+import functools
+import logging
+import os
+import shlex
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+
+from gshard_moe.cache import cached
+from gshard_moe.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-w")
+_FLAGS_OF_LIBRARY = ("-ftree-vectorize", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden")
+
+
+def available() -> bool:
+    return os.environ.get("GSHARD_MOE_NATIVE") != "0" and _library() is not None
+
+
+def call(
+    name: str, results: Any, *inputs: jax.Array, in_place: int = 0, **options: bool | int | float
+) -> Any:
+    """Runs a kernel of `library.cc`. The first `in_place` inputs become the first results."""
+    aliases = {i: i for i in range(in_place)}
+    kernel = jax.ffi.ffi_call(
+        _target(name), results, vmap_method="sequential", input_output_aliases=aliases
+    )
+    return kernel(*inputs, **_typed(options))
+
+
+def like(x: jax.Array, dtype: Any = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, dtype or x.dtype)
+
+
+def _typed(options: Mapping[str, bool | int | float]) -> dict[str, np.generic]:
+    return {k: np.float32(v) if isinstance(v, float) else np.int64(v) for k, v in options.items()}
+
+
+@functools.cache
+def _target(name: str) -> str:
+    target = f"gshard_moe_{name}"
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(_library(), target)))
+    return target
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(_build())
+    except (OSError, UserError) as error:
+        reason = str(error)
+    except subprocess.CalledProcessError as error:
+        reason = error.stderr.strip()[:500] or str(error)
+    log.warning(
+        "The native CPU kernels could not be built, so this runs at about half their speed. "
+        "Install a C++ compiler such as g++, or silence this with GSHARD_MOE_NATIVE=0. Cause: %s",
+        reason,
+    )
+    return None
+
+
+def _build() -> Path:
+    def compiler(*arguments: str | Path) -> str:
+        command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS, *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    def build(folder: Path) -> None:
+        log.info("Building the native CPU kernels, once")
+        paths = "-I", jax.ffi.include_dir(), _SOURCES / "library.cc", "-o", folder / "library.so"
+        compiler(*_FLAGS_OF_LIBRARY, *paths)
+
+    # The macros name the compiler and the processor's features, as unlike hosts may share a cache.
+    macros = sorted(compiler("-dM", "-E", "-x", "c++", os.devnull).splitlines())
+    sources = [p.read_text() for p in sorted(_SOURCES.iterdir()) if p.suffix in (".h", ".cc")]
+    key = [macros, sources, _FLAGS, _FLAGS_OF_LIBRARY, jaxlib.__version__]
+    return cached("kernels", key, build) / "library.so"

@@ -1,0 +1,118 @@
+// The optimizer's update, in place and in one pass over each weight.
+#pragma once
+
+#include <cmath>
+
+#include "products.h"
+
+// As `Step` in update.py.
+struct Step {
+  float number, rate, decay, clip, finite;
+};
+
+// w, mu, nu, grad, step -> w, mu, nu
+inline void adamw(const Call& call) {
+  const Step step = *call.in<Step>(4);
+  if (!step.finite) return;
+  float beta1 = call.real_option("beta1"), rest1 = call.real_option("rest1");
+  float beta2 = call.real_option("beta2"), rest2 = call.real_option("rest2");
+  float epsilon = call.real_option("epsilon");
+  float unbias1 = 1 / (1 - std::pow(beta1, step.number));
+  float unbias2 = 1 / (1 - std::pow(beta2, step.number));
+  float *w = call.out<float>(0), *mu = call.out<float>(1), *nu = call.out<float>(2);
+  const float* grad = call.in<float>(3);
+  call.threads.each_run(call.input(0).element_count(), 1 << 16, [=](Index begin, Index end) {
+    for (Index i = begin, left = end - begin; left > 0; i += kLanes, left -= kLanes) {
+      Floats g = load(grad + i, left) * step.clip, weight = load(w + i, left);
+      Floats first = beta1 * load(mu + i, left) + rest1 * g;
+      Floats second = beta2 * load(nu + i, left) + rest2 * g * g;
+      Floats direction = first * unbias1 / (square_root(second * unbias2) + epsilon);
+      store(w + i, weight - step.rate * (direction + step.decay * weight), left);
+      store(mu + i, first, left);
+      store(nu + i, second, left);
+    }
+  });
+}
+
+// [rows,columns] -> [columns,rows]
+inline void transpose_matrix(const float* from, Index rows, Index columns, float* to) {
+  for (Index i = 0; i < rows; i += kLanes) {
+    for (Index j = 0; j < columns; j += kLanes) {
+      Floats square[kLanes];
+      for (Index n = 0; n < kLanes; ++n) {
+        square[n] = load(from + (i + n) * columns + j, i + n < rows ? columns - j : 0);
+      }
+      transpose(square);
+      for (Index n = 0; n < std::min<Index>(kLanes, columns - j); ++n) {
+        store(to + (j + n) * rows + i, square[n], rows - i);
+      }
+    }
+  }
+}
+
+// Five Newton-Schulz steps X <- X (a + b G + c G G), with G = X'X, on a tall X[R,C]. In this form
+// no right operand is transposed. Both buffers are overwritten; the result is in `other`.
+inline void orthogonalize(Threads threads, float* x, float* other, Index R, Index C) {
+  constexpr float a = 3.4445f, b = -4.7750f, c = 2.0315f;
+  thread_local Scratch scratch[2];
+  float *gram = scratch[0].floats(C * C), *factor = scratch[1].floats(C * C);
+  auto product = [&](Matrix<float> left, const float* right, float* to, Sizes sizes) {
+    multiply_all<float, float, float>(threads, {{left, {right, C}, to, C, sizes}});
+  };
+  for (int i = 0; i < 5; ++i, std::swap(x, other)) {
+    product({x, 1, C}, x, gram, {C, C, R});
+    product({gram, C}, gram, factor, {C, C, C});
+    for (Index j = 0; j < C * C; j += kLanes) {
+      store(factor + j, b * load(gram + j) + c * load(factor + j));
+    }
+    for (Index j = 0; j < C; ++j) factor[j * C + j] += a;
+    product({x, C}, factor, other, {R, C, C});
+  }
+}
+
+// w[count,I,O], mu, grad, step -> w, mu
+inline void muon(const Call& call) {
+  const Step step = *call.in<Step>(3);
+  if (!step.finite) return;
+  Index count = call.size(0, 0), I = call.size(0, 1), O = call.size(0, 2), size = I * O;
+  float beta = call.real_option("beta"), rest = call.real_option("rest");
+  float epsilon = call.real_option("epsilon"), scale = call.real_option("scale");
+  // Nesterov's look-ahead, with each term's bias corrected.
+  float of_mu = beta / (1 - std::pow(beta, step.number + 1));
+  float of_grad = rest / (1 - std::pow(beta, step.number));
+  float *ws = call.out<float>(0), *mus = call.out<float>(1);
+  const float* grads = call.in<float>(2);
+
+  // Threads take whole matrices if there are enough, and else share each product.
+  bool many = count >= call.threads.count();
+  (many ? call.threads : Threads()).each(count, [=, &call](Index matrix) {
+    thread_local Scratch scratch[2];
+    float *x = scratch[0].floats(size), *y = scratch[1].floats(size);
+    float *w = ws + matrix * size, *mu = mus + matrix * size;
+    const float* grad = grads + matrix * size;
+    Floats squares{};
+    for (Index i = 0, left = size; left > 0; i += kLanes, left -= kLanes) {
+      Floats g = load(grad + i, left) * step.clip;
+      Floats momentum = beta * load(mu + i, left) + rest * g;
+      Floats ahead = of_mu * momentum + of_grad * g;
+      store(mu + i, momentum, left);
+      store(x + i, ahead);
+      squares += ahead * ahead;
+    }
+    float inverse = 1 / (std::sqrt(sum_of_lanes(squares)) + epsilon);
+    for (Index i = 0; i < size; i += kLanes) store(x + i, load(x + i) * inverse);
+
+    Threads inner = many ? Threads() : call.threads;
+    if (I >= O) {
+      orthogonalize(inner, x, y, I, O);
+    } else {
+      transpose_matrix(x, I, O, y);
+      orthogonalize(inner, y, x, O, I);
+      transpose_matrix(x, O, I, y);
+    }
+    for (Index i = 0, left = size; left > 0; i += kLanes, left -= kLanes) {
+      Floats weight = load(w + i, left);
+      store(w + i, weight - step.rate * (scale * load(y + i) + step.decay * weight), left);
+    }
+  });
+}

@@ -1,0 +1,155 @@
+// The processor's widest vectors, through the extensions that GCC and Clang share.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+using Index = int64_t;
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+struct Bfloat16 {
+  uint16_t bits;
+};
+
+inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+inline Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Out of line, as the ends of rows are rare and would bloat every loop.
+__attribute__((noinline)) inline void copy_bytes(void* to, const void* from, Index bytes) {
+  std::memcpy(to, from, std::max<Index>(bytes, 0));
+}
+
+// The first `count` elements, or as many as fit. The other lanes are zero.
+template <class Vector, class T>
+Vector read(const T* from, Index count) {
+  if (__builtin_expect(count * Index{sizeof(T)} < Index{sizeof(Vector)}, 0)) {
+    Vector part{};
+    copy_bytes(&part, from, count * Index{sizeof(T)});
+    return part;
+  }
+  Vector whole;
+  std::memcpy(&whole, from, sizeof whole);
+  return whole;
+}
+
+template <class Vector, class T>
+void write(T* to, Vector whole, Index count) {
+  if (__builtin_expect(count * Index{sizeof(T)} < Index{sizeof(Vector)}, 0)) {
+    Vector part = whole;
+    return copy_bytes(to, &part, count * Index{sizeof(T)});
+  }
+  std::memcpy(static_cast<void*>(to), &whole, sizeof whole);
+}
+
+// Rounds to the nearest bfloat16, which it leaves in the low half of each word.
+inline Words to_bfloat16(Floats x) {
+  Words bits = (Words)x;
+  Words rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+  return x == x ? rounded : Words{} + 0x7FC0;
+}
+
+inline Floats load(const float* from, Index count = kLanes) { return read<Floats>(from, count); }
+
+inline Floats load(const Bfloat16* from, Index count = kLanes) {
+  return (Floats)(__builtin_convertvector(read<HalfWords>(from, count), Words) << 16);
+}
+
+inline void store(float* to, Floats x, Index count = kLanes) { write(to, x, count); }
+
+inline void store(Bfloat16* to, Floats x, Index count = kLanes) {
+  write(to, __builtin_convertvector(to_bfloat16(x), HalfWords), count);
+}
+
+template <class From, class To>
+void copy(const From* from, To* to, Index count) {
+  for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+
+// Keeps a NaN in `a`, so that a run that diverges is noticed.
+inline Floats maximum(Floats a, Floats b) { return b > a ? b : a; }
+
+inline Ints lane_numbers() {
+  Ints numbers{};
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+template <int Start, int... I>
+Floats zip_from(Floats a, Floats b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (Start + I / 2 + I % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(Start + I / 2 + I % 2 * kLanes)...});
+#endif
+}
+
+// The lanes of the first (0) or second (1) halves of `a` and `b`, in turns.
+template <int Half>
+Floats zip(Floats a, Floats b) {
+  return zip_from<Half * kLanes / 2>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+inline float sum_of_lanes(Floats x) {
+#pragma GCC unroll 4
+  for (int n = kLanes; n > 1; n /= 2) x = zip<0>(x, x) + zip<1>(x, x);
+  return x[0];
+}
+
+inline float largest_lane(Floats x) {
+#pragma GCC unroll 4
+  for (int n = kLanes; n > 1; n /= 2) x = maximum(zip<0>(x, x), zip<1>(x, x));
+  return x[0];
+}
+
+// A perfect shuffle of the rows, log2(kLanes) times over, transposes a square.
+__attribute__((always_inline)) inline void transpose(Floats (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int n = kLanes; n > 1; n /= 2) {
+    Floats next[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
+      next[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+}
+
+inline Floats square_root(Floats x) {
+  Floats roots;
+  for (int i = 0; i < kLanes; ++i) roots[i] = __builtin_sqrtf(x[i]);
+  return roots;
+}
+
+// e^x for x <= 0, as 2^n e^r with |r| <= ln(2)/2. Its relative error is below 3e-7.
+inline Floats exponential(Floats x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves an integer in the lowest bits
+  Floats shifted = x * 1.44269504f + kRounder;
+  Floats n = shifted - kRounder;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2), in two parts
+  Floats series = r * (1.f / 720) + 1.f / 120;
+  series = series * r + 1.f / 24;
+  series = series * r + 1.f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.f;
+  series = series * r + 1.f;
+  Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -87.f ? Floats{} : series * power;
+}

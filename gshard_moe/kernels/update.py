@@ -1,0 +1,130 @@
+"""One weight's update by AdamW, Adafactor or Muon.
+
+A stacked weight is many matrices, one for each layer and expert. Each is updated by itself, where
+Optax would factor, clip and scale across the whole stack.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gshard_moe.kernels import choice
+from gshard_moe.kernels.native import library
+
+Moments = dict[str, jax.Array]
+
+_EPSILON = 1e-8
+_MUON_BETA = 0.95
+
+
+class Rule(NamedTuple):
+    name: str
+    stacked: int  # how many leading axes count matrices
+    beta1: float  # of AdamW
+    beta2: float
+
+
+class Step(NamedTuple):
+    """Scalars, in the order that native/update.h reads."""
+
+    number: Any  # from 1
+    rate: Any
+    decay: Any
+    clip: Any  # multiplies the gradient
+    finite: Any  # if false, nothing changes
+
+
+def initial_moments(rule: Rule, w: jax.Array) -> Moments:
+    return _each_matrix(lambda w: _moments(_optax(rule).init(w)), rule)(w)
+
+
+def update(
+    rule: Rule, step: Step, w: jax.Array, moments: Moments, grad: jax.Array
+) -> tuple[jax.Array, Moments]:
+    return FORMS[choice.update(rule.name)](rule, step, w, moments, grad)
+
+
+def reference(
+    rule: Rule, step: Step, w: jax.Array, moments: Moments, grad: jax.Array
+) -> tuple[jax.Array, Moments]:
+    def of_matrix(w: jax.Array, moments: Moments, grad: jax.Array) -> Any:
+        before = _optax(rule).init(w)._replace(count=step.number - 1, **moments)
+        direction, after = _optax(rule).update(grad * step.clip, before, w)
+        return w - step.rate * (direction + step.decay * w), _moments(after)
+
+    # The choice fuses into the pass that writes the new values.
+    new = _each_matrix(of_matrix, rule)(w, moments, grad)
+    return optax.tree.where(step.finite, new, (w, moments))
+
+
+def _native(
+    rule: Rule, step: Step, w: jax.Array, moments: Moments, grad: jax.Array
+) -> tuple[jax.Array, Moments]:
+    # `rest` is 1 - beta, which float32 could not work out as exactly.
+    if rule.name == "muon":
+        names, shape = ["mu"], (-1, *w.shape[-2:])
+        options = {"beta": _MUON_BETA, "rest": 1 - _MUON_BETA, "scale": _muon_scale(w.shape[-2:])}
+    else:
+        names, shape = ["mu", "nu"], w.shape
+        options = {"beta1": rule.beta1, "rest1": 1 - rule.beta1}
+        options |= {"beta2": rule.beta2, "rest2": 1 - rule.beta2}
+    state = [x.reshape(shape) for x in (w, *(moments[name] for name in names))]
+    new_w, *new_moments = library.call(
+        rule.name,
+        [library.like(x) for x in state],
+        *state,
+        grad.reshape(shape),
+        jnp.array(step, jnp.float32),
+        in_place=len(state),
+        epsilon=_EPSILON,
+        **{name: float(value) for name, value in options.items()},
+    )
+    named = zip(names, new_moments, strict=True)
+    return new_w.reshape(w.shape), {name: x.reshape(w.shape) for name, x in named}
+
+
+FORMS = {"reference": reference, "native": _native}
+
+
+def _optax(rule: Rule) -> Any:
+    if rule.name == "adafactor":  # as in the paper: factored, without momentum, and clipped
+        return _then(
+            optax.scale_by_factored_rms(decay_rate=0.8, min_dim_size_to_factor=2),
+            optax.chain(optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()),
+        )
+    if rule.name == "muon":
+        return _then(
+            optax.contrib.scale_by_muon(beta=_MUON_BETA, eps=_EPSILON),
+            optax.stateless_with_tree_map(lambda u, _: u * _muon_scale(u.shape)),
+        )
+    return optax.scale_by_adam(rule.beta1, rule.beta2, _EPSILON)
+
+
+def _muon_scale(shape: tuple[int, ...]) -> float:
+    """To the size of Adam's updates (Liu et al. 2025), so that one rate serves both."""
+    return 0.2 * max(shape) ** 0.5
+
+
+def _then(
+    rule: optax.GradientTransformation, rescale: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    """A chain whose state is that of `rule`, as `rescale` has none."""
+
+    def update(grad: Any, state: Any, w: Any = None) -> tuple[Any, Any]:
+        direction, state = rule.update(grad, state, w)
+        return rescale.update(direction, rescale.init(w), w)[0], state
+
+    return optax.GradientTransformation(rule.init, update)
+
+
+def _each_matrix(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
+    for _ in range(rule.stacked):
+        function = jax.vmap(function)
+    return function
+
+
+def _moments(state: Any) -> Moments:
+    return {k: x for k, x in state._asdict().items() if k not in ("count", "ns_coeffs")}

@@ -1,0 +1,46 @@
+import functools
+
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu
+
+from gshard_moe.kernels import attention
+from gshard_moe.kernels.masks import Segments
+from tests.parity import DTYPES, assert_parity, normal
+
+
+def segments(length):
+    """Two rows: two sentences and padding, and one long sentence."""
+    first = np.repeat([1, 2, 0], [length // 3, length // 2, length - length // 3 - length // 2])
+    return np.stack([first, np.ones(length)]).astype(np.int32)
+
+
+def compare(form, mask, size, dtype, heads=2):
+    (B, L), T = mask.query_BL.shape, mask.key_BT.shape[1]
+    shapes = (B, heads, L, size), (B, heads, size, T), (B, heads, T, size)
+    inputs = [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+    forms = (functools.partial(attention.FORMS[name], mask=mask) for name in (form, "reference"))
+    assert_parity(form, *forms, *inputs, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("length", "size"), [(7, 6), (32, 16), (150, 72)])
+def test_native_attention(length, size, causal, dtype):
+    compare("native", Segments(segments(length), segments(length), causal), size, dtype)
+
+
+def test_native_attention_to_another_length_where_padding_sees_nothing():
+    compare("native", Segments(segments(70), np.maximum(segments(21), 1)), 8, "float32")
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnn_attention(causal):
+    compare("cudnn", Segments(segments(128), segments(128), causal), 64, "bfloat16")
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_flash_attention_in_the_interpreter(causal):
+    row = segments(128)[:1]
+    with tpu.force_tpu_interpret_mode():
+        compare("flash", Segments(row, row, causal), 64, "float32", heads=1)
