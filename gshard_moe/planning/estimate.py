@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gshard_moe.layers.softmax_loss import ACCELERATOR_CHUNK
+from gshard_moe.config import ModelConfig
+from gshard_moe.kernels.choice import loss_chunk
 from gshard_moe.planning.topology import Topology
 from gshard_moe.routing import expert_capacity
 from gshard_moe.training.cost import step_flops
@@ -19,7 +20,8 @@ def memory(program: TrainStep, topology: Topology) -> dict[str, int]:
     weights, stacks = device_bytes(program.state_shapes.weights), _stacks(program)
     # With rematerialisation, a device holds the insides of only one period at a time.
     activations = sum(s.kept(topology) for s in stacks)
-    activations += max(s.period(topology) for s in stacks) * program.config.model.remat
+    if program.config.model.remat:
+        activations += max(s.period(topology) for s in stacks)
     count = program.placement.count
     tokens = math.prod(program.batch_shape.shape[1:]) // count("group", "embeddings")
     vocab = (program.vocab.target or program.vocab.source) // count("vocab", "embeddings")
@@ -27,7 +29,7 @@ def memory(program: TrainStep, topology: Topology) -> dict[str, int]:
         "weights": weights,
         "optimizer": device_bytes(program.state_shapes.optimizer),
         "gradients": weights * (2 if program.config.train.microbatches > 1 else 1),
-        "activations": round(activations) + 4 * min(tokens * vocab, ACCELERATOR_CHUNK),
+        "activations": round(activations) + 4 * min(tokens * vocab, loss_chunk("tpu")),
     }
 
 
@@ -40,7 +42,7 @@ def step_seconds(program: TrainStep, topology: Topology) -> dict[str, float]:
     """With every part at its published peak, and none overlapping another."""
     config, chip, stacks = program.config, topology.chip, _stacks(program)
     padded = program.row_AB.size / config.data.batch_rows
-    flops = step_flops(config, program.vocab) * padded * (4 / 3 if config.model.remat else 1)
+    flops = (step_flops(config, program.vocab) + _recomputed_flops(program)) * padded
     flops *= sum(s.layers * s.repetition() for s in stacks) / sum(s.layers for s in stacks)
     if not topology.is_tpu and config.model.dtype == "float32":
         flops *= 2  # TF32 runs at half the rate; a TPU multiplies float32 in bfloat16
@@ -69,10 +71,31 @@ def device_bytes(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in shapes)
 
 
+def _recomputed_flops(program: TrainStep) -> float:
+    """Those of the forward pass that `model.remat` has the backward pass repeat."""
+    model, data = program.config.model, program.config.data
+    stacks, tokens = _stacks(program), data.batch_rows * data.row_length
+    if not model.remat:
+        return 0
+    if model.remat == "products":  # attention's scores and sums are not kept
+        attentions = sum(s.layers * s.attentions for s in stacks)
+        return 4 * attentions * model.attention_width * data.row_length * tokens
+    forward = step_flops(program.config, program.vocab) / 3
+    if model.remat == "exchanges":  # what comes back from the experts is their last product
+        visits = sum(s.moe_layers for s in stacks) * model.routing.top_k * tokens
+        return forward - 2 * visits * model.expert_width * model.width
+    return forward
+
+
+def _passes(model: ModelConfig) -> int:
+    """How often a step multiplies by a weight, apart from taking the weight's gradient."""
+    return 3 if model.remat in (True, "exchanges") else 2
+
+
 def _weight_traffic(program: TrainStep) -> collections.Counter[str]:
     """Gradients are summed over the devices that saw other tokens, and split weights gathered."""
     config, sizes = program.config, program.mesh.shape
-    uses = (3 if config.model.remat else 2) * config.train.microbatches
+    uses = _passes(config.model) * config.train.microbatches
     sent: Any = collections.Counter()
     for part, tree in program.state_shapes.weights.items():
         rules = config.sharding.rules_of(part if part in ("encoder", "decoder") else "embeddings")
@@ -113,11 +136,13 @@ class _Stack:
         periods = max(layers // self.model.moe_every, 1)
         ticks = 1 + (parts["layer"] - 1) / program.placement.microbatches(part)
         self.share = math.ceil(periods / parts["layer"]) / periods * ticks
-        self.slots = 0.0
+        self.slots, self.moe_layers = 0.0, 0
         if (E := self.model.num_experts) > 1:
             size, routing = self.model.routing.group_size, self.model.routing
             capacity = expert_capacity(routing.capacity_factor or 1, size, E, routing.top_k)
             self.slots = rows * self.length / parts["group"] / size * E * capacity
+            self.moe_layers = layers // self.model.moe_every
+        self.buffer = self.slots * self.model.width * self.item / parts["embed"]  # one exchange
 
     def repetition(self) -> float:
         """The work of all devices over the work that there is."""
@@ -127,33 +152,52 @@ class _Stack:
 
     def kept(self, topology: Topology) -> float:
         """What the forward pass keeps for the backward one."""
-        if self.model.remat:
-            periods = math.ceil(self.layers / self.model.moe_every)
-            return periods * self.stream / self.parts["embed"] * self.share
-        return self._insides(self.layers, topology) * self.share
+        remat = self.model.remat
+        if not remat:
+            return self._insides(self.layers, topology) * self.share
+        periods = math.ceil(self.layers / self.model.moe_every)
+        size = periods * self.stream / self.parts["embed"]
+        if remat in ("exchanges", "products"):
+            size += 2 * self.moe_layers * self.buffer
+        if remat == "products":
+            size += self._products()
+        return size * self.share
 
     def period(self, topology: Topology) -> float:
         return self._insides(self.model.moe_every, topology) / self.parts["layer"]
 
     def traffic(self) -> dict[str, float]:
         model, parts = self.model, self.parts
-        passes = (3 if model.remat else 2) * self.program.config.train.microbatches * self.share
+        turns = self.program.config.train.microbatches * self.share
 
-        def sent(size: float, name: str) -> float:
-            return passes * size * (parts[name] - 1) / parts[name]
+        def sent(size: float, name: str, passes: int) -> float:
+            return passes * turns * size * (parts[name] - 1) / parts[name]
 
-        buffer = self.slots * model.width * self.item / parts["embed"]
         keys = (
             2 * self.tokens * parts["length"] * model.attention_width * self.item / parts["heads"]
         )
         attentions = self.layers * self.attentions
+        exchanges = 3 if model.remat is True else 2
         return {
-            "all-to-all": 2 * (self.layers // model.moe_every) * sent(buffer, "expert"),
-            "all-reduce": 2 * attentions * sent(self.stream, "heads")
-            + 2 * self.layers * sent(self.stream, "mlp"),
-            "all-gather": attentions * sent(keys, "length"),
+            "all-to-all": 2 * self.moe_layers * sent(self.buffer, "expert", exchanges),
+            "all-reduce": 2 * attentions * sent(self.stream, "heads", _passes(model))
+            + 2 * self.layers * sent(self.stream, "mlp", _passes(model)),
+            "all-gather": attentions * sent(keys, "length", 3 if model.remat else 2),
             "collective-permute": 2 * self.attentions * self.stream * (parts["layer"] > 1),
         }
+
+    def _products(self) -> float:
+        """The results of the products with weights, but for those that an exchange holds."""
+        model, parts, tokens = self.model, self.parts, self.tokens
+        output = self.stream / parts["embed"]
+        attention = output + 3 * tokens * model.attention_width * self.item / parts["heads"]
+        unit = (2 if model.activation == "swiglu" else 1) * self.item / parts["mlp"]
+        dense = output + tokens * model.hidden * unit
+        rows = self.slots + tokens * model.shared_experts if self.slots else tokens
+        sparse = rows * model.expert_width * unit  # it ends a period, whose result is kept anyway
+        places = self.layers // model.moe_every
+        feed_forwards = (self.layers - places) * dense + places * sparse
+        return self.layers * self.attentions * attention + feed_forwards
 
     def _insides(self, layers: int, topology: Topology) -> float:
         model, parts, tokens, item = self.model, self.parts, self.tokens, self.item
