@@ -1,5 +1,49 @@
 """Options of the GPU compiler."""
 
+import functools
+import os
+import re
 
-def gpu_options() -> dict[str, str | bool | int]:
-    return {"xla_gpu_enable_triton_gemm": False}
+import jax
+
+Options = dict[str, str | bool | int]
+
+_ALWAYS: Options = {
+    # Products go to cuBLAS. Tuning Triton's took 90 s of compiling on an H100.
+    "xla_gpu_enable_triton_gemm": False,
+}
+_ON_A_MESH: Options = {
+    # It puts work between the start of a collective and its end.
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+}
+
+
+def gpu_options() -> Options:
+    """For the current mesh. Those that `XLA_FLAGS` sets are left out, as ours would beat them."""
+    has_mesh = jax.sharding.get_abstract_mesh().size > 1
+    wanted = _ALWAYS | _ON_A_MESH if has_mesh else _ALWAYS
+    theirs = _set_by_user()
+    return {
+        name: value
+        for name, value in wanted.items()
+        if name not in theirs and _is_known(name, value)
+    }
+
+
+def _set_by_user() -> set[str]:
+    flags = os.environ.get("XLA_FLAGS", "")
+    if os.path.isfile(flags):  # XLA also takes the name of a file of flags
+        with open(flags) as file:
+            flags = file.read()
+    return set(re.findall(r"--(\w+)", flags))
+
+
+@functools.cache
+def _is_known(name: str, value: str | bool | int) -> bool:
+    """XLA adds and drops options between releases, and refuses those that it does not know."""
+    try:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            jax.jit(lambda: None).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

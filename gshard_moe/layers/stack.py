@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.kernels import choice
 from gshard_moe.layers.attention import KeyValue
 from gshard_moe.layers.block import KEYS_PER_BLOCK, Block, BlockCache, Context, norm
 from gshard_moe.layers.noise import dropout, split_rows
@@ -17,13 +18,22 @@ from gshard_moe.layers.pipeline import pipeline
 from gshard_moe.routing import RouterStats
 from gshard_moe.sharding.layout import constrain, in_part, shard_count
 
+# The names of what each `model.remat` keeps for the backward pass, besides a period's input.
+_KEPT = {True: (), "exchanges": ("exchange",), "products": ("exchange", "product")}
+
 
 def scan(function: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> tuple[Any, Any]:
-    """`jax.lax.scan`, but without a loop for one iteration, whose buffers would cost copies."""
-    if len(jax.tree.leaves(xs)[0]) > 1:
+    """`jax.lax.scan`, but without a loop for a few iterations, whose buffers would cost copies."""
+    count = len(jax.tree.leaves(xs)[0])
+    if count > choice.unrolled_layers():
         return jax.lax.scan(function, carry, xs)
-    carry, ys = function(carry, jax.tree.map(lambda x: x.reshape(x.shape[1:]), xs))
-    return carry, jax.tree.map(lambda y: y[None], ys)
+    leaves, structure = jax.tree.flatten(xs)
+    ys = []
+    # The gradient of `unstack` is one stack, where that of indexing is a sum of padded copies.
+    for own in zip(*map(jnp.unstack, leaves), strict=True):
+        carry, y = function(carry, structure.unflatten(own))
+        ys.append(y)
+    return carry, jax.tree.map(lambda *parts: jnp.stack(parts), *ys)
 
 
 class Repeat(nnx.Module):
@@ -56,7 +66,10 @@ class Repeat(nnx.Module):
                 found += [stats] if stats else []
             return constrain(x_BLM, "batch", "length", "embed"), found
 
-        run = jax.checkpoint(period) if self.remat else period
+        run = period
+        if self.remat:
+            policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[self.remat])
+            run = jax.checkpoint(period, policy=policy)
         rows = context, None if key_B is None else jax.random.key_data(key_B)
         if key_B is not None and shard_count("layer") > 1:
             return pipeline(run, x_BLM, rows, state, max(self.group_size // x_BLM.shape[1], 1))

@@ -14,7 +14,8 @@ _SHAPE = re.compile(r"\b(?:pred|[a-z]+\d+\w*)\[([\d,]*)\]")
 
 class Collective(NamedTuple):
     kind: str
-    shapes: tuple[tuple[int, ...], ...]  # of its results, on one device
+    # Of its results, on one device. An asynchronous one lists its operands too.
+    shapes: tuple[tuple[int, ...], ...]
 
     @property
     def largest(self) -> int:
@@ -23,7 +24,7 @@ class Collective(NamedTuple):
 
 
 def find_collectives(hlo: str) -> list[Collective]:
-    """The collectives in `compiled.as_text()`. One inside a loop is listed once."""
+    """Those in `compiled.as_text()`, asynchronous or not. One in a loop is listed once."""
     return [
         Collective(
             match["kind"],
