@@ -2,6 +2,7 @@
 
 Examples:
   gshard-moe plan --config=paper/moe_2048e_36l --topology=v3:32x32 --compile
+  gshard-moe plan --config=v5e_64 --topology=h100:8 --compile
   gshard-moe plan --config=gpt_300m --topology=v5e:2x4 --rank
 """
 
@@ -19,7 +20,8 @@ def define(values: flags.Flags) -> None:
     help = "CHIP:SHAPE, in chips, as in v3:32x32, v4:4x4x4 or h100:8."
     flags.text(values, "topology", help, "v5e:2x2")
     flags.define_mesh(values)
-    flags.switch(values, "compile", "Ask the TPU compiler. Needs the tpu extra, but no TPU.")
+    help = "Ask the chip's compiler. Needs the tpu or the cuda extra, but no chip."
+    flags.switch(values, "compile", help)
     flags.switch(values, "rank", "Also rank every legal mesh and layout for the topology.")
     flags.switch(values, "json", "Print JSON in place of a table.")
 
@@ -100,6 +102,9 @@ def _show(summary: dict[str, Any]) -> None:
     if "collectives" in summary:
         compiled = [["memory a device, compiled", _size(summary["bytes_per_device"])]]
         compiled += [[f"  {kind} ops", str(n)] for kind, n in summary["collectives"].items()]
+        if total := summary["collectives"].get("all-to-all"):
+            overlapped = summary["overlapped_all_to_alls"]
+            compiled += [["  all-to-alls that overlap a product", f"{overlapped} of {total}"]]
     print_table(
         f"{summary['topology']}: {summary['devices']} devices, {format_mesh(summary['mesh'])}, "
         f"layout {summary['layout']}",

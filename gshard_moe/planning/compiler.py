@@ -1,4 +1,4 @@
-"""Compiling the real training step for a TPU slice that is not there."""
+"""Compiling the real training step for accelerators that are not there."""
 
 import importlib.util
 import os
@@ -12,6 +12,8 @@ from jax.experimental import topologies
 from gshard_moe.config import Config
 from gshard_moe.errors import UserError
 from gshard_moe.models import VocabSizes
+from gshard_moe.planning.gpu_devices import gpu_devices
+from gshard_moe.planning.overlap import overlapped_all_to_alls
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding import make_mesh
 from gshard_moe.sharding.collectives import count_collectives, find_collectives
@@ -24,7 +26,8 @@ def compile_for(
     config: Config, vocab: VocabSizes, topology: Topology, mesh: dict[str, int]
 ) -> dict[str, Any]:
     """The compiler's figures."""
-    program = TrainStep(config, vocab, make_mesh(mesh, devices=_devices(topology)))
+    devices = _tpu_devices(topology) if topology.is_tpu else gpu_devices(topology)
+    program = TrainStep(config, vocab, make_mesh(mesh, devices=devices))
     start = time.perf_counter()
     try:
         compiled = program.compile()
@@ -43,14 +46,13 @@ def compile_for(
         "bytes_per_device": needed,
         "fits": needed <= topology.device_memory,
         "collectives": count_collectives(text),
+        "overlapped_all_to_alls": overlapped_all_to_alls(text),
         "largest_all_gather": max(gathers, default=0),
         "compile_seconds": seconds,
     }
 
 
-def _devices(topology: Topology) -> list[jax.Device]:
-    if not topology.is_tpu:
-        raise UserError(f"--compile is for TPUs. Leave it out for an estimate on {topology}.")
+def _tpu_devices(topology: Topology) -> list[jax.Device]:
     if not importlib.util.find_spec("libtpu"):
         raise UserError("--compile needs the TPU compiler. Install it: pip install '.[tpu]'")
     # Without these, libtpu asks the cloud's metadata server, and locks out a second process.

@@ -47,7 +47,7 @@ def plan(config: Config, topology: Topology, mesh: str | None, compile: bool) ->
         "warnings": [*program.placement.warnings(), *program.warnings()],
     }
     if compile:
-        summary |= compile_for(config, program.vocab, topology, sizes)
+        summary |= compile_for(program.config, program.vocab, topology, sizes)
     return summary | {"advice": [] if summary["fits"] else _advice(program, topology)}
 
 
@@ -87,6 +87,8 @@ def _changes(program: TrainStep) -> Iterator[tuple[str, TrainStep]]:
     twice = 2 * train.microbatches
     changes: dict[str, dict[str, Any]] = {
         "model.remat=true": {"model": model.updated(remat=True)},
+        "model.remat=exchanges": {"model": model.updated(remat="exchanges")},
+        "model.remat=products": {"model": model.updated(remat="products")},
         "model.dtype=bfloat16": {"model": model.updated(dtype="bfloat16")},
         "sharding.layout=fsdp": {"sharding": dict(config.sharding) | {"layout": "fsdp"}},
         f"train.microbatches={twice}": {"train": train.updated(microbatches=twice)},
@@ -94,6 +96,8 @@ def _changes(program: TrainStep) -> Iterator[tuple[str, TrainStep]]:
             "train": train.updated(optimizer=train.optimizer.updated(name="adafactor"))
         },
     }
+    if model.num_experts == 1:  # it would be the same as `true`
+        del changes["model.remat=exchanges"]
     for flag, change in changes.items():
         try:
             yield f"--set {flag}", abstract_program(config.updated(**change), sizes)

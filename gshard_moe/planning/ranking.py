@@ -19,6 +19,8 @@ from gshard_moe.training.step import TrainStep
 
 def abstract_program(config: Config, sizes: dict[str, int]) -> TrainStep:
     """The vocabulary is taken at its upper bound, as the corpus is not read."""
+    if config.model.dtype == "auto":  # as on every accelerator, whatever this machine has
+        config = config.updated(model=config.model.updated(dtype="bfloat16"))
     vocab = config.data.vocab
     target = None if vocab.shared else vocab.target_size or vocab.size
     mesh: Any = AbstractMesh(tuple(sizes.values()), tuple(sizes))

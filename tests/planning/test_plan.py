@@ -1,4 +1,3 @@
-import importlib.util
 import json
 
 import pytest
@@ -68,7 +67,7 @@ def test_mistakes(refusal, flag, words):
     assert words in refusal("plan", "--config=tiny", flag)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+@pytest.mark.tpu
 @pytest.mark.parametrize("dispatch", ["einsum", "index"])
 def test_the_step_compiles_for_a_tpu(dispatch):
     flags = [
@@ -82,7 +81,7 @@ def test_the_step_compiles_for_a_tpu(dispatch):
     assert summary["largest_all_gather"] < 32 * 64
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+@pytest.mark.tpu
 def test_dropless_routing_and_fused_attention_compile_for_a_tpu():
     overrides = settings(
         "model={width: 128, hidden: 128, fused_attention: true, encoder_layers: 1}",

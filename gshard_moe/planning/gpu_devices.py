@@ -1,0 +1,99 @@
+"""GPUs that are not there, described to XLA's compiler."""
+
+import importlib.util
+import pkgutil
+from typing import NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+from gshard_moe.errors import UserError
+from gshard_moe.planning.topology import Topology
+
+_OLDEST_JAX = (0, 12, 1)  # that has been seen to compile without a GPU
+
+
+class _Gpu(NamedTuple):
+    """What the compiler must know beyond a `Chip`. Sizes are in bytes."""
+
+    capability: str
+    cores: int
+    fpus_per_core: int
+    gigahertz: float
+    shared_memory: int  # of one core
+    l2_cache: int
+    memory: int  # as the driver reports it
+
+
+_GPUS = {
+    "a100": _Gpu("major: 8", 108, 64, 1.41, 167_936, 41_943_040, 85_100_068_864),
+    "h100": _Gpu(
+        "major: 9 feature_extension: ACCELERATED_FEATURES",
+        132,
+        128,
+        1.98,
+        233_472,
+        52_428_800,
+        84_942_979_072,
+    ),
+}
+
+
+def missing_compiler() -> str | None:
+    """Why this installation cannot compile for a GPU, if it cannot."""
+    if jax.__version_info__ < _OLDEST_JAX:
+        return (
+            f"--compile for a GPU needs JAX {'.'.join(map(str, _OLDEST_JAX))} or newer, and this "
+            f"is {jax.__version__}. Install it with Python 3.12 or newer: pip install -U '.[cuda]'"
+        )
+    spec = importlib.util.find_spec("jax_plugins")
+    plugins = pkgutil.iter_modules(spec.submodule_search_locations) if spec else ()
+    if not any(plugin.name.startswith("xla_cuda") for plugin in plugins):
+        return "--compile needs the GPU compiler. Install it: pip install '.[cuda]'"
+    return None
+
+
+def gpu_devices(topology: Topology) -> list[jax.Device]:
+    """Devices to compile for, on one switch. They can run nothing."""
+    if reason := missing_compiler():
+        raise UserError(reason)
+    description = topologies.get_topology_desc(
+        topology.name,
+        "cuda",
+        target_config=_target_config(topology),
+        topology=f"1x1x{topology.devices}",
+    )
+    return description.devices
+
+
+def _target_config(topology: Topology) -> str:
+    """XLA's `GpuTargetConfigProto`, as text."""
+    chip, gpu = topology.chip, _GPUS[topology.name]
+    return f"""
+        platform_name: "CUDA"
+        device_description_str: "{chip.kind}"
+        dnn_version_info {{ major: 9 minor: 10 }}
+        gpu_device_info {{
+            cuda_compute_capability {{ {gpu.capability} }}
+            core_count: {gpu.cores}
+            fpus_per_core: {gpu.fpus_per_core}
+            clock_rate_ghz: {gpu.gigahertz}
+            threads_per_warp: 32
+            threads_per_block_limit: 1024
+            threads_per_core_limit: 2048
+            thread_dim_limit_x: 1024
+            thread_dim_limit_y: 1024
+            thread_dim_limit_z: 64
+            block_dim_limit_x: 2147483647
+            block_dim_limit_y: 65535
+            block_dim_limit_z: 65535
+            shared_memory_per_block: 49152
+            shared_memory_per_block_optin: {gpu.shared_memory - 1024}
+            shared_memory_per_core: {gpu.shared_memory}
+            registers_per_core_limit: 65536
+            registers_per_block_limit: 65536
+            memory_bandwidth: {round(chip.memory_bandwidth)}
+            l2_cache_size: {gpu.l2_cache}
+            device_memory_size: {gpu.memory}
+        }}
+    """

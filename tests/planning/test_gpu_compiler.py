@@ -1,0 +1,30 @@
+import json
+
+import pytest
+
+from gshard_moe.planning import gpu_devices
+from gshard_moe.planning.gpu_devices import missing_compiler
+from tests.commands import command, settings
+
+needs_compiler = pytest.mark.skipif(bool(missing_compiler()), reason=missing_compiler() or "")
+# One MoE layer, with enough slots for chunks.
+SMALL = settings(
+    "model={width: 128, hidden: 256, decoder_layers: 1, moe_every: 1, dtype: bfloat16}",
+    "model.remat=exchanges",
+    "data.batch_rows=256",
+)
+
+
+@needs_compiler
+@pytest.mark.parametrize("topology", ["h100:8", "a100:4"])
+def test_every_all_to_all_overlaps_a_product(topology):
+    flags = "--config=tiny_lm", f"--topology={topology}", "--compile", "--json"
+    summary = json.loads(command("plan", *flags, *SMALL).stdout)
+    # Two chunks, there and back, forward and backward.
+    assert summary["overlapped_all_to_alls"] == summary["collectives"]["all-to-all"] == 8
+    assert summary["fits"] and summary["largest_all_gather"] < 128 * 128
+
+
+def test_a_missing_compiler_is_named(refusal, monkeypatch):
+    monkeypatch.setattr(gpu_devices.pkgutil, "iter_modules", lambda _: [])
+    assert "[cuda]" in refusal("plan", "--config=tiny", "--topology=h100:8", "--compile")
