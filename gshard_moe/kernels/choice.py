@@ -81,7 +81,7 @@ def loss_chunk(platform: str) -> int:
 
 
 def rows(dtype: DTypeLike) -> str:
-    """For what reads each row once: norms, and the gathers of index dispatch."""
+    """For what reads each row once: norms, the gate, and the gathers of dispatch."""
     return "native" if _is_native(dtype) else "reference"
 
 

@@ -29,6 +29,13 @@ def linear(x: jax.Array, w_IO: jax.Array) -> jax.Array:
     return checkpoint_name(y_NO.reshape(*x.shape[:-1], -1), "product")
 
 
+def exact_linear(x: jax.Array, w_IO: jax.Array) -> jax.Array:
+    """`x @ w` in float32 throughout, which a router needs."""
+    if choice.products(x.dtype) == "native":
+        return linear(x.astype(jnp.float32), w_IO)
+    return jnp.matmul(x, w_IO, precision="highest")
+
+
 def expert_linear(x_EGCI: jax.Array, w_EIO: jax.Array) -> jax.Array:
     product = reference if choice.products(x_EGCI.dtype) == "reference" else cpu_expert_linear
     return checkpoint_name(product(x_EGCI, w_EIO.astype(x_EGCI.dtype)), "product")

@@ -41,6 +41,13 @@ def initial_moments(rule: Rule, w: jax.Array) -> Moments:
     return _each_matrix(lambda w: _moments(_optax(rule).init(w)), rule)(w)
 
 
+def global_norm(grads: Any) -> jax.Array:
+    if choice.rows(jnp.float32) == "reference":
+        return optax.tree.norm(grads)
+    total = jax.ShapeDtypeStruct((), jnp.float32)
+    return jnp.sqrt(library.call("sum_of_squares", total, *jax.tree.leaves(grads)))
+
+
 def update(
     rule: Rule, step: Step, w: jax.Array, moments: Moments, grad: jax.Array
 ) -> tuple[jax.Array, Moments]:
@@ -65,25 +72,24 @@ def _native(
 ) -> tuple[jax.Array, Moments]:
     # `rest` is 1 - beta, which float32 could not work out as exactly.
     if rule.name == "muon":
-        names, shape = ["mu"], (-1, *w.shape[-2:])
+        names = ["mu"]
         options = {"beta": _MUON_BETA, "rest": 1 - _MUON_BETA, "scale": _muon_scale(w.shape[-2:])}
     else:
-        names, shape = ["mu", "nu"], w.shape
+        names = ["mu", "nu"]
         options = {"beta1": rule.beta1, "rest1": 1 - rule.beta1}
         options |= {"beta2": rule.beta2, "rest2": 1 - rule.beta2}
-    state = [x.reshape(shape) for x in (w, *(moments[name] for name in names))]
+    state = [w, *(moments[name] for name in names)]
     new_w, *new_moments = library.call(
         rule.name,
         [library.like(x) for x in state],
         *state,
-        grad.reshape(shape),
+        grad,
         jnp.array(step, jnp.float32),
         in_place=len(state),
         epsilon=_EPSILON,
         **{name: float(value) for name, value in options.items()},
     )
-    named = zip(names, new_moments, strict=True)
-    return new_w.reshape(w.shape), {name: x.reshape(w.shape) for name, x in named}
+    return new_w, dict(zip(names, new_moments, strict=True))
 
 
 FORMS = {"reference": reference, "native": _native}

@@ -10,6 +10,7 @@ from gshard_moe.config import RoutingConfig
 from gshard_moe.errors import UserError
 from gshard_moe.kernels import choice
 from gshard_moe.kernels.grouped import grouped_experts
+from gshard_moe.kernels.products import exact_linear
 from gshard_moe.layers import noise
 from gshard_moe.layers.exchange import serve_slots
 from gshard_moe.layers.feed_forward import Activation, FeedForward, Matrices
@@ -98,7 +99,7 @@ class MoE(Matrices):
         draws = grouped(_draws(key, (*x.shape[:-1], skips + masks)), 0, None)
         C = expert_capacity(factor, S, E, K) if factor else S
         routing = topk_gating(
-            jnp.einsum("GSM,ME->GSE", x_GSM, self.wg[...], precision="highest"),
+            exact_linear(x_GSM, self.wg[...]),
             C,
             k=K,
             padding=padding_GS,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gshard_moe.errors import UserError
+from gshard_moe.kernels.gate import queues, softmax_top_k
 from gshard_moe.routing.record import RouterStats, Routing
 
 
@@ -62,8 +63,8 @@ def topk_gating(
     real_GS = jnp.ones((G, S), bool) if padding is None else ~jnp.asarray(padding, bool)
 
     logits_GSE = jnp.where(real_GS[..., None], logits_GSE, 0)  # padding may hold NaN
-    probs_GSE = jax.nn.softmax(logits_GSE)
-    expert_GSK, prob_GSK = _top_choices(probs_GSE, bias, k)
+    bias_E = jnp.zeros(E) if bias is None else jnp.asarray(bias)
+    probs_GSE, log_partition_GS, expert_GSK, prob_GSK = softmax_top_k(logits_GSE, bias_E, k)
     weight_GSK = _sum_to_one(prob_GSK) if normalize == "before_drop" else prob_GSK
 
     tried_GSK = jnp.broadcast_to(real_GS[..., None], (G, S, k))
@@ -92,8 +93,8 @@ def topk_gating(
         stats=RouterStats(
             tokens=tokens_G.sum(),
             balance_sum=jnp.sum(balance_G / jnp.maximum(tokens_G, 1)),
-            z_sum=jnp.sum(real_GS * jax.nn.logsumexp(logits_GSE, axis=-1) ** 2),
-            load=jax.nn.one_hot(asked_GSK, E).sum((0, 1, 2)),
+            z_sum=jnp.sum(real_GS * log_partition_GS**2),
+            load=queues(asked_GSK.mT.reshape(G, -1), E).length_GE.sum(0, dtype=jnp.float32),
             dropped=(tried_GSK & ~kept_GSK).sum(dtype=jnp.float32),
         ),
     )
@@ -111,30 +112,13 @@ def queue_positions(
         position_GSK = queue_positions(jnp.take_along_axis(expert_GSK, order_GS1, 1), num_experts)
         return jnp.take_along_axis(position_GSK, jnp.argsort(order_GS1, axis=1), 1)
     G, S, K = expert_GSK.shape
-    asks_GQE = jax.nn.one_hot(expert_GSK.mT.reshape(G, K * S), num_experts, dtype=jnp.int32)
-    position_GQ = (jnp.cumsum(asks_GQE, axis=1) * asks_GQE).sum(-1) - 1
+    position_GQ = queues(expert_GSK.mT.reshape(G, K * S), num_experts).position_GQ
     return position_GQ.reshape(G, K, S).mT
 
 
 def _check_choice(name: str, value: str, *choices: str) -> None:
     if value not in choices:
         raise UserError(f"{name} is {' or '.join(map(repr, choices))}; got {value!r}.")
-
-
-def _top_choices(
-    probs_GSE: jax.Array, bias_E: ArrayLike | None, k: int
-) -> tuple[jax.Array, jax.Array]:
-    """The best experts and their probabilities. Ties go to the lowest index."""
-    # Not lax.top_k: a TPU sorts for it, and the partitioner may gather its operand.
-    experts, weights = [], []
-    left_GSE = probs_GSE if bias_E is None else probs_GSE + jnp.asarray(bias_E)
-    for _ in range(k):
-        expert_GS = jnp.argmax(left_GSE, axis=-1)
-        chosen_GSE = jax.nn.one_hot(expert_GS, probs_GSE.shape[-1], dtype=bool)
-        experts.append(expert_GS)
-        weights.append(jnp.where(chosen_GSE, probs_GSE, 0).sum(-1))
-        left_GSE = jnp.where(chosen_GSE, -jnp.inf, left_GSE)
-    return jnp.stack(experts, axis=-1), jnp.stack(weights, axis=-1)
 
 
 def _sum_to_one(weight_GSK: jax.Array) -> jax.Array:
@@ -150,6 +134,6 @@ def _unnormalized_balance(
 ) -> jax.Array:
     """E times the sum over experts of (first choices) x (probability mass), for each group."""
     E = probs_GSE.shape[-1]
-    count_GE = (jax.nn.one_hot(first_GS, E) * real_GS[..., None]).sum(1)
+    count_GE = queues(jnp.where(real_GS, first_GS, -1), E).length_GE
     mass_GE = (probs_GSE * real_GS[..., None]).sum(1)
     return E * (count_GE * mass_GE).sum(-1)

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from gshard_moe.kernels import choice
+from gshard_moe.kernels.gate import queues
+from gshard_moe.kernels.gather import mix_rows, row_dots, take
 from gshard_moe.routing.record import Routing
 from gshard_moe.sharding.layout import if_even, manual, shard_count
 
@@ -55,7 +57,7 @@ def labels(label_GSK: jax.Array, routing: Routing, num_experts: int, capacity: i
 
     def local(label_GSK: jax.Array, expert_GSK: jax.Array, slot_GSK: jax.Array) -> jax.Array:
         _, choice_P = _places(expert_GSK, slot_GSK, num_experts, capacity)
-        return _rows(label_GSK.ravel() + 1, choice_P).reshape(num_experts, -1, capacity, 1) - 1
+        return take(label_GSK.ravel() + 1, choice_P).reshape(num_experts, -1, capacity, 1) - 1
 
     return manual(local, [_BY_TOKEN] * 3, _BY_SLOT)(label_GSK, routing.expert, routing.slot)
 
@@ -74,16 +76,12 @@ def through_sorted(
     """
     unit, choices = choice.alignment(x_NM.dtype), expert_NK.size
     P = (choices + min(num_experts, choices) * (unit - 1)) // unit * unit
-    expert_Q = jnp.where(expert_NK < 0, num_experts, expert_NK).ravel()
-    expert_Q, choice_Q = jax.lax.sort_key_val(expert_Q, jnp.arange(choices))
-    count_E = (expert_Q[:, None] == jnp.arange(num_experts)).sum(0)
-    padding_E = -count_E % unit
-    # Choices that were dropped come last, and get a place out of range.
-    shift_E = jnp.append(padding_E.cumsum() - padding_E, P)
-    place_Q = jnp.arange(choices) + shift_E[expert_Q]
-    choice_P = jnp.full(P, choices).at[place_Q].set(choice_Q, mode="drop")
-    place_NK = jnp.zeros_like(place_Q).at[choice_Q].set(place_Q).reshape(expert_NK.shape)
-    y_PM = serve(_move(x_NM, choice_P // place_NK.shape[1], place_NK), count_E + padding_E)
+    position_1Q, count_1E = queues(expert_NK.reshape(1, choices), num_experts)
+    count_E = count_1E[0] + -count_1E[0] % unit
+    place_NK = (count_E.cumsum() - count_E)[expert_NK] + position_1Q.reshape(expert_NK.shape)
+    place_NK = jnp.where(expert_NK >= 0, place_NK, P)
+    choice_P = _inverse(place_NK, P)
+    y_PM = serve(_move(x_NM, choice_P // place_NK.shape[1], place_NK), count_E)
     return _weighted_sum(y_PM, weight_NK, place_NK, choice_P)
 
 
@@ -92,15 +90,15 @@ def _places(
 ) -> tuple[jax.Array, jax.Array]:
     """The flat slot of each choice, and the flat choice in each slot; out of range for none."""
     G, S, K = expert_GSK.shape
-    P, choices = num_experts * G * capacity, G * S * K
+    P = num_experts * G * capacity
     place_GSK = (expert_GSK * G + jnp.arange(G)[:, None, None]) * capacity + slot_GSK
     place_NK = jnp.where(expert_GSK >= 0, place_GSK, P).reshape(G * S, K)
-    choice_P = jnp.full(P, choices).at[place_NK.ravel()].set(jnp.arange(choices), mode="drop")
-    return place_NK, choice_P
+    return place_NK, _inverse(place_NK, P)
 
 
-def _rows(x: jax.Array, index: jax.Array) -> jax.Array:
-    return x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+def _inverse(place_NK: jax.Array, places: int) -> jax.Array:
+    choice_Q = jnp.arange(place_NK.size)
+    return jnp.full(places, place_NK.size).at[place_NK.ravel()].set(choice_Q, mode="drop")
 
 
 # Autodiff would transpose these gathers into scatter-adds. We know the inverse indices, so the
@@ -109,11 +107,11 @@ def _rows(x: jax.Array, index: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def _move(x_NM: jax.Array, token_P: jax.Array, place_NK: jax.Array) -> jax.Array:
-    return _rows(x_NM, token_P)
+    return mix_rows(x_NM, token_P[:, None], jnp.ones((len(token_P), 1)))
 
 
 def _move_backward(place_NK: jax.Array, dx_PM: jax.Array) -> tuple[jax.Array, None, None]:
-    return jax.tree.reduce(jnp.add, [_rows(dx_PM, place_N) for place_N in place_NK.T]), None, None
+    return mix_rows(dx_PM, place_NK, jnp.ones(place_NK.shape)), None, None
 
 
 _move.defvjp(lambda x, token, place: (_move(x, token, place), place), _move_backward)
@@ -123,21 +121,16 @@ _move.defvjp(lambda x, token, place: (_move(x, token, place), place), _move_back
 def _weighted_sum(
     y_PM: jax.Array, weight_NK: jax.Array, place_NK: jax.Array, choice_P: jax.Array
 ) -> jax.Array:
-    terms = [
-        weight_N[:, None] * _rows(y_PM, place_N)
-        for weight_N, place_N in zip(weight_NK.T, place_NK.T, strict=True)
-    ]
-    return jax.tree.reduce(jnp.add, terms).astype(y_PM.dtype)
+    return mix_rows(y_PM, place_NK, weight_NK)
 
 
 def _weighted_sum_backward(
     saved: tuple[jax.Array, ...], dy_NM: jax.Array
 ) -> tuple[jax.Array, jax.Array, None, None]:
     y_PM, weight_NK, place_NK, choice_P = saved
-    dy_PM = _rows(dy_NM, choice_P // place_NK.shape[1])
-    dweight_P = (dy_PM.astype(jnp.float32) * y_PM).sum(-1)
-    dy_PM = (_rows(weight_NK.ravel(), choice_P)[:, None] * dy_PM).astype(y_PM.dtype)
-    return dy_PM, _rows(dweight_P, place_NK), None, None
+    token_P, weight_P = choice_P // place_NK.shape[1], take(weight_NK.ravel(), choice_P)
+    dy_PM = mix_rows(dy_NM, token_P[:, None], weight_P[:, None])
+    return dy_PM, take(row_dots(dy_NM, token_P, y_PM), place_NK), None, None
 
 
 _weighted_sum.defvjp(lambda *args: (_weighted_sum(*args), args), _weighted_sum_backward)

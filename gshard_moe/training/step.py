@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from gshard_moe.config import Config, ModelConfig, OptimizerConfig
 from gshard_moe.data.batches import FIELDS
 from gshard_moe.kernels import choice
+from gshard_moe.kernels.update import global_norm
 from gshard_moe.layers.noise import hash_key, row_keys
 from gshard_moe.layers.weights import split_weights, weight_axes
 from gshard_moe.models import VocabSizes, abstract_model, build_model
@@ -160,7 +161,7 @@ class TrainStep:
             **loss.router_metrics(sums.routers),
             "tokens": sum(tokens.values()),
         }
-        norm = optax.tree.norm(grads)
+        norm = global_norm(grads)
         rate = learning_rate(train.optimizer, train.steps, step)
         finite = jnp.isfinite(metrics["loss"] + norm + rate)
         weights, moments = self.optimizer.update(*state, grads, norm, rate, step, finite)

@@ -36,3 +36,10 @@ def test_a_step_that_is_not_finite_changes_nothing(form, name):
     with device_for(form):
         found = after_steps(form, Rule(name, 1, 0.9, 0.98), (2, 5, 7), finite=False)
     assert not any(x.any() for x in jax.tree.leaves(found))
+
+
+def test_the_native_global_norm():
+    grads = {"a": normal(3), "b": normal(700, 301)}
+    expected = np.sqrt(sum(np.square(np.float64(x)).sum() for x in grads.values()))
+    with device_for("native"):
+        assert float(update.global_norm(grads)) == pytest.approx(expected, rel=1e-6)

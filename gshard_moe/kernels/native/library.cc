@@ -1,6 +1,8 @@
 // The library's entry points, which `native.call` finds by name.
 
 #include "attention.h"
+#include "gate.h"
+#include "gather.h"
 #include "loss.h"
 #include "norm.h"
 #include "products.h"
@@ -13,7 +15,7 @@
     return handler->Call(frame);                                                       \
   }
 #define ON_ACTIVATIONS(name) EXPORT(name, name<float>, name<Bfloat16>)
-#define ON_WEIGHTS(name) EXPORT(name, name, name)  // always float32
+#define OF_ONE_TYPE(name) EXPORT(name, name, name)
 
 ON_ACTIVATIONS(rows_product)
 ON_ACTIVATIONS(weights_product)
@@ -22,5 +24,10 @@ ON_ACTIVATIONS(attention_backward)
 ON_ACTIVATIONS(cross_entropy)
 ON_ACTIVATIONS(rms_norm)
 ON_ACTIVATIONS(rms_norm_backward)
-ON_WEIGHTS(adamw)
-ON_WEIGHTS(muon)
+ON_ACTIVATIONS(mix_rows)
+ON_ACTIVATIONS(row_dots)
+OF_ONE_TYPE(softmax_top_k)
+OF_ONE_TYPE(queue_positions)
+OF_ONE_TYPE(sum_of_squares)
+OF_ONE_TYPE(adamw)
+OF_ONE_TYPE(muon)

@@ -33,10 +33,10 @@ constexpr int kTileVectors = 4;
 constexpr int kTileVectors = 2;
 #endif
 constexpr Index kTileColumns = kTileVectors * kLanes;
-constexpr Index kBlockRows = 48;          // whole tiles, and whole vectors
+constexpr Index kBlockRows = 96;          // whole tiles, and whole vectors
 constexpr Index kBlockDepth = 512;        // words
 constexpr Index kBlockWords = 512 * 256;  // of the right operand, which stays in the L2 cache
-constexpr Index kNearStride = 256;        // rows further apart than this evict each other
+constexpr Index kNearStride = 128;        // rows further apart than this evict each other
 
 template <class T>
 constexpr Index kPerWord = 4 / sizeof(T);
@@ -69,6 +69,10 @@ template <class T, int Rows, int Vectors>
 void multiply_tile(const Tile& tile) {
   Floats sums[Rows][Vectors] = {};
   const float *a = tile.a.data, *b = tile.b;
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i) {
+    __builtin_prefetch(tile.c + i / Vectors * tile.c_stride + i % Vectors * kLanes, 1, 3);
+  }
   for (Index k = tile.depth; k > 0; --k, a += tile.a.column_stride, b += tile.b_stride) {
     Words right[Vectors];
 #pragma GCC unroll 4
@@ -170,38 +174,73 @@ void pack_right(Matrix<Stored> b, Index columns, Index depth, float* packed) {
   }
 }
 
-// At most kBlockRows rows of `a` as words: where they lie if that will do, or else copied.
-template <class T>
-Matrix<float> left_words(Matrix<T> a, Index rows, Index depth) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (a.column_stride <= kNearStride) return a;
+// At most kBlockRows rows of a left operand, as words.
+struct LeftBlock {
+  Matrix<float> first;  // the rows of the first tile
+  Index tile_stride;
+
+  Matrix<float> tile(Index i) const {
+    return {first.data + i * tile_stride, first.row_stride, first.column_stride};
   }
+};
+
+// Where they lie if that will do, or else copied.
+template <class T>
+LeftBlock left_block(Matrix<T> a, Index rows, Index depth) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (a.column_stride <= kNearStride) return {a, kTileRows * a.row_stride};
+  }
+  constexpr Index stride = kBlockDepth + kLanes, tile_stride = kTileRows * stride;
   thread_local Scratch scratch;
-  float* packed = scratch.floats(kBlockRows * (kBlockDepth + kLanes));
+  float* packed = scratch.floats(kBlockRows * stride);
   Index words = ceil_div(depth, kPerWord<T>);
   if (a.column_stride == 1) {
-    constexpr Index stride = kBlockDepth + kLanes;
     for (Index i = 0; i < rows; ++i) {
       for (Index w = 0, k = 0; w < words; w += kLanes, k += kLanes * kPerWord<T>) {
         store(packed + i * stride + w, words_along<T>(a.from(i, k).data, depth - k));
       }
     }
-    return {packed, stride};
+    return {{packed, stride}, tile_stride};
   }
   for (Index w = 0, k = 0; w < words; ++w, k += kPerWord<T>) {
-    for (Index i = 0; i < rows; i += kLanes) {
-      __builtin_prefetch(a.from(i, k + 16).data, 0, 2);
-      Floats across = words_across<T>(a.from(i, k).transposed(), rows - i, depth - k);
-      store(packed + w * kBlockRows + i, across);
+    float converted[kBlockRows];
+    const float* run = converted;
+    for (Index i = 0; i < rows; i += kLanes) __builtin_prefetch(a.from(i, k + 8).data, 0, 2);
+    if (std::is_same_v<T, float> && rows % kTileRows == 0) {
+      run = reinterpret_cast<const float*>(a.from(0, k).data);
+    } else {
+      for (Index i = 0; i < round_up(rows, kTileRows); i += kLanes) {
+        store(converted + i, words_across<T>(a.from(i, k).transposed(), rows - i, depth - k));
+      }
+    }
+    float* to = packed + w * kTileRows;
+    for (Index i = 0; i < rows; i += kTileRows, to += tile_stride) {
+      std::memcpy(to, run + i, kTileRows * sizeof(float));
     }
   }
-  return {packed, 1, kBlockRows};
+  return {{packed, 1, kTileRows}, tile_stride};
 }
 
-// How many columns of the right operand make a block.
+// Asks for the tile after the next. Short rows end before the processor would notice them.
 template <class T>
-Index block_columns(Index columns, Index depth) {
-  Index words = std::clamp<Index>(ceil_div(depth, kPerWord<T>), 128, kBlockDepth);
+void prefetch_rows(Matrix<T> a, Index depth) {
+  for (Index r = 2 * kTileRows; r < 3 * kTileRows; ++r) {
+    for (Index k = 0; k < depth; k += 64 / sizeof(T)) __builtin_prefetch(a.from(r, k).data, 0, 2);
+  }
+}
+
+// How many elements of the sum make a block. A transposed operand is costly to pack, so its blocks
+// are shallower, and then serve more columns.
+template <class T>
+Index block_depth(Matrix<T> a, Index depth) {
+  Index most = (a.column_stride == 1 ? kBlockDepth : kBlockDepth / 2) * kPerWord<T>;
+  Index blocks = std::max<Index>(ceil_div(depth, most), 1);
+  return round_up(std::max<Index>(ceil_div(depth, blocks), 1), kLanes * kPerWord<T>);
+}
+
+template <class T>
+Index block_columns(Matrix<T> a, Index columns, Index depth) {
+  Index words = std::max<Index>(block_depth(a, depth) / kPerWord<T>, 128);
   Index blocks = std::max<Index>(ceil_div(columns, kBlockWords / words), 1);
   return round_up(std::max<Index>(ceil_div(columns, blocks), 1), kTileColumns);
 }
@@ -215,9 +254,8 @@ void multiply(Matrix<T> a, Matrix<Stored> b, float* c, Index c_stride, Sizes siz
               bool add = false, const RowsDone& done = nullptr) {
   thread_local Scratch scratch;
   auto [rows, columns, depth] = sizes;
-  Index width = block_columns<T>(columns, depth);
-  Index steps = std::max<Index>(ceil_div(depth, kBlockDepth * kPerWord<T>), 1);
-  Index step = round_up(ceil_div(depth, steps), kLanes * kPerWord<T>);
+  Index width = block_columns(a, columns, depth), step = block_depth(a, depth);
+  Index steps = std::max<Index>(ceil_div(depth, step), 1);
   bool in_place = std::is_same_v<T, float> && b.column_stride == 1 && columns % kLanes == 0 &&
                   b.row_stride <= kNearStride;
   float* packed = in_place ? nullptr : scratch.floats(width * step);
@@ -225,7 +263,7 @@ void multiply(Matrix<T> a, Matrix<Stored> b, float* c, Index c_stride, Sizes siz
   for (Index j = 0; j < columns; j += width) {
     Index own_columns = std::min(width, columns - j);
     for (Index s = 0; s < steps; ++s) {
-      Index k = s * step, own_depth = std::clamp<Index>(depth - k, 0, step);
+      Index k = s * step, own_depth = std::min(depth - k, step);
       Index words = ceil_div(own_depth, kPerWord<T>);
       if (!in_place) pack_right<T>(b.from(k, j), own_columns, own_depth, packed);
       auto right = in_place ? reinterpret_cast<const float*>(b.from(k, j).data) : packed;
@@ -233,11 +271,12 @@ void multiply(Matrix<T> a, Matrix<Stored> b, float* c, Index c_stride, Sizes siz
 
       for (Index i = 0; i < rows; i += kBlockRows) {
         Index own_rows = std::min(kBlockRows, rows - i);
-        Matrix<float> left = left_words(a.from(i, k), own_rows, own_depth);
+        LeftBlock left = left_block(a.from(i, k), own_rows, own_depth);
         for (Index r = 0; r < own_rows; r += kTileRows) {
+          if (a.column_stride == 1 && own_depth <= 256) prefetch_rows(a.from(i + r, k), own_depth);
           Index tile_rows = std::min<Index>(kTileRows, own_rows - r);
           for (Index p = 0; p < own_columns; p += kTileColumns) {
-            run_tile<T>({left.from(r, 0), right + p * panel_stride, b_stride, words,
+            run_tile<T>({left.tile(r / kTileRows), right + p * panel_stride, b_stride, words,
                          c + (i + r) * c_stride + j + p, c_stride,
                          std::min(kTileColumns, own_columns - p), add || s > 0},
                         tile_rows);

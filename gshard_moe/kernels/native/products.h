@@ -45,13 +45,13 @@ void multiply_all(Threads threads, const std::vector<Product<T, Stored, Result>>
   Index strips = 0, work = 0;
   for (const auto& p : products) {
     auto [rows, columns, depth] = p.sizes;
-    strips += rows * ceil_div(columns, block_columns<T>(columns, depth));
+    strips += rows * ceil_div(columns, block_columns(p.a, columns, depth));
     work += rows * columns * depth;
   }
   if (work < 1 << 20) threads = Threads();  // done before another thread would wake
 
   // Each task packs its own right operand, so tasks are as tall as an even load allows.
-  Index height = std::max(ceil_div(strips, threads.count()), kBlockRows);
+  Index height = std::max(ceil_div(strips, threads.count()), Index{32});
   height = ceil_div(height, ceil_div(height, 1024));
   struct Task {
     const Product<T, Stored, Result>* product;
@@ -63,7 +63,7 @@ void multiply_all(Threads threads, const std::vector<Product<T, Stored, Result>>
     auto [rows, columns, depth] = p.sizes;
     if (rows == 0) continue;
     Index tall = round_up(ceil_div(rows, ceil_div(rows, height)), kLanes);
-    Index wide = block_columns<T>(columns, depth);
+    Index wide = block_columns(p.a, columns, depth);
     for (Index i = 0; i < rows; i += tall) {
       for (Index j = 0; j < columns; j += wide) {
         tasks.push_back({&p, i, j, {std::min(tall, rows - i), std::min(wide, columns - j), depth}});

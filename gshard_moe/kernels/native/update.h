@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 
 #include "products.h"
 
@@ -9,6 +10,30 @@
 struct Step {
   float number, rate, decay, clip, finite;
 };
+
+// Any number of arrays -> the sum of their squares
+inline void sum_of_squares(const Call& call) {
+  constexpr Index kRun = 1 << 14;
+  std::vector<std::pair<const float*, Index>> runs;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const float* x = call.in<float>(i);
+    for (Index left = call.input(i).element_count(); left > 0; left -= kRun, x += kRun) {
+      runs.emplace_back(x, std::min(left, kRun));
+    }
+  }
+  std::vector<float> sums(runs.size());
+  call.threads.each_run(runs.size(), 8, [&](Index begin, Index end) {
+    for (Index run = begin; run < end; ++run) {
+      Floats squares{};
+      for (auto [x, left] = runs[run]; left > 0; x += kLanes, left -= kLanes) {
+        __builtin_prefetch(x + 1024, 0, 2);
+        squares += load(x, left) * load(x, left);
+      }
+      sums[run] = sum_of_lanes(squares);
+    }
+  });
+  *call.out<float>(0) = std::accumulate(sums.begin(), sums.end(), 0.0);
+}
 
 // w, mu, nu, grad, step -> w, mu, nu
 inline void adamw(const Call& call) {
@@ -23,6 +48,9 @@ inline void adamw(const Call& call) {
   const float* grad = call.in<float>(3);
   call.threads.each_run(call.input(0).element_count(), 1 << 16, [=](Index begin, Index end) {
     for (Index i = begin, left = end - begin; left > 0; i += kLanes, left -= kLanes) {
+      for (const float* x : {grad, (const float*)w, (const float*)mu, (const float*)nu}) {
+        __builtin_prefetch(x + i + 256, 0, 2);
+      }
       Floats g = load(grad + i, left) * step.clip, weight = load(w + i, left);
       Floats first = beta1 * load(mu + i, left) + rest1 * g;
       Floats second = beta2 * load(nu + i, left) + rest2 * g * g;
@@ -32,22 +60,6 @@ inline void adamw(const Call& call) {
       store(nu + i, second, left);
     }
   });
-}
-
-// [rows,columns] -> [columns,rows]
-inline void transpose_matrix(const float* from, Index rows, Index columns, float* to) {
-  for (Index i = 0; i < rows; i += kLanes) {
-    for (Index j = 0; j < columns; j += kLanes) {
-      Floats square[kLanes];
-      for (Index n = 0; n < kLanes; ++n) {
-        square[n] = load(from + (i + n) * columns + j, i + n < rows ? columns - j : 0);
-      }
-      transpose(square);
-      for (Index n = 0; n < std::min<Index>(kLanes, columns - j); ++n) {
-        store(to + (j + n) * rows + i, square[n], rows - i);
-      }
-    }
-  }
 }
 
 // Five Newton-Schulz steps X <- X (a + b G + c G G), with G = X'X, on a tall X[R,C]. In this form
@@ -70,11 +82,13 @@ inline void orthogonalize(Threads threads, float* x, float* other, Index R, Inde
   }
 }
 
-// w[count,I,O], mu, grad, step -> w, mu
+// w[...,I,O], mu, grad, step -> w, mu
 inline void muon(const Call& call) {
   const Step step = *call.in<Step>(3);
   if (!step.finite) return;
-  Index count = call.size(0, 0), I = call.size(0, 1), O = call.size(0, 2), size = I * O;
+  int rank = call.input(0).dimensions().size();
+  Index I = call.size(0, rank - 2), O = call.size(0, rank - 1), size = I * O;
+  Index count = call.input(0).element_count() / size;
   float beta = call.real_option("beta"), rest = call.real_option("rest");
   float epsilon = call.real_option("epsilon"), scale = call.real_option("scale");
   // Nesterov's look-ahead, with each term's bias corrected.

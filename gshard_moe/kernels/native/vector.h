@@ -132,6 +132,22 @@ __attribute__((always_inline)) inline void transpose(Floats (&rows)[kLanes]) {
   }
 }
 
+// [rows,columns] -> [columns,rows]
+inline void transpose_matrix(const float* from, Index rows, Index columns, float* to) {
+  for (Index i = 0; i < rows; i += kLanes) {
+    for (Index j = 0; j < columns; j += kLanes) {
+      Floats square[kLanes];
+      for (Index n = 0; n < kLanes; ++n) {
+        square[n] = load(from + (i + n) * columns + j, i + n < rows ? columns - j : 0);
+      }
+      transpose(square);
+      for (Index n = 0; n < std::min<Index>(kLanes, columns - j); ++n) {
+        store(to + (j + n) * rows + i, square[n], rows - i);
+      }
+    }
+  }
+}
+
 inline Floats square_root(Floats x) {
   Floats roots;
   for (int i = 0; i < kLanes; ++i) roots[i] = __builtin_sqrtf(x[i]);

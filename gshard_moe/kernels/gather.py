@@ -1,0 +1,49 @@
+"""The gathers of index dispatch. An index out of range stands for a row of zeros."""
+
+import jax
+import jax.numpy as jnp
+
+from gshard_moe.kernels import choice
+from gshard_moe.kernels.fused import derived_as
+from gshard_moe.kernels.native import library
+
+
+def take(x: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.asarray(x).at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def mix_rows(x_PM: jax.Array, index_NK: jax.Array, weight_NK: jax.Array) -> jax.Array:
+    """The weighted sum of K rows of `x`, N times."""
+    if choice.rows(x_PM.dtype) == "native":
+        return derived_as(reference_mix, native_mix, x_PM, index_NK, weight_NK)
+    return reference_mix(x_PM, index_NK, weight_NK)
+
+
+def row_dots(x_NM: jax.Array, index_P: jax.Array, y_PM: jax.Array) -> jax.Array:
+    """The dot product of each row of `y` with a row of `x`, in float32."""
+    if choice.rows(x_NM.dtype) == "native":
+        return derived_as(reference_dots, native_dots, x_NM, index_P, y_PM)
+    return reference_dots(x_NM, index_P, y_PM)
+
+
+def reference_mix(x_PM: jax.Array, index_NK: jax.Array, weight_NK: jax.Array) -> jax.Array:
+    terms = [
+        weight_N[:, None] * take(x_PM, index_N)
+        for weight_N, index_N in zip(weight_NK.T, index_NK.T, strict=True)
+    ]
+    return jax.tree.reduce(jnp.add, terms).astype(x_PM.dtype)
+
+
+def reference_dots(x_NM: jax.Array, index_P: jax.Array, y_PM: jax.Array) -> jax.Array:
+    return (take(x_NM, index_P).astype(jnp.float32) * y_PM).sum(-1)
+
+
+def native_mix(x_PM: jax.Array, index_NK: jax.Array, weight_NK: jax.Array) -> jax.Array:
+    result = jax.ShapeDtypeStruct((len(index_NK), x_PM.shape[1]), x_PM.dtype)
+    inputs = x_PM, index_NK.astype(jnp.int32), weight_NK.astype(jnp.float32)
+    return library.call("mix_rows", result, *inputs)
+
+
+def native_dots(x_NM: jax.Array, index_P: jax.Array, y_PM: jax.Array) -> jax.Array:
+    inputs = x_NM, index_P.astype(jnp.int32), y_PM.astype(x_NM.dtype)
+    return library.call("row_dots", library.like(index_P, jnp.float32), *inputs)
