@@ -14,7 +14,8 @@ from gshard_moe.decoding.translator import search
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import VocabSizes, build_model
-from nllb import DEVICE, nllb
+from nllb import nllb
+from peers import DEVICE, on_device
 from shapes import shape
 
 SENTENCES, LENGTH, BEAMS = 64, 32, 4
@@ -38,8 +39,8 @@ def ours(config: Config, source_BL: np.ndarray) -> Callable[[], None]:
     return decode
 
 
-def peer(config: Config, source_BL: np.ndarray, repaired: bool) -> Callable[[], None]:
-    model, source = nllb(config, repaired).eval(), torch.tensor(source_BL, device=DEVICE)
+def peer(config: Config, source_BL: np.ndarray) -> Callable[[], None]:
+    model, source = on_device(nllb, config).eval(), torch.tensor(source_BL, device=DEVICE)
 
     @torch.inference_mode()
     def decode() -> None:
@@ -54,11 +55,9 @@ def peer(config: Config, source_BL: np.ndarray, repaired: bool) -> Callable[[], 
 def main() -> None:
     config = shape("small")
     source_BL = np.random.default_rng(0).integers(3, 3000, (SENTENCES, LENGTH))
-    peers = {"peer": peer(config, source_BL, False), "repaired_peer": peer(config, source_BL, True)}
-    seconds = timing.alternate({"ours": ours(config, source_BL), **peers}, 5)
-    timing.report(
-        seconds, {f"beam4_vs_{name}": timing.ratio(seconds, name, "ours") for name in peers}
-    )
+    contenders = {"ours": ours(config, source_BL), "peer": peer(config, source_BL)}
+    seconds = timing.alternate(contenders, 5)
+    timing.report(seconds, {"beam4_vs_peer": timing.ratio(seconds, "peer", "ours")})
 
 
 if __name__ == "__main__":

@@ -1,34 +1,71 @@
-"""Transformers' NLLB-MoE, on our shapes."""
-
-import os
-import types
-from collections.abc import Callable
+"""Transformers' NLLB-MoE on our shapes, with its expert loop repaired and at its fastest."""
 
 import torch
-from transformers import NllbMoeConfig, NllbMoeForConditionalGeneration
-from transformers.models.nllb_moe.modeling_nllb_moe import NllbMoeExperts
+from transformers import AttentionInterface, NllbMoeConfig, NllbMoeForConditionalGeneration
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.nllb_moe import modeling_nllb_moe as original
 
 from gshard_moe.config import Config
 from gshard_moe.routing import expert_capacity
-from shapes import random_rows
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-torch.set_flush_denormal(True)  # as XLA does
-torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")  # likewise
+# Transformers builds no masks for a name that it does not know, so the fastest kernel applies.
+UNMASKED_SDPA = "unmasked_sdpa"
+AttentionInterface.register(UNMASKED_SDPA, sdpa_attention_forward)
 
 
-def finish() -> None:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-
-
-def nllb(config: Config, repaired: bool) -> NllbMoeForConditionalGeneration:
-    """In Transformers 5.27 the layer reads its one-hot mask as expert numbers, and so sends each
-    token E times through experts 0 and 1. `repaired` sends it once through each of its own two.
+class RepairedExperts(original.NllbMoeExperts):
+    """The original reads its one-hot mask as expert numbers, and so sends each token E times
+    through experts 0 and 1. This sends it once through each of its own two.
     """
+
+    @torch.compiler.disable  # the experts' loads change at every step, and would recompile it
+    def forward(self, x_NM: torch.Tensor, _: torch.Tensor, weight_NE: torch.Tensor) -> torch.Tensor:
+        if torch.is_autocast_enabled(x_NM.device.type):  # before the gather, which then moves less
+            x_NM = x_NM.to(torch.get_autocast_dtype(x_NM.device.type))
+        expert_P, token_P = weight_NE.T.nonzero(as_tuple=True)
+        loads = expert_P.bincount(minlength=self.num_experts).tolist()
+        parts = x_NM.index_select(0, token_P).split(loads)
+        y_PM = torch.cat([self[f"expert_{i}"](part) for i, part in enumerate(parts) if len(part)])
+        weight_P1 = weight_NE[token_P, expert_P, None].to(y_PM.dtype)
+        return torch.zeros_like(x_NM).index_add_(0, token_P, y_PM * weight_P1)
+
+
+class FeedForward(original.NllbMoeDenseActDense):
+    """The original casts its hidden layer to float32, only for autocast to cast it back."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.fc2(self.act(self.fc1(x)))
+
+
+class Router(original.NllbMoeTop2Router):
+    def _cast_classifier(self) -> None:
+        """It is float32 already, and casting a module splits a compiled graph."""
+
+
+_REPLACEMENTS = {new.__base__: new for new in (RepairedExperts, FeedForward, Router)}
+
+
+def nllb(config: Config) -> NllbMoeForConditionalGeneration:
+    """For rows without padding."""
+    peer = NllbMoeForConditionalGeneration(nllb_config(config))
+    # The model does not declare SDPA, but it works once the causal layers are marked.
+    for stack in peer, peer.model.encoder, peer.model.decoder:
+        stack.config._attn_implementation = UNMASKED_SDPA
+    for layer in peer.model.decoder.layers:
+        layer.self_attn.is_causal = True
+    _replace_parts(peer)
+    return peer
+
+
+def nllb_layer(config: Config) -> torch.nn.Module:
+    layer = original.NllbMoeSparseMLP(nllb_config(config), config.model.hidden)
+    _replace_parts(layer)
+    return layer
+
+
+def nllb_config(config: Config) -> NllbMoeConfig:
     model = config.model
-    torch.manual_seed(0)
+    tokens = config.data.batch_rows * config.data.row_length  # it routes a batch as one group
     stacks = {
         f"{stack}_{key}": value
         for stack, layers in (("encoder", model.encoder_layers), ("decoder", model.decoder_layers))
@@ -40,47 +77,21 @@ def nllb(config: Config, repaired: bool) -> NllbMoeForConditionalGeneration:
             "layerdrop": 0.0,
         }.items()
     }
-    peer = NllbMoeForConditionalGeneration(
-        NllbMoeConfig(
-            vocab_size=config.data.vocab.size,
-            d_model=model.width,
-            num_experts=model.num_experts,
-            expert_capacity=expert_capacity(1.0, model.routing.group_size, model.num_experts),
-            dropout=model.dropout,
-            attention_dropout=0.0,
-            moe_token_dropout=0.0,
-            second_expert_policy=model.routing.second_expert,
-            normalize_router_prob_before_dropping=True,
-            **stacks,
-        )
+    return NllbMoeConfig(
+        vocab_size=config.data.vocab.size,
+        d_model=model.width,
+        num_experts=model.num_experts,
+        expert_capacity=expert_capacity(1.0, tokens, model.num_experts),
+        dropout=model.dropout,
+        attention_dropout=0.0,
+        moe_token_dropout=0.0,
+        second_expert_policy=model.routing.second_expert,
+        normalize_router_prob_before_dropping=True,
+        router_ignore_padding_tokens=True,
+        **stacks,
     )
+
+
+def _replace_parts(peer: torch.nn.Module) -> None:
     for module in peer.modules():
-        if repaired and isinstance(module, NllbMoeExperts):
-            module.forward = types.MethodType(_serve_chosen, module)
-    return peer.to(DEVICE)
-
-
-def _serve_chosen(
-    experts: NllbMoeExperts, x_NM: torch.Tensor, _: torch.Tensor, weight_NE: torch.Tensor
-) -> torch.Tensor:
-    expert_P, token_P = weight_NE.T.nonzero(as_tuple=True)
-    parts = x_NM[token_P].split(expert_P.bincount(minlength=len(experts)).tolist())
-    chosen = zip(experts.values(), parts, strict=False)
-    y_PM = torch.cat([expert(part) for expert, part in chosen if len(part)])
-    return torch.zeros_like(x_NM).index_add(0, token_P, y_PM * weight_NE[token_P, expert_P, None])
-
-
-def peer_step(config: Config, repaired: bool) -> Callable[[], None]:
-    """It is spared label smoothing, the router's losses and padding masks."""
-    model, settings = nllb(config, repaired).train(), config.train.optimizer
-    optimizer = torch.optim.AdamW(model.parameters(), settings.learning_rate, fused=True)
-    source, target = torch.tensor(random_rows(config), device=DEVICE).transpose(0, 1).contiguous()
-
-    def step() -> None:
-        model(input_ids=source, labels=target, use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-        finish()
-
-    return step
+        module.__class__ = _REPLACEMENTS.get(type(module), type(module))

@@ -6,7 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 import timing
-from shapes import OurStep, shape
+from ours import OurStep
+from shapes import shape
 
 SWEEPS = {
     "experts": {n: (f"model.num_experts={n}",) for n in (4, 16, 64, 256)},

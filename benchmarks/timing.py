@@ -1,23 +1,27 @@
 """Timing contenders in turn, so that a busy machine slows them all alike."""
 
+import argparse
+import gc
 import json
 import os
 import platform
+import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from gshard_moe.sharding.cpu import keep_freed_memory
+from gshard_moe.kernels.cpu import keep_freed_memory
 
 keep_freed_memory()  # as the commands do; PyTorch, in the same process, gains from it too
 
+Run = Callable[[], object]
 Seconds = dict[str, list[float]]
 
 
-def alternate(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> Seconds:
+def alternate(contenders: Mapping[str, Run], rounds: int) -> Seconds:
     """Each contender must wait for its own result."""
     seconds: Seconds = {name: [] for name in contenders}
     for i in range(-1, rounds):  # the first round warms up
@@ -31,6 +35,43 @@ def alternate(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> Secon
 
 def ratio(seconds: Seconds, slower: str, faster: str) -> float:
     return statistics.median(a / b for a, b in zip(seconds[slower], seconds[faster], strict=True))
+
+
+class Pairs:
+    """Compares two contenders at a time, so that no more than those need be in memory."""
+
+    def __init__(self) -> None:
+        self.seconds: Seconds = {}
+
+    def ratio(self, pair: Mapping[str, Run], rounds: int) -> float:
+        """The first one's time over the second's."""
+        print(f"Timing {' and '.join(pair)}", file=sys.stderr)
+        gc.collect()  # earlier contenders may be held by cycles
+        found = alternate(pair, rounds)
+        for name, values in found.items():
+            self.seconds.setdefault(name, []).extend(values)
+        return ratio(found, *pair)
+
+
+def command_line(description: str, keys: Collection[str]) -> argparse.ArgumentParser:
+    """For a benchmark whose arguments choose among its ratios."""
+
+    def key(text: str) -> str:
+        if text not in keys:
+            raise argparse.ArgumentTypeError(f"'{text}' is not one of {', '.join(keys)}")
+        return text
+
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument(
+        "keys", nargs="*", type=key, default=list(keys), metavar="KEY", help=", ".join(keys)
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    return parser
+
+
+def peak_gigabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def hardware() -> str:
@@ -60,6 +101,6 @@ def report(seconds: Seconds, ratios: Mapping[str, float], **notes: Any) -> None:
     print(hardware())
     for name, found in times.items():
         median, least, most = (1000 * value for value in found.values())
-        print(f"{name:<32}{median:9.1f} ms  ({least:.1f} to {most:.1f})")
+        print(f"{name:<36}{median:9.1f} ms  ({least:.1f} to {most:.1f})")
     for name, value in {**ratios, **notes}.items():
-        print(f"{name:<32}{value:9.3f}" if isinstance(value, float) else f"{name}: {value}")
+        print(f"{name:<36}{value:9.3f}" if isinstance(value, float) else f"{name}: {value}")

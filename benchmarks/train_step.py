@@ -1,71 +1,89 @@
-"""The whole training step against NLLB-MoE, einsum dispatch and a dense model. Takes --json."""
+"""The whole training step, against NLLB-MoE, a dense model and the best large product."""
 
+import functools
 import statistics
 from collections.abc import Callable
 
-import jax
-import torch
-
+import peers
 import timing
-from gshard_moe.models import VocabSizes
-from gshard_moe.sharding.cpu import float32_options
+from gshard_moe.config import Config, load_config
+from gshard_moe.experts.sweep import dense_baseline
+from gshard_moe.kernels.choice import fastest_dtype, with_dtype
 from gshard_moe.training.cost import step_flops
-from nllb import DEVICE, finish, peer_step
-from shapes import OurStep, shape
+from ours import OurStep, products
+from shapes import DROPLESS, shape, vocab_sizes
 
-RATIOS = {
-    "small_vs_peer": ("small peer", "small"),
-    "small_vs_repaired_peer": ("small repaired peer", "small"),
-    "medium_vs_peer": ("medium peer", "medium"),
-    "medium_vs_repaired_peer": ("medium repaired peer", "medium"),
-    "small_e64_vs_peer": ("e64 peer", "e64"),
-    "small_e64_vs_repaired_peer": ("e64 repaired peer", "e64"),
-    "index_vs_einsum": ("einsum", "small"),
-    "e8_over_dense": ("small", "dense"),
-    "e64_over_dense": ("e64", "dense"),
-    "dropless_over_capacity": ("dropless", "small"),
-}
+ROUNDS = {"small": 15, "medium": 5}
+PRODUCT_SIZE = 3072 if peers.DEVICE == "cpu" else 16384
 
 
-def matmuls(size: int) -> dict[str, Callable[[], object]]:
-    """One large product by every means at hand."""
-    a, b = jax.numpy.ones((size, size)), torch.ones(size, size, device=DEVICE)
-    out = torch.empty_like(b)
-    plain, tuned = (jax.jit(lambda a: a @ a).lower(a).compile(o) for o in (None, float32_options()))
-    return {
-        "matmul": lambda: plain(a).block_until_ready(),
-        "matmul, tuned": lambda: tuned(a).block_until_ready(),
-        "matmul, torch": lambda: (torch.mm(b, b, out=out), finish()),
+def versus_peer(name: str, config: Config, rounds: int, pairs: timing.Pairs) -> float:
+    """The peer is the faster of its two forms."""
+    step = OurStep(config)
+
+    def against(form: str) -> float:
+        peer = peers.PeerStep(config, compiled=form == "compiled")
+        return pairs.ratio({f"{name} peer, {form}": peer, name: step}, rounds)
+
+    return min(against("eager"), against("compiled"))
+
+
+def over_dense(name: str, config: Config, pairs: timing.Pairs) -> float:
+    steps = {name: OurStep(config), f"{name} dense": OurStep(dense_baseline(config))}
+    return pairs.ratio(steps, 2 * ROUNDS["small"])
+
+
+def dropless_over_capacity(pairs: timing.Pairs) -> float:
+    steps = {"dropless": OurStep(shape("small", DROPLESS)), "capacity": OurStep(shape("small"))}
+    return pairs.ratio(steps, 2 * ROUNDS["small"])
+
+
+def utilisation(pairs: timing.Pairs) -> float:
+    """The medium step's useful FLOP/s over those of the fastest large product."""
+    config = shape("medium")
+    means = products(PRODUCT_SIZE, "float32") | {"PyTorch": peers.product(PRODUCT_SIZE, "float32")}
+    large = {f"product, {name}": run for name, run in means.items()}
+    step = "medium, beside products"
+    seconds = timing.alternate({step: OurStep(config), **large}, 2 * ROUNDS["medium"])
+    pairs.seconds |= seconds
+    fastest = min(large, key=lambda name: statistics.median(seconds[name]))
+    work = step_flops(config, vocab_sizes(config)) / (2 * PRODUCT_SIZE**3)
+    return work * timing.ratio(seconds, fastest, step)
+
+
+def tatoeba() -> Config:
+    """With the dtype that `train` would choose here."""
+    config = load_config("tatoeba")
+    return config.updated(model=with_dtype(config.model))
+
+
+def measurements() -> dict[str, Callable[[timing.Pairs], float]]:
+    dtypes = {"": "float32"}
+    if fastest_dtype() == "bfloat16":
+        dtypes["_bf16"] = "bfloat16"
+    found = {}
+    for suffix, dtype in dtypes.items():
+        for size, rounds in ROUNDS.items():
+            name, config = size + suffix, shape(size, f"model.dtype={dtype}")
+            found[f"{name}_vs_peer"] = functools.partial(versus_peer, name, config, rounds)
+    e64 = shape("small", "model.num_experts=64")
+    return found | {
+        "e64_over_dense": functools.partial(over_dense, "e64", e64),
+        "tatoeba_over_dense": functools.partial(over_dense, "tatoeba", tatoeba()),
+        "dropless_over_capacity": dropless_over_capacity,
+        "medium_utilisation": utilisation,
     }
 
 
 def main() -> None:
-    small, e64, medium = shape("small"), shape("small", "model.num_experts=64"), shape("medium")
-    size = 3072 if DEVICE == "cpu" else 16384
-
-    def with_peers(name: str, config: object) -> dict[str, Callable[[], None]]:
-        return {
-            name: OurStep(config),
-            f"{name} peer": peer_step(config, False),
-            f"{name} repaired peer": peer_step(config, True),
-        }
-
-    contenders = with_peers("small", small) | {
-        "dense": OurStep(shape("small", "model.num_experts=1", "model.expert_hidden=1024")),
-        "einsum": OurStep(shape("small", "model.routing.dispatch=einsum")),
-        "dropless": OurStep(shape("small", "model.routing.capacity_factor=null")),
-    }
-    seconds = timing.alternate(contenders | with_peers("e64", e64), 5)
-    seconds |= timing.alternate(with_peers("medium", medium) | matmuls(size), 3)
-
-    ratios = {name: timing.ratio(seconds, *pair) for name, pair in RATIOS.items()}
-    rate = 2 * size**3 / min(statistics.median(v) for k, v in seconds.items() if "matmul" in k)
-    useful = step_flops(medium, VocabSizes(medium.data.vocab.size))
-    for name in "medium", "medium peer", "medium repaired peer":
-        ratios[f"{name} utilisation".replace(" ", "_")] = (
-            useful / statistics.median(seconds[name]) / rate
-        )
-    timing.report(seconds, ratios, matmul_gflops=rate / 1e9)
+    measures = measurements()
+    flags = timing.command_line(__doc__, measures).parse_args()
+    pairs = timing.Pairs()
+    ratios = {key: measures[key](pairs) for key in flags.keys}
+    notes = {"peak_gigabytes": timing.peak_gigabytes()}
+    if large := [statistics.median(v) for k, v in pairs.seconds.items() if k.startswith("product")]:
+        notes["product_gflops"] = 2 * PRODUCT_SIZE**3 / min(large) / 1e9
+    timing.report(pairs.seconds, ratios, **notes)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ import timing
 from gshard_moe.data.batches import TrainingRows
 from gshard_moe.data.corpus import training_corpus
 from gshard_moe.data.vocabulary import build_vocabulary
-from shapes import COMMON, SHAPES, OurStep, shape
+from ours import OurStep
+from shapes import COMMON, SHAPES, shape
 
 
 def train(overrides: list[str]) -> tuple[float, list[dict[str, float]]]:
