@@ -23,6 +23,28 @@ jax.config.update("jax_disable_most_optimizations", True)
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("quick")
 
+# A worker takes whole files, so a slow one that starts late would leave the other worker idle.
+SLOWEST_FIRST = (
+    "tests/cluster/",
+    "tests/released/test_runs.py",
+    "tests/training/test_layouts.py",
+    "tests/cli/",
+    "tests/experts/",
+    "tests/planning/",
+    "tests/models/",
+    "tests/training/",
+    "tests/layers/",
+    "tests/kernels/",
+)
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        ranks = (i for i, start in enumerate(SLOWEST_FIRST) if item.nodeid.startswith(start))
+        return next(ranks, len(SLOWEST_FIRST))
+
+    items.sort(key=rank)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def common(tmp_path_factory):

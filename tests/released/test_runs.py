@@ -1,0 +1,45 @@
+"""Run folders of the release give the results that they gave then, on one device and on eight."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from tests.released.observe import STORED, observe
+
+RESULTS = json.loads((STORED / "results.json").read_text("utf-8"))
+
+# Between meshes and versions of JAX, rounding moves these results by XXX.
+TOLERANCE = 1e-4
+
+
+def assert_same(found, expected):
+    def by_path(tree):
+        return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+    assert by_path(found) == pytest.approx(by_path(expected), rel=TOLERANCE, abs=TOLERANCE / 10)
+
+
+@pytest.mark.parametrize("run", RESULTS)
+def test_on_one_device(run, common, request):
+    actions = ["decode", "resume_and_score"]
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.released.observe", run, *actions],
+        capture_output=True,
+        text=True,
+        timeout=900,
+        cwd=request.config.rootpath,
+        env=env,
+    )
+    assert done.returncode == 0, done.stderr
+    assert_same(json.loads(done.stdout), {action: RESULTS[run][action] for action in actions})
+
+
+@pytest.mark.parametrize("action", ["decode", "resume_and_score", "resize"])
+@pytest.mark.parametrize("run", RESULTS)
+def test_on_eight_devices(run, action):
+    assert_same(observe(run, action), RESULTS[run][action])
