@@ -8,7 +8,7 @@ model:
   decoder_layers: 24
   num_experts: 1
   dropout: 0
-  dtype: bfloat16
+  dtype: auto
   remat: true
 sharding: {layout: data_parallel}
 data:

@@ -10,6 +10,7 @@ model:
   expert_hidden: 64
   moe_every: 1
   dropout: 0
+  dtype: auto
   routing: {group_size: 2048, capacity_factor: 1.25, second_expert: all}
 data:
   directions: [xx-en]

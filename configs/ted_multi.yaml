@@ -7,7 +7,7 @@ model:
   encoder_layers: 6
   decoder_layers: 6
   num_experts: 16
-  dtype: bfloat16
+  dtype: auto
   routing: {group_size: 2048}
 data:
   directions: [xx-en]

@@ -2,7 +2,6 @@
 extends: paper/moe_128e_12l
 model:
   num_experts: 64
-  dtype: bfloat16
   routing: {z_weight: 0.001}
 data: {batch_rows: 1024}
 train: {steps: 200000}

@@ -103,7 +103,9 @@ def compiler_options(dtype: str) -> dict[str, str | bool | int]:
     platform = target_platform()
     if platform == "gpu":
         return gpu_options()
-    return {**cpu.float32_options()} if (platform, dtype) == ("cpu", "float32") else {}
+    if _is_native(jnp.dtype(dtype)):
+        return {**cpu.library_options(native=True)}
+    return {**cpu.library_options(native=False)} if (platform, dtype) == ("cpu", "float32") else {}
 
 
 def summary(model: ModelConfig, length: int, rule: str) -> dict[str, str]:

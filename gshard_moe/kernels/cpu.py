@@ -28,11 +28,13 @@ def multiplies_bfloat16() -> bool:
 
 
 @functools.cache
-def float32_options() -> dict[str, str | bool]:
-    """Compiler options that leave matrix products to Eigen, where this XLA knows them."""
-    options: dict[str, str | bool] = {
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"
-    }
+def library_options(native: bool) -> dict[str, str | bool]:
+    """Compiler options that limit XLA's use of the YNNPACK library, where this XLA knows them.
+
+    Eigen's float32 products are faster. Beside the native kernels, so are XLA's own reductions.
+    """
+    kinds = "" if native else "LIBRARY_FUSION_TYPE_REDUCE"
+    options: dict[str, str | bool] = {"xla_cpu_experimental_ynn_fusion_type": kinds}
     try:
         jax.jit(lambda: None).lower().compile(options)
     except jax.errors.JaxRuntimeError:

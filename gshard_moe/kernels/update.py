@@ -25,6 +25,8 @@ class Rule(NamedTuple):
     stacked: int  # how many leading axes count matrices
     beta1: float  # of AdamW
     beta2: float
+    iterations: int = 5  # of Muon
+    dtype: str = "float32"  # the model's. Muon's products may round their operands to it
 
 
 class Step(NamedTuple):
@@ -87,6 +89,8 @@ def _native(
         jnp.array(step, jnp.float32),
         in_place=len(state),
         epsilon=_EPSILON,
+        iterations=rule.iterations,
+        bfloat16=rule.dtype == "bfloat16",
         **{name: float(value) for name, value in options.items()},
     )
     return new_w, dict(zip(names, new_moments, strict=True))
@@ -103,7 +107,7 @@ def _optax(rule: Rule) -> Any:
         )
     if rule.name == "muon":
         return _then(
-            optax.contrib.scale_by_muon(beta=_MUON_BETA, eps=_EPSILON),
+            optax.contrib.scale_by_muon(ns_steps=rule.iterations, beta=_MUON_BETA, eps=_EPSILON),
             optax.stateless_with_tree_map(lambda u, _: u * _muon_scale(u.shape)),
         )
     return optax.scale_by_adam(rule.beta1, rule.beta2, _EPSILON)

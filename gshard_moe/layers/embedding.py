@@ -23,10 +23,18 @@ class Embedding(nnx.Module):
         self.table = weight(rngs, (rows, width), ("vocab", "weight_embed"), fan_in=width)
 
     def __call__(self, token_BL: jax.Array, position_BL: jax.Array) -> jax.Array:
+        return self._add(token_BL, _sinusoids(position_BL, self.table.shape[1]))
+
+    def rows(self, token_BL: jax.Array, position_BL: jax.Array) -> jax.Array:
+        """The same for whole rows, whose positions are below L. It saves a sine an element."""
+        sinusoid_LM = _sinusoids(jnp.arange(token_BL.shape[1]), self.table.shape[1])
+        return self._add(token_BL, jax.lax.optimization_barrier(sinusoid_LM)[position_BL])
+
+    def _add(self, token_BL: jax.Array, sinusoid_BLM: jax.Array) -> jax.Array:
         width = self.table.shape[1]
         with in_part("embeddings"):
             x_BLM = constrain(self.table[...], "vocab", None)[token_BL] * width**0.5
-            x_BLM = constrain(x_BLM, "batch", "length", None) + _sinusoids(position_BL, width)
+            x_BLM = constrain(x_BLM, "batch", "length", None) + sinusoid_BLM
             return constrain(x_BLM.astype(self.dtype), "batch", "length", "embed")
 
     def logits(self, x_BLM: jax.Array) -> jax.Array:

@@ -26,7 +26,7 @@ class LanguageModel(nnx.Module):
         """As `Seq2Seq`."""
         segment_BL = batch["target_segment"]
         context = Context(segment_BL == 0, Segments(segment_BL, segment_BL, causal=True))
-        x_BLM = self.embedding(batch["target_input"], batch["target_position"])
+        x_BLM = self.embedding.rows(batch["target_input"], batch["target_position"])
         y_BLM, stats = self.decoder(x_BLM, context, key_B)
         return y_BLM, {"target": stats} if stats else {}
 

@@ -46,7 +46,7 @@ class Seq2Seq(nnx.Module):
             memory_BTM=memory_BTM,
             memory_mask=Segments(target_BL, source_BT),
         )
-        x_BLM = self.embedding(batch["target_input"], batch["target_position"])
+        x_BLM = self.embedding.rows(batch["target_input"], batch["target_position"])
         y_BLM, target_stats = self.decoder(x_BLM, context, target_key)
         stats = {"source": source_stats, "target": target_stats}
         return y_BLM, {side: found for side, found in stats.items() if found}
@@ -62,7 +62,7 @@ class Seq2Seq(nnx.Module):
         position_BL: jax.Array,
         key_B: jax.Array | None = None,
     ) -> tuple[jax.Array, RouterStats | None]:
-        x_BLM = (self.source_embedding or self.embedding)(token_BL, position_BL)
+        x_BLM = (self.source_embedding or self.embedding).rows(token_BL, position_BL)
         context = Context(segment_BL == 0, Segments(segment_BL, segment_BL))
         return self.encoder(x_BLM, context, key_B)
 

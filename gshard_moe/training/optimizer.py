@@ -32,10 +32,11 @@ def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.A
 class Optimizer:
     """Its state holds the moments alone, so a resumed run may change any other setting."""
 
-    def __init__(self, config: OptimizerConfig, axes: Any) -> None:
-        """`axes` has the logical axes of each weight."""
+    def __init__(self, config: OptimizerConfig, axes: Any, dtype: str = "float32") -> None:
+        """`axes` has the logical axes of each weight, and `dtype` is the model's."""
         self.config = config
         self.axes = axes
+        self.dtype = dtype
 
     def init(self, weights: Any) -> Any:
         return jax.tree.map(
@@ -84,7 +85,8 @@ class Optimizer:
         config, name = self.config, self.config.name
         if name == "muon" and not {"heads", "mlp"} & set(axes):
             name = "adamw"
-        return Rule(name, len(_stacking(axes)), config.beta1, config.beta2)
+        stacked = len(_stacking(axes))
+        return Rule(name, stacked, config.beta1, config.beta2, config.muon_iterations, self.dtype)
 
 
 def _stacking(axes: Axes) -> tuple[str | None, ...]:

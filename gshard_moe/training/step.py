@@ -40,7 +40,7 @@ def _abstract(
     """What no mesh changes. The states hold shapes, and logical axes."""
     model = abstract_model(config, vocab)
     (graph, weights), axes = split_weights(model), weight_axes(model)
-    optimizer = Optimizer(settings, axes)
+    optimizer = Optimizer(settings, axes, config.dtype)
     shapes = State(weights, jax.eval_shape(optimizer.init, weights))
     return graph, optimizer, shapes, State(axes, optimizer.state_axes(weights))
 

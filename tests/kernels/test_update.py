@@ -43,3 +43,12 @@ def test_the_native_global_norm():
     expected = np.sqrt(sum(np.square(np.float64(x)).sum() for x in grads.values()))
     with device_for("native"):
         assert float(update.global_norm(grads)) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("iterations", [2, 5])
+@pytest.mark.parametrize("shape", [(2, 3, 5, 7), (1, 8, 64, 32), (1, 1, 151, 530)], ids=str)
+def test_native_muon_in_bfloat16(shape, iterations):
+    rule = Rule("muon", 2, 0.9, 0.98, iterations, "bfloat16")
+    with device_for("native"):
+        found, expected = (after_steps(form, rule, shape) for form in ("native", "reference"))
+    assert_near(found, expected, 3e-2)

@@ -1,7 +1,8 @@
 // The product of two matrices on one thread, in blocks that stay in its caches.
 //
 // It works on words of 32 bits: one float32, or two bfloat16 that are neighbours along the sum.
-// The left operand's type decides which. Sums are in float32.
+// The left operand's type decides which, and Bfloat16Pair is words that are made already. Sums are
+// in float32.
 #pragma once
 
 #include <array>
@@ -104,8 +105,9 @@ constexpr auto tile_functions(std::integer_sequence<int, I...>) {
 
 template <class T>
 void run_tile(Tile tile, Index rows) {
+  using Word = std::conditional_t<std::is_same_v<T, float>, float, Bfloat16Pair>;
   static constexpr auto functions =
-      tile_functions<T>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+      tile_functions<Word>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
   auto function = functions[(rows - 1) * kTileVectors + (tile.columns - 1) / kLanes];
   if (tile.columns % kLanes == 0) return function(tile);
 
@@ -124,22 +126,18 @@ Floats words_along(const Stored* from, Index count) {
   if constexpr (std::is_same_v<T, Stored>) {
     return read<Floats>(from, count);
   } else {
-    Bfloat16 rounded[2 * kLanes];
-    store(rounded, load(from, count));
-    store(rounded + kLanes, load(from + kLanes, count - kLanes));
-    return read<Floats>(rounded, 2 * kLanes);
+    return side_by_side(load(from, count), load(from + kLanes, count - kLanes));
   }
 }
 
 // A vector with one word of each of the first `columns` columns. `depth` rows are left.
 template <class T, class Stored>
 Floats words_across(Matrix<Stored> m, Index columns, Index depth) {
-  if constexpr (std::is_same_v<T, float>) {
-    return load(m.data, depth > 0 ? columns : 0);
+  if constexpr (kPerWord<T> == 1) {
+    return read<Floats>(m.data, depth > 0 ? columns : 0);
   } else {
-    Floats first = load(m.data, depth > 0 ? columns : 0);
-    Floats second = load(m.data + m.row_stride, depth > 1 ? columns : 0);
-    return (Floats)(to_bfloat16(first) | to_bfloat16(second) << 16);
+    return pairs(load_rounded(m.data, depth > 0 ? columns : 0),
+                 load_rounded(m.data + m.row_stride, depth > 1 ? columns : 0));
   }
 }
 
@@ -174,6 +172,8 @@ void pack_right(Matrix<Stored> b, Index columns, Index depth, float* packed) {
   }
 }
 
+constexpr Index kRunStride = 112;  // holds a block's rows, in an odd number of cache lines
+
 // At most kBlockRows rows of a left operand, as words.
 struct LeftBlock {
   Matrix<float> first;  // the rows of the first tile
@@ -187,8 +187,13 @@ struct LeftBlock {
 // Where they lie if that will do, or else copied.
 template <class T>
 LeftBlock left_block(Matrix<T> a, Index rows, Index depth) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (a.column_stride <= kNearStride) return {a, kTileRows * a.row_stride};
+  bool has_words = kPerWord<T> == 1
+                       ? a.column_stride <= kNearStride
+                       : a.column_stride == 1 && a.row_stride % 2 == 0 && depth % 2 == 0;
+  if (has_words) {
+    Index row_stride = a.row_stride / kPerWord<T>;
+    return {{reinterpret_cast<const float*>(a.data), row_stride, a.column_stride},
+            kTileRows * row_stride};
   }
   constexpr Index stride = kBlockDepth + kLanes, tile_stride = kTileRows * stride;
   thread_local Scratch scratch;
@@ -203,22 +208,13 @@ LeftBlock left_block(Matrix<T> a, Index rows, Index depth) {
     return {{packed, stride}, tile_stride};
   }
   for (Index w = 0, k = 0; w < words; ++w, k += kPerWord<T>) {
-    float converted[kBlockRows];
-    const float* run = converted;
-    for (Index i = 0; i < rows; i += kLanes) __builtin_prefetch(a.from(i, k + 8).data, 0, 2);
-    if (std::is_same_v<T, float> && rows % kTileRows == 0) {
-      run = reinterpret_cast<const float*>(a.from(0, k).data);
-    } else {
-      for (Index i = 0; i < round_up(rows, kTileRows); i += kLanes) {
-        store(converted + i, words_across<T>(a.from(i, k).transposed(), rows - i, depth - k));
-      }
-    }
-    float* to = packed + w * kTileRows;
-    for (Index i = 0; i < rows; i += kTileRows, to += tile_stride) {
-      std::memcpy(to, run + i, kTileRows * sizeof(float));
+    for (Index i = 0; i < rows; i += kLanes) {
+      __builtin_prefetch(a.from(i, k + 8).data, 0, 2);
+      Floats run = words_across<T>(a.from(i, k).transposed(), rows - i, depth - k);
+      store(packed + w * kRunStride + i, run);
     }
   }
-  return {{packed, 1, kTileRows}, tile_stride};
+  return {{packed, 1, kRunStride}, kTileRows};
 }
 
 // Asks for the tile after the next. Short rows end before the processor would notice them.
@@ -256,7 +252,7 @@ void multiply(Matrix<T> a, Matrix<Stored> b, float* c, Index c_stride, Sizes siz
   auto [rows, columns, depth] = sizes;
   Index width = block_columns(a, columns, depth), step = block_depth(a, depth);
   Index steps = std::max<Index>(ceil_div(depth, step), 1);
-  bool in_place = std::is_same_v<T, float> && b.column_stride == 1 && columns % kLanes == 0 &&
+  bool in_place = kPerWord<T> == 1 && b.column_stride == 1 && columns % kLanes == 0 &&
                   b.row_stride <= kNearStride;
   float* packed = in_place ? nullptr : scratch.floats(width * step);
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "products.h"
+#include "newton_schulz.h"
 
 // As `Step` in update.py.
 struct Step {
@@ -62,26 +62,6 @@ inline void adamw(const Call& call) {
   });
 }
 
-// Five Newton-Schulz steps X <- X (a + b G + c G G), with G = X'X, on a tall X[R,C]. In this form
-// no right operand is transposed. Both buffers are overwritten; the result is in `other`.
-inline void orthogonalize(Threads threads, float* x, float* other, Index R, Index C) {
-  constexpr float a = 3.4445f, b = -4.7750f, c = 2.0315f;
-  thread_local Scratch scratch[2];
-  float *gram = scratch[0].floats(C * C), *factor = scratch[1].floats(C * C);
-  auto product = [&](Matrix<float> left, const float* right, float* to, Sizes sizes) {
-    multiply_all<float, float, float>(threads, {{left, {right, C}, to, C, sizes}});
-  };
-  for (int i = 0; i < 5; ++i, std::swap(x, other)) {
-    product({x, 1, C}, x, gram, {C, C, R});
-    product({gram, C}, gram, factor, {C, C, C});
-    for (Index j = 0; j < C * C; j += kLanes) {
-      store(factor + j, b * load(gram + j) + c * load(factor + j));
-    }
-    for (Index j = 0; j < C; ++j) factor[j * C + j] += a;
-    product({x, C}, factor, other, {R, C, C});
-  }
-}
-
 // w[...,I,O], mu, grad, step -> w, mu
 inline void muon(const Call& call) {
   const Step step = *call.in<Step>(3);
@@ -97,8 +77,11 @@ inline void muon(const Call& call) {
   float *ws = call.out<float>(0), *mus = call.out<float>(1);
   const float* grads = call.in<float>(2);
 
-  // Threads take whole matrices if there are enough, and else share each product.
-  bool many = count >= call.threads.count();
+  Index iterations = call.option("iterations");
+  auto orthogonalize = call.option("bfloat16") ? newton_schulz<Bfloat16Pair> : newton_schulz<float>;
+
+  // Threads take whole matrices if those are many or small, and else share each product.
+  bool many = count >= call.threads.count() || size <= 1 << 16;
   (many ? call.threads : Threads()).each(count, [=, &call](Index matrix) {
     thread_local Scratch scratch[2];
     float *x = scratch[0].floats(size), *y = scratch[1].floats(size);
@@ -118,15 +101,15 @@ inline void muon(const Call& call) {
 
     Threads inner = many ? Threads() : call.threads;
     if (I >= O) {
-      orthogonalize(inner, x, y, I, O);
+      orthogonalize(inner, iterations, x, y, I, O);
     } else {
       transpose_matrix(x, I, O, y);
-      orthogonalize(inner, y, x, O, I);
-      transpose_matrix(x, O, I, y);
+      orthogonalize(inner, iterations, y, x, O, I);
+      transpose_matrix(y, O, I, x);
     }
     for (Index i = 0, left = size; left > 0; i += kLanes, left -= kLanes) {
       Floats weight = load(w + i, left);
-      store(w + i, weight - step.rate * (scale * load(y + i) + step.decay * weight), left);
+      store(w + i, weight - step.rate * (scale * load(x + i) + step.decay * weight), left);
     }
   });
 }

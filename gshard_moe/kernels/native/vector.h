@@ -25,6 +25,11 @@ struct Bfloat16 {
   uint16_t bits;
 };
 
+// Two neighbours along a product's sum, as the processor multiplies them.
+struct Bfloat16Pair {
+  Bfloat16 first, second;
+};
+
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 inline Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
@@ -55,23 +60,65 @@ void write(T* to, Vector whole, Index count) {
   std::memcpy(static_cast<void*>(to), &whole, sizeof whole);
 }
 
-// Rounds to the nearest bfloat16, which it leaves in the low half of each word.
-inline Words to_bfloat16(Floats x) {
+// Rounds to the nearest bfloat16. In assembly, as <immintrin.h> would slow the build.
+inline HalfWords to_bfloat16(Floats x) {
+#if defined(__AVX512BF16__)
+  HalfWords rounded;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
+  return rounded;
+#else
   Words bits = (Words)x;
   Words rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-  return x == x ? rounded : Words{} + 0x7FC0;
+  return __builtin_convertvector(x == x ? rounded : Words{} + 0x7FC0, HalfWords);
+#endif
+}
+
+// In one instruction, where GCC would make several of `__builtin_convertvector`.
+inline Words widen(HalfWords x) {
+#if defined(__AVX512F__)
+  Words wide;
+  asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(x));
+  return wide;
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+// A Bfloat16Pair in each lane.
+inline Floats pairs(HalfWords first, HalfWords second) {
+  return (Floats)(widen(first) | widen(second) << 16);
+}
+
+// The lanes of `first` and then of `second`, as bfloat16.
+inline Floats side_by_side(Floats first, Floats second) {
+  Floats both;
+#if defined(__AVX512BF16__)
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first), "v"(second));
+#else
+  HalfWords halves[] = {to_bfloat16(first), to_bfloat16(second)};
+  std::memcpy(&both, halves, sizeof both);
+#endif
+  return both;
 }
 
 inline Floats load(const float* from, Index count = kLanes) { return read<Floats>(from, count); }
 
 inline Floats load(const Bfloat16* from, Index count = kLanes) {
-  return (Floats)(__builtin_convertvector(read<HalfWords>(from, count), Words) << 16);
+  return (Floats)(widen(read<HalfWords>(from, count)) << 16);
+}
+
+inline HalfWords load_rounded(const float* from, Index count) {
+  return to_bfloat16(load(from, count));
+}
+
+inline HalfWords load_rounded(const Bfloat16* from, Index count) {
+  return read<HalfWords>(from, count);
 }
 
 inline void store(float* to, Floats x, Index count = kLanes) { write(to, x, count); }
 
 inline void store(Bfloat16* to, Floats x, Index count = kLanes) {
-  write(to, __builtin_convertvector(to_bfloat16(x), HalfWords), count);
+  write(to, to_bfloat16(x), count);
 }
 
 template <class From, class To>

@@ -1,0 +1,65 @@
+// Muon's iteration towards the nearest orthogonal matrix.
+#pragma once
+
+#include "products.h"
+
+// x[R,C] as words, for a sum over its rows.
+template <class Word>
+Matrix<Word> words_of_columns(const float* x, Index R, Index C, Scratch& scratch) {
+  if constexpr (std::is_same_v<Word, float>) {
+    return {x, C};
+  } else {
+    float* words = scratch.floats(ceil_div(R, 2) * C + kLanes);
+    for (Index i = 0; i < R; i += 2) {
+      for (Index j = 0; j < C; j += kLanes) {
+        Matrix<float> rest{x + i * C + j, C};
+        store(words + i / 2 * C + j, words_across<Bfloat16>(rest, C - j, R - i));
+      }
+    }
+    return {reinterpret_cast<const Word*>(words), C};
+  }
+}
+
+// x[R,C] as words, for a sum over its columns.
+template <class Word>
+Matrix<Word> words_of_rows(const float* x, Index R, Index C, Scratch& scratch) {
+  if constexpr (std::is_same_v<Word, float>) {
+    return {x, C};
+  } else {
+    Index stride = ceil_div(C, 2);
+    float* words = scratch.floats(R * stride + kLanes);
+    for (Index i = 0; i < R; ++i) {
+      for (Index j = 0; j < C; j += 2 * kLanes) {
+        store(words + i * stride + j / 2, words_along<Bfloat16>(x + i * C + j, C - j));
+      }
+    }
+    return {reinterpret_cast<const Word*>(words), stride};
+  }
+}
+
+// Steps X <- X (a + b G + c G G), with G = X'X, on a tall X[R,C]. In this form no right operand is
+// transposed. The two buffers take turns, and `x` ends as the one that holds the result.
+template <class Word>
+void newton_schulz(Threads threads, Index steps, float*& x, float*& other, Index R, Index C) {
+  constexpr float a = 3.4445f, b = -4.7750f, c = 2.0315f;
+  constexpr Index per_word = std::is_same_v<Word, float> ? 1 : 2;
+  thread_local Scratch scratch[4];
+  float *gram = scratch[0].floats(C * C), *factor = scratch[1].floats(C * C);
+  auto product = [&](Matrix<Word> left, Matrix<Word> right, float* to, Index rows, Index depth) {
+    Sizes sizes{rows, C, ceil_div(depth, per_word)};
+    if (threads.count() == 1) return multiply(left, right, to, C, sizes);
+    multiply_all<Word, Word, float>(threads, {{left, right, to, C, sizes}});
+  };
+  for (Index i = 0; i < steps; ++i, std::swap(x, other)) {
+    auto columns = words_of_columns<Word>(x, R, C, scratch[2]);
+    product(columns.transposed(), columns, gram, C, R);
+    columns = words_of_columns<Word>(gram, C, C, scratch[2]);
+    product(columns.transposed(), columns, factor, C, C);
+    for (Index j = 0; j < C * C; j += kLanes) {
+      store(factor + j, b * load(gram + j) + c * load(factor + j));
+    }
+    for (Index j = 0; j < C; ++j) factor[j * C + j] += a;
+    columns = words_of_columns<Word>(factor, C, C, scratch[2]);
+    product(words_of_rows<Word>(x, R, C, scratch[3]), columns, other, R, C);
+  }
+}
