@@ -107,11 +107,11 @@ def _inverse(place_NK: jax.Array, places: int) -> jax.Array:
 
 @jax.custom_vjp
 def _move(x_NM: jax.Array, token_P: jax.Array, place_NK: jax.Array) -> jax.Array:
-    return mix_rows(x_NM, token_P[:, None], jnp.ones((len(token_P), 1)))
+    return mix_rows(x_NM, token_P[:, None])
 
 
 def _move_backward(place_NK: jax.Array, dx_PM: jax.Array) -> tuple[jax.Array, None, None]:
-    return mix_rows(dx_PM, place_NK, jnp.ones(place_NK.shape)), None, None
+    return mix_rows(dx_PM, place_NK), None, None
 
 
 _move.defvjp(lambda x, token, place: (_move(x, token, place), place), _move_backward)

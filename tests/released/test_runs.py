@@ -12,15 +12,17 @@ from tests.released.observe import STORED, observe
 
 RESULTS = json.loads((STORED / "results.json").read_text("utf-8"))
 
-# Between meshes and versions of JAX, rounding moves these results by XXX.
-TOLERANCE = 1e-4
+TOLERANCE = 1e-4  # for rounding, which varies with the mesh, the processor and JAX
 
 
 def assert_same(found, expected):
     def by_path(tree):
         return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
-    assert by_path(found) == pytest.approx(by_path(expected), rel=TOLERANCE, abs=TOLERANCE / 10)
+    def near(leaf):
+        return leaf if isinstance(leaf, str) else pytest.approx(leaf, TOLERANCE, TOLERANCE / 10)
+
+    assert by_path(found) == by_path(jax.tree.map(near, expected))
 
 
 @pytest.mark.parametrize("run", RESULTS)

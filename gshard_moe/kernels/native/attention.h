@@ -7,7 +7,13 @@
 
 #include "multiply.h"
 
-constexpr Index kQueries = 64;  // in a block
+// In a block, which skips the keys of other sentences in its row. So blocks are small.
+constexpr Index kQueries = 2 * kLanes;
+
+// The keys that a block of queries reads.
+struct Span {
+  Index begin, size;
+};
 
 // Inputs: query[B,L,N,D], key[B,T,N,D], value[B,T,N,D], query_segment[B,L], key_segment[B,T]
 template <class T>
@@ -39,17 +45,39 @@ struct Heads {
     for (Index i = 0; i < rows; ++i) copy(from + i * width, to + i * N * D, D);
   }
 
-  // How many keys the block of queries that ends at `end` may see.
-  Index visible(Index end) const { return causal ? std::min(end, keys) : keys; }
+  // From the first key that any of `count` queries from `first` sees, to the last.
+  Span visible(Index head, Index first, Index count) const {
+    const int32_t* own = query_segment + head / N * L + first;
+    const int32_t* segment = key_segment + head / N * keys;
+    Index begin = keys, end = 0;
+    for (Index i = 0; i < count; ++i) {
+      if (i > 0 && own[i] == own[i - 1]) continue;
+      Index from = std::find(segment, segment + keys, own[i]) - segment, to = keys;
+      if (from == keys) return {0, keys};  // padding that sees no key spreads evenly over all
+      while (segment[to - 1] != own[i]) --to;
+      begin = std::min(begin, from);
+      end = std::max(end, to);
+    }
+    if (causal) end = std::min(end, first + count);
+    return {begin, std::max<Index>(end - begin, 0)};
+  }
 
-  // The softmax of the scores of `count` queries from `first`. One that sees no key, which is
-  // padding, spreads evenly over all.
-  void shares(Index head, Matrix<float> k, Matrix<float> q, Index first, Index count,
+  // Of each block of a row. They are the same for all its heads.
+  std::vector<Span> spans(Index head) const {
+    std::vector<Span> found;
+    for (Index first = 0; first < L; first += kQueries) {
+      found.push_back(visible(head, first, std::min(kQueries, L - first)));
+    }
+    return found;
+  }
+
+  // The softmax of the scores of `count` queries from `first`.
+  void shares(Index head, Matrix<float> k, Matrix<float> q, Index first, Index count, Span span,
               float* share) const {
-    Index seen = visible(first + count);
-    multiply(k, q.transposed(), share, kQueries, {seen, count, D});
+    Index seen = span.size;
+    multiply(k.from(span.begin, 0), q.transposed(), share, kQueries, {seen, count, D});
     for (Index j = 0; j < count; j += kLanes) {
-      auto sees = mask(head, first + j);
+      auto sees = mask(head, first + j, span);
       Floats top = splat(-1e30f), total{};
       float* const end = share + seen * kQueries;
       for (Index t = 0; t < seen; ++t) {
@@ -70,11 +98,11 @@ struct Heads {
     }
   }
 
-  // For a vector of queries from `first`: a function that tells which of them see a key.
-  auto mask(Index head, Index first) const {
+  // For a vector of queries from `first`: a function that tells which see a key of the span.
+  auto mask(Index head, Index first, Span span) const {
     Ints own = read<Ints>(query_segment + head / N * L + first, L - first);
-    Ints last = causal ? lane_numbers() + int32_t(first) : Ints{} + INT32_MAX;
-    const int32_t* segment = key_segment + head / N * keys;
+    Ints last = causal ? lane_numbers() + int32_t(first - span.begin) : Ints{} + INT32_MAX;
+    const int32_t* segment = key_segment + head / N * keys + span.begin;
     return [=](Index t) { return (own == segment[t]) & (last >= int32_t(t)); };
   }
 
@@ -94,15 +122,17 @@ void attention(const Call& call) {
     thread_local Scratch own[5];
     float* share = own[3].floats(h.keys * kQueries);
     float* result = own[4].floats(kQueries * h.width);
+    auto spans = h.spans(begin);
     for (Index head = begin; head < end; ++head) {
       auto k = h.gather(h.key + h.offset(head, h.keys), h.keys, 1, own[0]);
       auto v = h.gather(h.value + h.offset(head, h.keys), h.keys, 1, own[1]);
       for (Index first = 0; first < h.L; first += kQueries) {
         Index count = std::min(kQueries, h.L - first), at = h.offset(head, h.L, first);
         auto q = h.gather(h.query + at, count, h.scale, own[2]);
-        h.shares(head, k, q, first, count, share);
+        Span span = spans[first / kQueries];
+        h.shares(head, k, q, first, count, span, share);
         Matrix<float> by_query{share, 1, kQueries};
-        multiply(by_query, v, result, h.width, {count, h.width, h.visible(first + count)});
+        multiply(by_query, v.from(span.begin, 0), result, h.width, {count, h.width, span.size});
         h.scatter(result, count, y + at);
       }
     }
@@ -122,22 +152,25 @@ void attention_backward(const Call& call) {
     float* dq = own[6].floats(kQueries * h.width);
     float* dk = own[7].floats(2 * h.keys * h.width);
     float* dv = dk + h.keys * h.width;
+    auto spans = h.spans(begin);
     for (Index head = begin; head < end; ++head) {
       Index keys_at = h.offset(head, h.keys);
       auto k = h.gather(h.key + keys_at, h.keys, 1, own[0]);
       auto v = h.gather(h.value + keys_at, h.keys, 1, own[1]);
       std::fill_n(dk, 2 * h.keys * h.width, 0.f);
       for (Index first = 0; first < h.L; first += kQueries) {
-        Index count = std::min(kQueries, h.L - first), seen = h.visible(first + count);
-        Index at = h.offset(head, h.L, first);
+        Span span = spans[first / kQueries];
+        Index count = std::min(kQueries, h.L - first), seen = span.size;
+        Index at = h.offset(head, h.L, first), skipped = span.begin * h.width;
         auto q = h.gather(h.query + at, count, h.scale, own[2]);
         auto dresult = h.gather(dy + at, count, 1, own[3]);
-        h.shares(head, k, q, first, count, share);
+        h.shares(head, k, q, first, count, span, share);
         Sizes by_key{seen, h.width, count};
-        multiply(Matrix<float>{share, kQueries}, dresult, dv, h.width, by_key, true);
-        multiply(v, dresult.transposed(), dscore, kQueries, {seen, count, h.D});
+        multiply(Matrix<float>{share, kQueries}, dresult, dv + skipped, h.width, by_key, true);
+        Sizes by_score{seen, count, h.D};
+        multiply(v.from(span.begin, 0), dresult.transposed(), dscore, kQueries, by_score);
         for (Index j = 0; j < count; j += kLanes) {
-          auto sees = h.mask(head, first + j);
+          auto sees = h.mask(head, first + j, span);
           Floats mean{};
           for (Index i = j; i < seen * kQueries; i += kQueries) {
             mean += load(share + i) * load(dscore + i);
@@ -146,8 +179,9 @@ void attention_backward(const Call& call) {
             store(dscore + i, sees(t) ? load(share + i) * (load(dscore + i) - mean) : Floats{});
           }
         }
-        multiply(Matrix<float>{dscore, kQueries}, q, dk, h.width, by_key, true);
-        multiply(Matrix<float>{dscore, 1, kQueries}, k, dq, h.width, {count, h.width, seen});
+        multiply(Matrix<float>{dscore, kQueries}, q, dk + skipped, h.width, by_key, true);
+        Matrix<float> by_query{dscore, 1, kQueries};
+        multiply(by_query, k.from(span.begin, 0), dq, h.width, {count, h.width, seen});
         for (Index i = 0; i < count * h.width; i += kLanes) store(dq + i, load(dq + i) * h.scale);
         h.scatter(dq, count, dquery + at);
       }

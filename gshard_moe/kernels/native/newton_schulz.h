@@ -37,6 +37,20 @@ Matrix<Word> words_of_rows(const float* x, Index R, Index C, Scratch& scratch) {
   }
 }
 
+// Completes a symmetric x[C,C], of which each tile's columns are known down to the diagonal.
+inline void mirror(float* x, Index C) {
+  for (Index j = kTileColumns; j < C; j += kLanes) {
+    for (Index i = 0; i < j / kTileColumns * kTileColumns; i += kLanes) {
+      Floats square[kLanes];
+      for (Index n = 0; n < kLanes; ++n) square[n] = load(x + (i + n) * C + j, C - j);
+      transpose(square);
+      for (Index n = 0; n < std::min<Index>(kLanes, C - j); ++n) {
+        store(x + (j + n) * C + i, square[n]);
+      }
+    }
+  }
+}
+
 // Steps X <- X (a + b G + c G G), with G = X'X, on a tall X[R,C]. In this form no right operand is
 // transposed. The two buffers take turns, and `x` ends as the one that holds the result.
 template <class Word>
@@ -50,16 +64,26 @@ void newton_schulz(Threads threads, Index steps, float*& x, float*& other, Index
     if (threads.count() == 1) return multiply(left, right, to, C, sizes);
     multiply_all<Word, Word, float>(threads, {{left, right, to, C, sizes}});
   };
+  auto square = [&](const float* from, Index depth, float* to) {  // from' from
+    auto columns = words_of_columns<Word>(from, depth, C, scratch[2]);
+    if (threads.count() > 1 || C > kNearStride) {  // each panel would pack the left operand anew
+      return product(columns.transposed(), columns, to, C, depth);
+    }
+    for (Index j = 0; j < C; j += kTileColumns) {
+      Index end = std::min(j + kTileColumns, C);
+      Sizes sizes{end, end - j, ceil_div(depth, per_word)};
+      multiply(columns.transposed(), columns.from(0, j), to + j, C, sizes);
+    }
+    mirror(to, C);
+  };
   for (Index i = 0; i < steps; ++i, std::swap(x, other)) {
-    auto columns = words_of_columns<Word>(x, R, C, scratch[2]);
-    product(columns.transposed(), columns, gram, C, R);
-    columns = words_of_columns<Word>(gram, C, C, scratch[2]);
-    product(columns.transposed(), columns, factor, C, C);
+    square(x, R, gram);
+    square(gram, C, factor);
     for (Index j = 0; j < C * C; j += kLanes) {
       store(factor + j, b * load(gram + j) + c * load(factor + j));
     }
     for (Index j = 0; j < C; ++j) factor[j * C + j] += a;
-    columns = words_of_columns<Word>(factor, C, C, scratch[2]);
+    auto columns = words_of_columns<Word>(factor, C, C, scratch[2]);
     product(words_of_rows<Word>(x, R, C, scratch[3]), columns, other, R, C);
   }
 }
