@@ -99,7 +99,7 @@ def unrolled_layers() -> int:
     return 2 if _is_native(jnp.float32) else 1
 
 
-def compiler_options(dtype: str) -> dict[str, str | bool | int]:
+def compiler_options(dtype: str) -> dict[str, str | bool]:
     platform = target_platform()
     if platform == "gpu":
         return gpu_options()

@@ -6,7 +6,7 @@ import re
 
 import jax
 
-Options = dict[str, str | bool | int]
+Options = dict[str, str | bool]
 
 _ALWAYS: Options = {
     # Products go to cuBLAS. Tuning Triton's took 90 s of compiling on an H100.
@@ -39,7 +39,7 @@ def _set_by_user() -> set[str]:
 
 
 @functools.cache
-def _is_known(name: str, value: str | bool | int) -> bool:
+def _is_known(name: str, value: str | bool) -> bool:
     """XLA adds and drops options between releases, and refuses those that it does not know."""
     try:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):

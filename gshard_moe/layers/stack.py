@@ -31,7 +31,7 @@ def scan(function: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -
     ys = []
     # The gradient of `unstack` is one stack, where that of indexing is a sum of padded copies.
     for own in zip(*map(jnp.unstack, leaves), strict=True):
-        carry, y = function(carry, structure.unflatten(own))
+        carry, y = function(carry, jax.tree.unflatten(structure, own))
         ys.append(y)
     return carry, jax.tree.map(lambda *parts: jnp.stack(parts), *ys)
 

@@ -159,7 +159,7 @@ class TrainStep:
         metrics = {
             **loss.losses(sums, tokens, self.config.model.routing),
             **loss.router_metrics(sums.routers),
-            "tokens": sum(tokens.values()),
+            "tokens": jax.tree.reduce(jnp.add, tokens),
         }
         norm = global_norm(grads)
         rate = learning_rate(train.optimizer, train.steps, step)

@@ -30,6 +30,13 @@ def test_native_attention(length, size, causal, dtype):
     compare("native", Segments(segments(length), segments(length), causal), size, dtype)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_native_attention_where_blocks_skip_other_sentences(causal):
+    rng = np.random.default_rng(0)
+    query_BL, key_BT = (np.sort(rng.integers(1, 12, (3, n), np.int32)) for n in (150, 110))
+    compare("native", Segments(query_BL, query_BL if causal else key_BT, causal), 16, "float32")
+
+
 def test_native_attention_to_another_length_where_padding_sees_nothing():
     compare("native", Segments(segments(70), np.maximum(segments(21), 1)), 8, "float32")
 

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -23,6 +24,18 @@ def test_every_all_to_all_overlaps_a_product(topology):
     # Two chunks, there and back, forward and backward.
     assert summary["overlapped_all_to_alls"] == summary["collectives"]["all-to-all"] == 8
     assert summary["fits"] and summary["largest_all_gather"] < 128 * 128
+
+
+@needs_compiler
+def test_the_grouped_kernels_compile_for_an_h100(tmp_path):
+    flags = "--config=tiny_lm", "--topology=h100:8", "--compile", "--json"
+    dropless = settings("model.routing.capacity_factor=null")
+    dump = {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=jit__update"}
+    fresh = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    done = command("plan", *flags, *SMALL, *dropless, env=os.environ | dump | fresh)
+    assert json.loads(done.stdout)["fits"]
+    (program,) = tmp_path.glob("*after_optimizations.txt")
+    assert 'custom_call_target="mosaic_gpu' in program.read_text()
 
 
 def test_a_missing_compiler_is_named(refusal, monkeypatch):

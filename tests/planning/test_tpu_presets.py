@@ -101,7 +101,8 @@ def test_fused_attention_is_a_kernel_that_one_must_ask_for():
             ["model.encoder_layers=4", "sharding.pipeline_microbatches=2"],
             {"all-reduce", "collective-permute"},
         ),
-        ("mesh_tf/lm1b", "data=4,model=2", [], {"all-reduce"}),
+        # Its Adafactor would also gather the factors, which at these sizes rival a layer.
+        ("mesh_tf/lm1b", "data=4,model=2", ["train.optimizer.name=adamw"], {"all-reduce"}),
         ("gspmd/dense_1t", "data=4,model=2", [], {"all-reduce", "all-gather"}),
         ("gpt_300m", "data=8", [], {"all-reduce"}),
     ],

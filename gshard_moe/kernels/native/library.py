@@ -60,7 +60,7 @@ def _target(name: str) -> str:
 @functools.cache
 def _library() -> ctypes.CDLL | None:
     try:
-        return ctypes.CDLL(_build())
+        return ctypes.CDLL(str(_build()))
     except (OSError, UserError) as error:
         reason = str(error)
     except subprocess.CalledProcessError as error:

@@ -1,0 +1,35 @@
+"""What `train` picks on this machine, and what it says and stores of that."""
+
+import json
+import os
+
+import pytest
+
+from gshard_moe.kernels.choice import fastest_dtype
+from gshard_moe.runs.folder import RunFolder
+from tests.commands import command, metrics, settings
+
+
+def train(folder, *flags, **variables):
+    """Returns the log, and the kernels that the run folder records."""
+    flags = "--config=tiny", f"--workdir={folder}", *settings("data.dev=[]"), *flags
+    done = command("train", *flags, env=os.environ | variables)
+    return done.stderr, json.loads((folder / "run.json").read_text())["kernels"]
+
+
+def test_auto_is_recorded_and_a_resumed_run_keeps_its_dtype(tmp_path):
+    auto, fastest = "--set=model.dtype=auto", fastest_dtype()
+    log, kernels = train(tmp_path / "new", "--steps=1", auto)
+    assert f"Kernels: dtype {fastest}, products {kernels['products']}, " in log
+    assert RunFolder(tmp_path / "new").config().model.dtype == kernels["dtype"] == fastest
+
+    other = "float32" if fastest == "bfloat16" else "bfloat16"
+    train(tmp_path / "old", "--steps=1", f"--set=model.dtype={other}")
+    log, kernels = train(tmp_path / "old", "--steps=2", auto)
+    assert kernels["dtype"] == other and "model.dtype" not in log
+
+
+def test_without_a_compiler_it_says_so_and_learns_the_same(trained, tmp_path):
+    log, kernels = train(tmp_path, "--steps=10", CXX=str(tmp_path / "missing"))
+    assert log.count("Install a C++ compiler") == 1 and "native" not in kernels.values()
+    assert metrics(tmp_path)[0]["loss"] == pytest.approx(metrics(trained)[0]["loss"], rel=1e-4)

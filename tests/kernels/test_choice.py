@@ -1,0 +1,52 @@
+import jax
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from gshard_moe.config import load_config
+from gshard_moe.kernels import choice, cpu
+from tests.parity import device_for
+
+H100, V100, TPU = ("NVIDIA H100", "cuda"), ("Tesla V100-SXM2", "cuda"), ("TPU v5 lite", "tpu")
+CPU = "cpu", "cpu"
+
+
+def picks(device, *overrides, devices=1):
+    kind, platform = device
+    described = AbstractDevice(device_kind=kind, num_cores=None, platform=platform)
+    config = load_config("multi30k", overrides)
+    mesh = AbstractMesh((devices,), ("data",), abstract_device=described)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return choice.summary(choice.with_dtype(config.model), config.data.row_length, "muon")
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "dispatch", "grouped"),
+    [
+        (H100, "bfloat16", "index", "hopper"),
+        (V100, "float32", "index", "blocks"),
+        (TPU, "bfloat16", "einsum", "reference"),
+    ],
+)
+def test_what_an_accelerator_gets(device, dtype, dispatch, grouped):
+    found = picks(device)
+    assert (found["dtype"], found["dispatch"], found["grouped"]) == (dtype, dispatch, grouped)
+    assert "native" not in found.values()
+
+
+@pytest.mark.parametrize(("has_it", "dtype"), [(True, "bfloat16"), (False, "float32")])
+def test_a_processor_gets_bfloat16_only_if_it_multiplies_it(monkeypatch, has_it, dtype):
+    monkeypatch.setattr(cpu, "multiplies_bfloat16", lambda: has_it)
+    assert picks(CPU)["dtype"] == dtype
+
+
+def test_native_kernels_serve_one_cpu_device_unless_they_are_turned_off(monkeypatch):
+    with device_for("native"):
+        assert picks(CPU)["products"] == "native"
+    assert "native" not in picks(CPU, devices=2).values()
+    monkeypatch.setenv("GSHARD_MOE_NATIVE", "0")
+    assert "native" not in picks(CPU).values()
+
+
+def test_the_config_overrules_the_choice():
+    found = picks(TPU, "model={dtype: float32, fused_attention: true, routing: {dispatch: index}}")
+    assert (found["dtype"], found["attention"], found["dispatch"]) == ("float32", "flash", "index")
