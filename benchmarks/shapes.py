@@ -9,7 +9,7 @@ SHAPES = {
     "small": ["model={width: 128, hidden: 512}", "data.vocab.size=4000"],
     "medium": ["model={width: 512, hidden: 2048}", "data.vocab.size=8000"],
     "gpu": [
-        "model={width: 1024, hidden: 4096, heads: 16, dtype: bfloat16}",
+        "model={width: 1024, hidden: 4096, heads: 16, dtype: bfloat16, fused_attention: null}",
         "data={row_length: 256, batch_rows: 128, vocab: {size: 32000}}",
     ],
     # Stands in for "gpu" where only the scripts are tried.

@@ -9,6 +9,7 @@ model:
   num_experts: 1
   dropout: 0
   dtype: auto
+  fused_attention: null  # on a GPU, where it suits
   remat: true
 sharding: {layout: data_parallel}
 data:

@@ -39,7 +39,7 @@ class ModelConfig(Section):
     dropout: Fraction = 0.1
     dtype: Literal["auto", "float32", "bfloat16"] = "float32"
     remat: bool | Literal["exchanges", "products"] = False
-    fused_attention: bool | None = None
+    fused_attention: bool | None = False
     routing: RoutingConfig = RoutingConfig()
 
     @property
