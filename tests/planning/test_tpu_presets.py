@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from gshard_moe.config import load_config
 from gshard_moe.config.loading import presets
@@ -48,7 +48,8 @@ def tpu_program(name, *overrides):
     assert summary["fits"]
     sizes = summary["mesh"]
     device = AbstractDevice(topology.chip.kind, 1, "tpu")
-    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), abstract_device=device)
+    kinds = (AxisType.Auto,) * len(sizes)
+    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), kinds, abstract_device=device)
     return TrainStep(config, abstract_program(config, sizes).vocab, mesh)
 
 
