@@ -37,16 +37,14 @@ Matrix<Word> words_of_rows(const float* x, Index R, Index C, Scratch& scratch) {
   }
 }
 
-// Completes a symmetric x[C,C], of which each tile's columns are known down to the diagonal.
+// Completes a symmetric x[C,C], of which each row is known from the vector on the diagonal.
 inline void mirror(float* x, Index C) {
-  for (Index j = kTileColumns; j < C; j += kLanes) {
-    for (Index i = 0; i < j / kTileColumns * kTileColumns; i += kLanes) {
+  for (Index j = kLanes; j < C; j += kLanes) {
+    for (Index i = 0; i < j; i += kLanes) {
       Floats square[kLanes];
-      for (Index n = 0; n < kLanes; ++n) square[n] = load(x + (i + n) * C + j, C - j);
+      for (Index n = 0; n < kLanes; ++n) square[n] = load(x + (i + n) * C + j);
       transpose(square);
-      for (Index n = 0; n < std::min<Index>(kLanes, C - j); ++n) {
-        store(x + (j + n) * C + i, square[n]);
-      }
+      for (Index n = 0; n < kLanes; ++n) store(x + (j + n) * C + i, square[n]);
     }
   }
 }
@@ -56,6 +54,7 @@ inline void mirror(float* x, Index C) {
 template <class Word>
 void newton_schulz(Threads threads, Index steps, float*& x, float*& other, Index R, Index C) {
   constexpr float a = 3.4445f, b = -4.7750f, c = 2.0315f;
+  constexpr Index kStripRows = 2 * kTileRows;
   constexpr Index per_word = std::is_same_v<Word, float> ? 1 : 2;
   thread_local Scratch scratch[4];
   float *gram = scratch[0].floats(C * C), *factor = scratch[1].floats(C * C);
@@ -66,13 +65,13 @@ void newton_schulz(Threads threads, Index steps, float*& x, float*& other, Index
   };
   auto square = [&](const float* from, Index depth, float* to) {  // from' from
     auto columns = words_of_columns<Word>(from, depth, C, scratch[2]);
-    if (threads.count() > 1 || C > kNearStride) {  // each panel would pack the left operand anew
+    if (threads.count() > 1 || C > kNearStride || C % kLanes) {  // each strip would pack anew
       return product(columns.transposed(), columns, to, C, depth);
     }
-    for (Index j = 0; j < C; j += kTileColumns) {
-      Index end = std::min(j + kTileColumns, C);
-      Sizes sizes{end, end - j, ceil_div(depth, per_word)};
-      multiply(columns.transposed(), columns.from(0, j), to + j, C, sizes);
+    for (Index i = 0; i < C; i += kStripRows) {
+      Index j = i / kLanes * kLanes;
+      Sizes sizes{std::min(kStripRows, C - i), C - j, ceil_div(depth, per_word)};
+      multiply(columns.from(0, i).transposed(), columns.from(0, j), to + i * C + j, C, sizes);
     }
     mirror(to, C);
   };
