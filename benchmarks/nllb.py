@@ -7,6 +7,7 @@ from transformers.models.nllb_moe import modeling_nllb_moe as original
 
 from gshard_moe.config import Config
 from gshard_moe.routing import expert_capacity
+from shapes import EMBEDDING_SIZE
 
 # Transformers builds no masks for a name that it does not know, so the fastest kernel applies.
 UNMASKED_SDPA = "unmasked_sdpa"
@@ -53,6 +54,8 @@ def nllb(config: Config) -> NllbMoeForConditionalGeneration:
         stack.config._attn_implementation = UNMASKED_SDPA
     for layer in peer.model.decoder.layers:
         layer.self_attn.is_causal = True
+    for stack in peer.model.encoder, peer.model.decoder:
+        stack.embed_tokens.embed_scale = EMBEDDING_SIZE / peer.config.init_std
     _replace_parts(peer)
     return peer
 

@@ -14,9 +14,10 @@ from gshard_moe.data.batches import to_batch
 from gshard_moe.kernels.choice import compiler_options
 from gshard_moe.layers import MoE
 from gshard_moe.layers.noise import hash_key
+from gshard_moe.layers.weights import split_weights
 from gshard_moe.sharding import make_mesh
 from gshard_moe.training.step import State, TrainStep
-from shapes import end_marks, random_activations, random_rows, vocab_sizes
+from shapes import EMBEDDING_SIZE, end_marks, random_activations, random_rows, vocab_sizes
 
 
 class OurStep:
@@ -34,13 +35,23 @@ class OurStep:
         }
         self._state: State | None = None
         self._steps = itertools.count(1)
+        self.metrics: dict[str, jax.Array] = {}
 
     def __call__(self) -> None:
         if self._state is None:
-            self._state = self.program.initial_state()
-        self._state, metrics = self.update(self._state, self._batch, np.int32(next(self._steps)))
+            self._state = self._evenly_routed()
+        step = np.int32(next(self._steps))
+        self._state, self.metrics = self.update(self._state, self._batch, step)
         jax.block_until_ready(self._state)
-        assert metrics["finite"]
+        assert self.metrics["finite"]
+
+    def _evenly_routed(self) -> State:
+        state = self.program.initial_state()
+        model = nnx.merge(self.program.graph, state.weights)
+        for embedding in filter(None, (model.embedding, model.source_embedding)):
+            embedding.table[...] *= EMBEDDING_SIZE
+        model.decoder.norm.scale[...] /= EMBEDDING_SIZE  # the logits keep their size
+        return state._replace(weights=split_weights(model)[1])
 
 
 def our_layer(config: Config) -> Callable[[], object]:

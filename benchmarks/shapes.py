@@ -27,6 +27,9 @@ COMMON = [
     "train.optimizer={name: adamw, learning_rate: 0.0001, weight_decay: 0.01, clip_norm: 1.0}",
 ]
 DROPLESS = "model.routing.capacity_factor=null"
+# A new router follows what all tokens share, and drops a third of its choices or more, which then
+# cost nothing. With input embeddings this large, it spreads tokens as a trained one does.
+EMBEDDING_SIZE = 16
 
 
 def shape(name: str, *overrides: str) -> Config:

@@ -44,11 +44,20 @@ def utilisation(pairs: timing.Pairs) -> float:
     means = products(PRODUCT_SIZE, "float32") | {"PyTorch": peers.product(PRODUCT_SIZE, "float32")}
     large = {f"product, {name}": run for name, run in means.items()}
     step = "medium, beside products"
-    seconds = timing.alternate({step: OurStep(config), **large}, 2 * ROUNDS["medium"])
+    ours = OurStep(config)
+    seconds = timing.alternate({step: ours, **large}, 2 * ROUNDS["medium"])
     pairs.seconds |= seconds
     fastest = min(large, key=lambda name: statistics.median(seconds[name]))
-    work = step_flops(config, vocab_sizes(config)) / (2 * PRODUCT_SIZE**3)
+    work = served_flops(config, float(ours.metrics["dropped_fraction"])) / (2 * PRODUCT_SIZE**3)
     return work * timing.ratio(seconds, fastest, step)
+
+
+def served_flops(config: Config, dropped_fraction: float) -> float:
+    """Useful FLOPs, less those of the choices that found no slot."""
+    wider = config.model.updated(expert_hidden=2 * config.model.expert_width)
+    total = step_flops(config, vocab_sizes(config))
+    of_experts = step_flops(config.updated(model=wider), vocab_sizes(config)) - total
+    return total - dropped_fraction * of_experts
 
 
 def tatoeba() -> Config:

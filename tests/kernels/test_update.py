@@ -21,7 +21,9 @@ def after_steps(form, rule, shape, finite=True):
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon"])
-@pytest.mark.parametrize("shape", [(2, 3, 5, 7), (1, 8, 64, 32), (1, 2, 80, 96), (1, 1, 150, 530)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 5, 7), (1, 8, 64, 32), (1, 2, 80, 96), (1, 1, 150, 530)], ids=str
+)
 def test_the_native_update(name, shape):
     rule = Rule(name, 2, 0.9, 0.98)
     with device_for("native"):
