@@ -20,7 +20,13 @@ data:
   batch_rows: 64
 train:
   steps: 8000
-  optimizer: {name: muon, learning_rate: 0.02, schedule: linear, warmup_steps: 100, weight_decay: 0.05}
+  optimizer:
+    name: muon
+    learning_rate: 0.02
+    schedule: linear
+    warmup_steps: 100
+    weight_decay: 0.05
+    expert_iterations: 2
   log_every: 100
   checkpoint_every: 1000
   eval_every: 2000

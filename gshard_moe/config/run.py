@@ -25,7 +25,7 @@ class OptimizerConfig(Section):
     warmup_steps: NonNegativeInt = 1000
     beta1: Fraction = 0.9
     beta2: Fraction = 0.98
-    muon_iterations: PositiveInt = 5
+    expert_iterations: PositiveInt = 5
     weight_decay: NonNegativeFloat = 0.0
     clip_norm: PositiveFloat | None = 1.0
 

@@ -85,8 +85,8 @@ class Optimizer:
         config, name = self.config, self.config.name
         if name == "muon" and not {"heads", "mlp"} & set(axes):
             name = "adamw"
-        stacked = len(_stacking(axes))
-        return Rule(name, stacked, config.beta1, config.beta2, config.muon_iterations, self.dtype)
+        rule = Rule(name, len(_stacking(axes)), config.beta1, config.beta2, dtype=self.dtype)
+        return rule._replace(iterations=config.expert_iterations) if "expert" in axes else rule
 
 
 def _stacking(axes: Axes) -> tuple[str | None, ...]:

@@ -74,3 +74,17 @@ def test_experts_may_have_a_rate_of_their_own():
     ones = dict.fromkeys(optimizer.axes, jnp.ones((2, 3)))
     weights, _ = optimizer.update(ones, optimizer.init(ones), ones, 1, 0.4, 1)
     assert_trees_close(weights, {"dense": 0.6, "expert": 0.9})
+
+
+def test_experts_may_have_fewer_of_muons_iterations():
+    axes = {"dense": (None, "mlp"), "expert": ("expert", None, "mlp")}
+    optimizer = Optimizer(OptimizerConfig(name="muon", expert_iterations=2, clip_norm=None), axes)
+    w, grad = WEIGHT[0, 1], GRADS[0, 0, 1]
+    weights, grads = {"dense": w, "expert": w[None]}, {"dense": grad, "expert": grad[None]}
+    found, _ = optimizer.update(weights, optimizer.init(weights), grads, 1, 0.1, 1)
+
+    def after(iterations):
+        muon = optax.contrib.scale_by_muon(ns_steps=iterations)
+        return w - 0.1 * 0.2 * 5**0.5 * muon.update(grad, muon.init(w))[0]
+
+    assert_trees_close(found, {"dense": after(5), "expert": after(2)[None]})
