@@ -32,17 +32,17 @@ data:
   row_length: 64
   batch_rows: 32
 train:
-  steps: 3000
+  steps: 3600
   optimizer:
     name: muon
-    learning_rate: 0.007
+    learning_rate: 0.006
     schedule: linear
     warmup_steps: 150
     weight_decay: 0.1
     expert_iterations: 3
   log_every: 100
-  checkpoint_every: 750
-  eval_every: 1500
+  checkpoint_every: 600
+  eval_every: 1800
   eval_sentences: 200
 decode:
   length_penalty: 1.0
