@@ -74,6 +74,7 @@ void multiply_tile(const Tile& tile) {
   for (int i = 0; i < Rows * Vectors; ++i) {
     __builtin_prefetch(tile.c + i / Vectors * tile.c_stride + i % Vectors * kLanes, 1, 3);
   }
+#pragma GCC unroll 4
   for (Index k = tile.depth; k > 0; --k, a += tile.a.column_stride, b += tile.b_stride) {
     Words right[Vectors];
 #pragma GCC unroll 4

@@ -137,46 +137,47 @@ inline Ints lane_numbers() {
   return numbers;
 }
 
-template <int Start, int... I>
-Floats zip_from(Floats a, Floats b, std::integer_sequence<int, I...>) {
+template <int Run, int Start, int... I>
+Floats alternate_from(Floats a, Floats b, std::integer_sequence<int, I...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (Start + I / 2 + I % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, (Start + (I & Run ? I - Run + kLanes : I))...);
 #else
-  return __builtin_shuffle(a, b, Ints{(Start + I / 2 + I % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Ints{(Start + (I & Run ? I - Run + kLanes : I))...});
 #endif
 }
 
-// The lanes of the first (0) or second (1) halves of `a` and `b`, in turns.
-template <int Half>
-Floats zip(Floats a, Floats b) {
-  return zip_from<Half * kLanes / 2>(a, b, std::make_integer_sequence<int, kLanes>{});
+// The even (0) or odd (1) runs of lanes of `a` and `b`, in turns. Short runs stay within 128 bits,
+// where AVX2 shuffles cheaply.
+template <int Run, int Odd>
+Floats alternate(Floats a, Floats b) {
+  return alternate_from<Run, Odd * Run>(a, b, std::make_integer_sequence<int, kLanes>{});
 }
 
-inline float sum_of_lanes(Floats x) {
-#pragma GCC unroll 4
-  for (int n = kLanes; n > 1; n /= 2) x = zip<0>(x, x) + zip<1>(x, x);
+template <int Run = kLanes / 2>
+float sum_of_lanes(Floats x) {
+  x += alternate<Run, 1>(x, x);
+  if constexpr (Run > 1) return sum_of_lanes<Run / 2>(x);
   return x[0];
 }
 
-inline float largest_lane(Floats x) {
-#pragma GCC unroll 4
-  for (int n = kLanes; n > 1; n /= 2) x = maximum(zip<0>(x, x), zip<1>(x, x));
+template <int Run = kLanes / 2>
+float largest_lane(Floats x) {
+  x = maximum(x, alternate<Run, 1>(x, x));
+  if constexpr (Run > 1) return largest_lane<Run / 2>(x);
   return x[0];
 }
 
-// A perfect shuffle of the rows, log2(kLanes) times over, transposes a square.
+// Swaps the two blocks off the diagonal, and then does the same within each block.
+template <int Run = kLanes / 2>
 __attribute__((always_inline)) inline void transpose(Floats (&rows)[kLanes]) {
-#pragma GCC unroll 4
-  for (int n = kLanes; n > 1; n /= 2) {
-    Floats next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
-      next[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2]);
-    }
 #pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & Run) continue;
+    Floats upper = rows[i], lower = rows[i + Run];
+    rows[i] = alternate<Run, 0>(upper, lower);
+    rows[i + Run] = alternate<Run, 1>(upper, lower);
   }
+  if constexpr (Run > 1) transpose<Run / 2>(rows);
 }
 
 // [rows,columns] -> [columns,rows]
