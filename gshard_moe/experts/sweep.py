@@ -14,7 +14,6 @@ from gshard_moe.errors import Stopped, UserError
 from gshard_moe.evaluation.checkpoints import Evaluation
 from gshard_moe.experts.gains import add_gains, resampled_bleu
 from gshard_moe.experts.plot import gain_plot
-from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.models import VocabSizes, abstract_model
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file, write_json
@@ -25,6 +24,7 @@ from gshard_moe.sharding.processes import is_leader, leader_first, on_all, on_le
 from gshard_moe.training.cost import idle_parameters, parameters
 from gshard_moe.training.inputs import find_texts
 from gshard_moe.training.loop import Progress, train
+from gshard_moe.training.precision import settled
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +46,11 @@ def sweep(
     """The summary that `sweep --json` prints. Each run has a folder of its own in `folder`."""
     if not config.model.encoder_layers:
         raise UserError("A sweep compares BLEU. Train language models with `train --num_experts`.")
+    config = settled(config, RunFolder(folder / "dense"))  # all runs compute as the first does
     configs = {1: dense_baseline(config)} | {
         n: config.updated(model=config.model.updated(num_experts=n)) for n in sorted(counts)
     }
     runs = {n: RunFolder(folder / (f"e{n}" if n > 1 else "dense")) for n in configs}
-    # All runs compute in the dtype that `auto` chose for the first, even on another machine.
-    dtype = on_leader(lambda: with_dtype(runs[1].settled(config).model).dtype)
-    configs = {n: c.updated(model=c.model.updated(dtype=dtype)) for n, c in configs.items()}
     on_leader(lambda: _check_folders(folder, configs, runs))
     for count in configs:
         mesh_sizes(mesh, jax.device_count(), count)

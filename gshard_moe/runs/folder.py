@@ -69,11 +69,8 @@ class RunFolder:
             self.require_same_model(config)
         return config
 
-    def settled(self, config: Config) -> Config:
-        """`config`, where `model.dtype: auto` keeps what a run that is here began with."""
-        if config.model.dtype != "auto" or not self.started():
-            return config
-        return config.updated(model=config.model.updated(dtype=self.config().model.dtype))
+    def has_trained(self) -> bool:
+        return "mesh" in self._info()
 
     def check(self, config: Config) -> None:
         """Refuses to train `config` here if that would overwrite anything, and lists changes."""
@@ -120,7 +117,7 @@ class RunFolder:
         write_file(self.config_path, to_yaml(config).encode())
 
     def _is_unfinished_copy(self) -> bool:
-        return "origin" in self._info() and "mesh" not in self._info() and not self.started()
+        return "origin" in self._info() and not self.has_trained() and not self.started()
 
     def _check_no_clash(self) -> None:
         for name in () if self._info() else _OUR_NAMES:
@@ -149,7 +146,7 @@ class RunFolder:
     def require_same_model(self, config: Config, but: Collection[str] = ()) -> None:
         """Refuses a config that the checkpoints here would not fit, the keys in `but` aside."""
         changes = changed_keys(load_config(self.config_path), config)
-        keys = [*_FIXED_KEYS, *[_OPTIMIZER_KEY] * ("mesh" in self._info())]  # once it has trained
+        keys = [*_FIXED_KEYS, *[_OPTIMIZER_KEY] * self.has_trained()]
         if fixed := [key for key in keys if key in changes and key not in but]:
             details = "; ".join(f"{k} is {changes[k][0]} there, not {changes[k][1]}" for k in fixed)
             remedy = "use `resize`" if fixed == ["model.num_experts"] else "start a new run"

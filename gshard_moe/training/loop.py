@@ -12,7 +12,6 @@ from gshard_moe.config import Config
 from gshard_moe.data.vocabulary import Vocabulary
 from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.errors import Stopped
-from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.models import VocabSizes
 from gshard_moe.runs.checkpoints import CheckpointWriter
 from gshard_moe.runs.files import reporting_write_errors
@@ -26,6 +25,7 @@ from gshard_moe.sharding.processes import is_leader, on_all, on_leader, require_
 from gshard_moe.training.feed import feed
 from gshard_moe.training.inputs import prepare_inputs
 from gshard_moe.training.meter import Meter
+from gshard_moe.training.precision import settled
 from gshard_moe.training.step import Arrays, State, TrainStep
 from gshard_moe.training.stopping import stop_requests
 from gshard_moe.training.validation import Validation
@@ -56,8 +56,7 @@ def train(
         cleanup.enter_context(reporting_write_errors(run.path))
         check_lock = cleanup.enter_context(exclusive(run.path))
         require_same("mesh", dict(devices.shape))
-        dtype = on_leader(lambda: with_dtype(run.settled(config).model).dtype)
-        config = config.updated(model=config.model.updated(dtype=dtype))
+        config = settled(config, run)
         on_leader(lambda: run.check(config))
         sizes, vocabulary, rows, dev = prepare_inputs(config, run, vocabulary)
         program = TrainStep(config, VocabSizes(*vocabulary.sizes), devices)

@@ -2,13 +2,15 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import jax
 import pytest
 
-from tests.released.observe import STORED, observe
+from tests.commands import metrics, settings
+from tests.released.observe import STORED, observe, output
 
 RESULTS = json.loads((STORED / "results.json").read_text("utf-8"))
 
@@ -45,3 +47,14 @@ def test_on_one_device(run, common, request):
 @pytest.mark.parametrize("run", RESULTS)
 def test_on_eight_devices(run, action):
     assert_same(observe(run, action), RESULTS[run][action])
+
+
+def test_a_run_resumes_as_it_was_from_a_preset_that_has_since_got_faster(tmp_path):
+    for name in ("muon", "text"):
+        shutil.copytree(STORED / name, tmp_path / name)
+    folder, expected = tmp_path / "muon", RESULTS["muon"]["resume_and_score"]["metrics"]
+    shutil.copy(folder / "config.yaml", preset := tmp_path / "text" / "preset.yaml")
+    changes = "model.dtype=auto", "train.optimizer.expert_iterations=1", "train.log_every=1"
+    flags = f"--config={preset}", f"--workdir={folder}", f"--steps={expected[-1]['step']}"
+    output("train", *flags, *settings(*changes, "train.eval_every=0"))
+    assert_same([line["loss"] for line in metrics(folder)], [line["loss"] for line in expected])
