@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from gshard_moe.errors import UserError
 from gshard_moe.kernels import choice
+from gshard_moe.kernels.derivatives import with_backward
 from gshard_moe.kernels.masks import Mask, Segments, dense
 from gshard_moe.kernels.native import attention as native
 from gshard_moe.sharding import manual
@@ -59,16 +60,20 @@ def _flash(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -
 def _cudnn(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -> jax.Array:
     if query.dtype != jnp.bfloat16:
         raise UserError("model.fused_attention on a GPU needs model.dtype: bfloat16.")
+    sees_BLT = dense(mask)
+    sees_BLT |= ~sees_BLT.any(-1, keepdims=True)  # padding that sees nothing could give NaN
     inputs = _by_position(query, key, value)
-    y_BLND = jax.nn.dot_product_attention(
-        *inputs, mask=dense(mask)[:, None], implementation="cudnn"
-    )
+    y_BLND = jax.nn.dot_product_attention(*inputs, mask=sees_BLT[:, None], implementation="cudnn")
     return y_BLND.swapaxes(1, 2)
 
 
 def _native(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -> jax.Array:
-    query_BLND, key_BTND, value_BTND = _by_position(query, key, value)
-    return native.attention(query_BLND, key_BTND, value_BTND, mask).swapaxes(1, 2)
+    def plain(q_BLND: jax.Array, k_BTND: jax.Array, v_BTND: jax.Array, mask: Mask) -> jax.Array:
+        inputs = q_BLND.swapaxes(1, 2), k_BTND.swapaxes(1, 2).mT, v_BTND.swapaxes(1, 2)
+        return reference(*inputs, mask).swapaxes(1, 2)
+
+    inputs = _by_position(query, key, value)
+    return with_backward(plain, native.forward, native.backward, inputs, (mask,)).swapaxes(1, 2)
 
 
 def _by_position(

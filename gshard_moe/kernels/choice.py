@@ -8,19 +8,19 @@ from gshard_moe.config import ModelConfig
 from gshard_moe.kernels import cpu
 from gshard_moe.kernels.gpu_options import gpu_options
 from gshard_moe.kernels.native import library
+from gshard_moe.sharding.layout import shard_count
 from gshard_moe.sharding.mesh import target_platform
 
 HOPPER_TILE = 128
 _HOPPER_NAMES = ("H100", "H200", "H800", "H20")
-_WITHOUT_BFLOAT16 = ("V100", "T4", "P100", "GTX", "RTX 20")
+_BEFORE_AMPERE = ("5.", "6.", "7.")  # compute capabilities, which lack bfloat16
 
 
 def fastest_dtype() -> str:
     """What `model.dtype: auto` stands for."""
     if target_platform() == "cpu":
         return "bfloat16" if cpu.multiplies_bfloat16() else "float32"
-    is_old = any(name in _device_kind() for name in _WITHOUT_BFLOAT16)
-    return "float32" if is_old else "bfloat16"
+    return "float32" if _is_old_gpu() else "bfloat16"
 
 
 def with_dtype(model: ModelConfig) -> ModelConfig:
@@ -66,8 +66,9 @@ def attention(dtype: DTypeLike, head_size: int, length: int, fused: bool | None)
         return "flash" if fused else "reference"
     if fused is None:
         suits = dtype == jnp.bfloat16 and head_size in (32, 64, 128) and length % 64 == 0
+        suits &= shard_count("length") == 1
         # cuDNN plans its kernels on the GPU itself, which `plan` does not have.
-        fused = suits and jax.default_backend() == "gpu"
+        fused = suits and jax.default_backend() == "gpu" and not _is_old_gpu()
     return "cudnn" if fused else "reference"
 
 
@@ -129,6 +130,13 @@ def _is_native(dtype: DTypeLike) -> bool:
     """XLA cannot split a native call over a mesh."""
     suits = target_platform() == "cpu" and dtype in (jnp.float32, jnp.bfloat16)
     return suits and _is_one_device() and library.available()
+
+
+def _is_old_gpu() -> bool:
+    """Only an attached one can be, as `plan` describes none."""
+    device = jax.devices()[0]
+    is_attached = device.platform == "gpu" and device.device_kind == _device_kind()
+    return is_attached and device.compute_capability.startswith(_BEFORE_AMPERE)
 
 
 def _is_one_device() -> bool:

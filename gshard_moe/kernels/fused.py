@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from gshard_moe.kernels.derivatives import derived_as
+
 Weights = tuple[jax.Array, ...]  # wi, then wv if the layer is gated, then wo
 
 
@@ -35,21 +37,10 @@ def reference_rows(
 
 
 def reference_weights(x_RI: jax.Array, dy_RO: jax.Array, count_E: jax.Array) -> jax.Array:
-    """`x.T @ dy` over each expert's rows, giving [E,I,O]."""
-    over_rows = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
-    return jax.lax.ragged_dot_general(
-        x_RI, dy_RO, count_E, over_rows, preferred_element_type=jnp.float32
-    )
-
-
-def derived_as(
-    reference: Callable[..., Any], kernel: Callable[..., Any], *args: Any, **options: Any
-) -> Any:
-    """Calls `kernel`. Second derivatives, which reach it, go through `reference`."""
-    reference = functools.partial(reference, **options)
-    function = jax.custom_jvp(functools.partial(kernel, **options))
-    function.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
-    return function(*args)
+    """`x.T @ dy` over each expert's rows. JAX could not differentiate it as a ragged product."""
+    expert_R = jnp.searchsorted(jnp.cumsum(count_E), jnp.arange(len(x_RI)), side="right")
+    own_RE = jax.nn.one_hot(expert_R, len(count_E), dtype=x_RI.dtype)
+    return jnp.einsum("RE,RI,RO->EIO", own_RE, x_RI, dy_RO, preferred_element_type=jnp.float32)
 
 
 def _rows(kernels: Products, *args: jax.Array, **options: bool) -> jax.Array:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from gshard_moe.kernels import choice
-from gshard_moe.kernels.fused import derived_as
+from gshard_moe.kernels.derivatives import derived_as
 from gshard_moe.kernels.native import library
 
 Weight = jax.Array | None

@@ -1,6 +1,7 @@
 """Cross-entropy over a large vocabulary, without holding all the logits at once."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -119,4 +120,8 @@ def _chunk_count(rows: int, length: int, width: int, vocab_size: int) -> int:
     return next((n for n in range(1, length) if length % n == 0 and n >= wanted), length)
 
 
-FORMS = {"reference": reference, "chunked": _chunked, "native": native.cross_entropy_sum}
+FORMS: dict[str, Callable[..., jax.Array]] = {
+    "reference": reference,
+    "chunked": _chunked,
+    "native": functools.partial(native.cross_entropy_sum, reference),
+}

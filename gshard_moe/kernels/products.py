@@ -21,7 +21,7 @@ def linear(x: jax.Array, w_IO: jax.Array) -> jax.Array:
     form = choice.products(x.dtype)
     if form == "native":
         return as_one_expert(fused.product, w_IO, x)
-    product = cpu_linear if form == "xla_cpu" else jnp.matmul
+    product = cpu_linear if form == "xla_cpu" and x.dtype == jnp.bfloat16 else jnp.matmul
     if shard_count("length") > 1:  # two split dimensions cannot become one
         return checkpoint_name(product(x, w_IO.astype(x.dtype)), "product")
     # As one flat matrix, `x` needs no transposing for `dw`.

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
-from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.models.language_model import LanguageModel
 from gshard_moe.models.seq2seq import Seq2Seq
@@ -21,7 +20,6 @@ class VocabSizes(NamedTuple):
 
 
 def build_model(config: ModelConfig, vocab: VocabSizes, rngs: nnx.Rngs) -> Model:
-    config = with_dtype(config)
     if config.encoder_layers:
         return Seq2Seq(config, *vocab, rngs)
     return LanguageModel(config, vocab.source, rngs)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.kernels.masks import Segments
 from gshard_moe.layers.block import Context
 from gshard_moe.layers.embedding import Embedding
@@ -17,6 +18,7 @@ from gshard_moe.routing import RouterStats
 
 class LanguageModel(nnx.Module):
     def __init__(self, config: ModelConfig, vocab_size: int, rngs: nnx.Rngs) -> None:
+        config = with_dtype(config)
         self.embedding = Embedding(vocab_size, config.width, config.dtype, rngs)
         self.decoder = Stack(config, "decoder", cross=False, rngs=rngs)
 

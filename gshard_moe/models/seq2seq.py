@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.kernels.masks import Segments
 from gshard_moe.layers.block import Context
 from gshard_moe.layers.embedding import Embedding
@@ -21,6 +22,7 @@ class Seq2Seq(nnx.Module):
         self, config: ModelConfig, source_size: int, target_size: int | None, rngs: nnx.Rngs
     ) -> None:
         """Without a `target_size`, both sides share one table."""
+        config = with_dtype(config)
         width, dtype = config.width, config.dtype
         self.embedding = Embedding(target_size or source_size, width, dtype, rngs)
         self.source_embedding = Embedding(source_size, width, dtype, rngs) if target_size else None
@@ -37,9 +39,10 @@ class Seq2Seq(nnx.Module):
         """
         source_key, target_key = (None, None) if key_B is None else split_rows(key_B, (2,))
         source_BT, target_BL = batch["source_segment"], batch["target_segment"]
-        memory_BTM, source_stats = self.encode(
-            batch["source"], source_BT, batch["source_position"], source_key
+        x_BTM = (self.source_embedding or self.embedding).rows(
+            batch["source"], batch["source_position"]
         )
+        memory_BTM, source_stats = self._encode(x_BTM, source_BT, source_key)
         context = Context(
             padding_BL=target_BL == 0,
             mask=Segments(target_BL, target_BL, causal=True),
@@ -62,7 +65,12 @@ class Seq2Seq(nnx.Module):
         position_BL: jax.Array,
         key_B: jax.Array | None = None,
     ) -> tuple[jax.Array, RouterStats | None]:
-        x_BLM = (self.source_embedding or self.embedding).rows(token_BL, position_BL)
+        x_BLM = (self.source_embedding or self.embedding)(token_BL, position_BL)
+        return self._encode(x_BLM, segment_BL, key_B)
+
+    def _encode(
+        self, x_BLM: jax.Array, segment_BL: jax.Array, key_B: jax.Array | None
+    ) -> tuple[jax.Array, RouterStats | None]:
         context = Context(segment_BL == 0, Segments(segment_BL, segment_BL))
         return self.encoder(x_BLM, context, key_B)
 

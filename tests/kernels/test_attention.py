@@ -6,7 +6,7 @@ from jax.experimental.pallas import tpu
 
 from gshard_moe.kernels import attention
 from gshard_moe.kernels.masks import Segments
-from tests.parity import DTYPES, assert_parity, normal
+from tests.parity import DTYPES, assert_parity, device_for, normal, with_gradients
 
 
 def segments(length):
@@ -44,6 +44,15 @@ def test_native_attention_to_another_length_where_padding_sees_nothing():
 @pytest.mark.parametrize("causal", [False, True])
 def test_cudnn_attention(causal):
     compare("cudnn", Segments(segments(128), segments(128), causal), 64, "bfloat16")
+
+
+def test_cudnn_attention_stays_finite_where_padding_sees_nothing():
+    mask = Segments(segments(128), np.maximum(segments(128), 1))
+    shapes = (2, 2, 128, 64), (2, 2, 64, 128), (2, 2, 128, 64)
+    inputs = [normal(*shape, dtype="bfloat16", seed=seed) for seed, shape in enumerate(shapes)]
+    with device_for("cudnn"):
+        y, grads = with_gradients(functools.partial(attention.FORMS["cudnn"], mask=mask), *inputs)
+    assert all(np.isfinite(np.float32(x)).all() for x in (y, *grads))
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
@@ -6,7 +8,7 @@ from gshard_moe.config import load_config
 from gshard_moe.kernels import choice, cpu
 from tests.parity import device_for
 
-H100, V100, TPU = ("NVIDIA H100", "cuda"), ("Tesla V100-SXM2", "cuda"), ("TPU v5 lite", "tpu")
+H100, A100, TPU = ("NVIDIA H100", "gpu"), ("NVIDIA A100", "gpu"), ("TPU v5 lite", "tpu")
 CPU = "cpu", "cpu"
 
 
@@ -23,7 +25,7 @@ def picks(device, *overrides, devices=1):
     ("device", "dtype", "dispatch", "grouped"),
     [
         (H100, "bfloat16", "index", "hopper"),
-        (V100, "float32", "index", "blocks"),
+        (A100, "bfloat16", "index", "blocks"),
         (TPU, "bfloat16", "einsum", "reference"),
     ],
 )
@@ -50,3 +52,36 @@ def test_native_kernels_serve_one_cpu_device_unless_they_are_turned_off(monkeypa
 def test_the_config_overrules_the_choice():
     found = picks(TPU, "model={dtype: float32, fused_attention: true, routing: {dispatch: index}}")
     assert (found["dtype"], found["attention"], found["dispatch"]) == ("float32", "flash", "index")
+
+
+@pytest.fixture
+def attach(monkeypatch):
+    def attach(kind, capability):
+        device = SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
+        monkeypatch.setattr(jax, "devices", lambda: [device])
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        return kind, "gpu"
+
+    return attach
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "dtype", "attention"),
+    [
+        ("Tesla V100-SXM2", "7.0", "float32", "reference"),
+        ("Quadro RTX 8000", "7.5", "float32", "reference"),
+        ("NVIDIA RTX 2000 Ada Generation", "8.9", "bfloat16", "cudnn"),
+        ("NVIDIA B200", "10.0", "bfloat16", "cudnn"),
+    ],
+)
+def test_an_attached_gpu_gets_what_it_is_capable_of(attach, kind, capability, dtype, attention):
+    gpu = attach(kind, capability)
+    assert picks(gpu)["dtype"] == dtype
+    assert picks(gpu, "model.dtype=bfloat16")["attention"] == attention
+    assert picks(H100)["dtype"] == "bfloat16"  # which `plan` describes
+
+
+def test_cudnn_is_not_picked_for_rows_that_are_split(attach, monkeypatch):
+    gpu = attach("NVIDIA H100", "9.0")
+    monkeypatch.setattr(choice, "shard_count", {"length": 2}.get)
+    assert picks(gpu, devices=2)["attention"] == "reference"

@@ -22,7 +22,8 @@ from tests.stored import call
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    command("train", "--config=tiny_lm", f"--workdir={(path := tmp_path_factory.mktemp('lm'))}")
+    path = tmp_path_factory.mktemp("lm")
+    command("train", "--config=tiny_lm", f"--workdir={path}", "--set=model.dtype=float32")
     return path
 
 

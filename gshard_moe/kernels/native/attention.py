@@ -1,6 +1,6 @@
 """Attention within segments. The backward pass computes the scores again."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,22 +10,27 @@ from gshard_moe.kernels.masks import Segments
 from gshard_moe.kernels.native import library
 
 
-def attention(
+def forward(
     query_BLND: jax.Array, key_BTND: jax.Array, value_BTND: jax.Array, mask: Segments
 ) -> jax.Array:
-    query_BL = jnp.broadcast_to(mask.query_BL, query_BLND.shape[:2]).astype(jnp.int32)
-    key_BT = jnp.broadcast_to(mask.key_BT, key_BTND.shape[:2]).astype(jnp.int32)
-    return _attention(mask.causal, query_BLND, key_BTND, value_BTND, query_BL, key_BT)
+    inputs = query_BLND, key_BTND, value_BTND
+    return _call("attention", library.like(query_BLND), inputs, mask)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(causal: bool, *inputs: jax.Array) -> jax.Array:
-    return library.call("attention", library.like(inputs[0]), *inputs, causal=causal)
+def backward(
+    query_BLND: jax.Array,
+    key_BTND: jax.Array,
+    value_BTND: jax.Array,
+    mask: Segments,
+    dy_BLND: jax.Array,
+) -> Sequence[jax.Array]:
+    inputs = query_BLND, key_BTND, value_BTND
+    return _call("attention_backward", [library.like(x) for x in inputs], inputs, mask, dy_BLND)
 
 
-def _backward(causal: bool, inputs: Any, dy_BLND: jax.Array) -> tuple[Any, ...]:
-    results = [library.like(x) for x in inputs[:3]]
-    return *library.call("attention_backward", results, *inputs, dy_BLND, causal=causal), None, None
-
-
-_attention.defvjp(lambda causal, *inputs: (_attention(causal, *inputs), inputs), _backward)
+def _call(
+    name: str, results: Any, inputs: Sequence[jax.Array], mask: Segments, *rest: jax.Array
+) -> Any:
+    query_BL = jnp.broadcast_to(mask.query_BL, inputs[0].shape[:2]).astype(jnp.int32)
+    key_BT = jnp.broadcast_to(mask.key_BT, inputs[1].shape[:2]).astype(jnp.int32)
+    return library.call(name, results, *inputs, query_BL, key_BT, *rest, causal=mask.causal)
