@@ -81,7 +81,8 @@ def _recomputed_flops(program: TrainStep) -> float:
         attentions = sum(s.layers * s.attentions for s in stacks)
         return 4 * attentions * model.attention_width * data.row_length * tokens
     forward = step_flops(program.config, program.vocab) / 3
-    if model.remat == "exchanges":  # what comes back from the experts is their last product
+    # What comes back from the experts is their last product.
+    if model.remat == "exchanges" and model.routing.capacity_factor:
         visits = sum(s.moe_layers for s in stacks) * model.routing.top_k * tokens
         return forward - 2 * visits * model.expert_width * model.width
     return forward
@@ -157,7 +158,7 @@ class _Stack:
             return self._insides(self.layers, topology) * self.share
         periods = math.ceil(self.layers / self.model.moe_every)
         size = periods * self.stream / self.parts["embed"]
-        if remat in ("exchanges", "products"):
+        if remat in ("exchanges", "products") and self.model.routing.capacity_factor:
             size += 2 * self.moe_layers * self.buffer
         if remat == "products":
             size += self._products()
@@ -177,7 +178,8 @@ class _Stack:
             2 * self.tokens * parts["length"] * model.attention_width * self.item / parts["heads"]
         )
         attentions = self.layers * self.attentions
-        exchanges = 3 if model.remat is True else 2
+        # Dropless routing repeats its all-to-alls in the backward pass, whatever `remat` is.
+        exchanges = 3 if model.remat is True or not model.routing.capacity_factor else 2
         return {
             "all-to-all": 2 * self.moe_layers * sent(self.buffer, "expert", exchanges),
             "all-reduce": 2 * attentions * sent(self.stream, "heads", _passes(model))
