@@ -42,6 +42,7 @@ class Pairs:
 
     def __init__(self) -> None:
         self.seconds: Seconds = {}
+        self.notes: dict[str, float] = {}
 
     def ratio(self, pair: Mapping[str, Run], rounds: int) -> float:
         """The first one's time over the second's."""

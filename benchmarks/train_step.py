@@ -29,8 +29,11 @@ def versus_peer(name: str, config: Config, rounds: int, pairs: timing.Pairs) -> 
 
 
 def over_dense(name: str, config: Config, pairs: timing.Pairs) -> float:
-    steps = {name: OurStep(config), f"{name} dense": OurStep(dense_baseline(config))}
-    return pairs.ratio(steps, 2 * ROUNDS["small"])
+    sparse, dense = OurStep(config), OurStep(dense_baseline(config))
+    ratio = pairs.ratio({name: sparse, f"{name} dense": dense}, 2 * ROUNDS["small"])
+    # Dropped choices cost nothing, so many of them would flatter the ratio.
+    pairs.notes[f"{name}_dropped_fraction"] = float(sparse.metrics["dropped_fraction"])
+    return ratio
 
 
 def dropless_over_capacity(pairs: timing.Pairs) -> float:
@@ -60,9 +63,9 @@ def served_flops(config: Config, dropped_fraction: float) -> float:
     return total - dropped_fraction * of_experts
 
 
-def tatoeba() -> Config:
+def tatoeba(*overrides: str) -> Config:
     """With the dtype that `train` would choose here."""
-    config = load_config("tatoeba")
+    config = load_config("tatoeba", overrides)
     return config.updated(model=with_dtype(config.model))
 
 
@@ -76,9 +79,11 @@ def measurements() -> dict[str, Callable[[timing.Pairs], float]]:
             name, config = size + suffix, shape(size, f"model.dtype={dtype}")
             found[f"{name}_vs_peer"] = functools.partial(versus_peer, name, config, rounds)
     e64 = shape("small", "model.num_experts=64")
+    exact = tatoeba("train.optimizer.expert_iterations=5")
     return found | {
         "e64_over_dense": functools.partial(over_dense, "e64", e64),
         "tatoeba_over_dense": functools.partial(over_dense, "tatoeba", tatoeba()),
+        "tatoeba_5_over_dense": functools.partial(over_dense, "tatoeba_5", exact),
         "dropless_over_capacity": dropless_over_capacity,
         "medium_utilisation": utilisation,
     }
@@ -89,7 +94,7 @@ def main() -> None:
     flags = timing.command_line(__doc__, measures).parse_args()
     pairs = timing.Pairs()
     ratios = {key: measures[key](pairs) for key in flags.keys}
-    notes = {"peak_gigabytes": timing.peak_gigabytes()}
+    notes = pairs.notes | {"peak_gigabytes": timing.peak_gigabytes()}
     if large := [statistics.median(v) for k, v in pairs.seconds.items() if k.startswith("product")]:
         notes["product_gflops"] = 2 * PRODUCT_SIZE**3 / min(large) / 1e9
     timing.report(pairs.seconds, ratios, **notes)
