@@ -1,4 +1,4 @@
-# 50 languages into English, on phrases composed from CLDR data. A few minutes on a laptop.
+# 50 languages into English, on phrases composed from CLDR data. A minute or two on a laptop.
 model:
   width: 64
   hidden: 128
