@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import jax
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from gshard_moe.config import load_config
 from gshard_moe.kernels import choice, cpu
@@ -16,7 +16,7 @@ def picks(device, *overrides, devices=1):
     kind, platform = device
     described = AbstractDevice(device_kind=kind, num_cores=None, platform=platform)
     config = load_config("multi30k", overrides)
-    mesh = AbstractMesh((devices,), ("data",), abstract_device=described)
+    mesh = AbstractMesh((devices,), ("data",), (AxisType.Auto,), abstract_device=described)
     with jax.sharding.use_abstract_mesh(mesh):
         return choice.summary(choice.with_dtype(config.model), config.data.row_length, "muon")
 
