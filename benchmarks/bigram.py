@@ -11,9 +11,9 @@ import math
 import sys
 from collections.abc import Sequence
 
-from gshard_moe.data.bitext import Bitext
-from gshard_moe.data.corpus import held_out_corpus, training_corpus
-from gshard_moe.data.vocabulary import Vocabulary
+from gshard_moe.data.corpus.bitext import Bitext
+from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.runs.folder import RunFolder
 
 Counts = collections.Counter[tuple[int, int]]

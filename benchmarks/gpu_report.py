@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gshard_moe.sharding.chips import CHIPS, peak_flops
+from gshard_moe.hardware.chips import CHIPS, peak_flops
 
 Record = dict[str, Any]
 

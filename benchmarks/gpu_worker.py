@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from gshard_moe.config import Config
-from gshard_moe.training.cost import step_flops
+from gshard_moe.models.sizes import step_flops
 from shapes import DROPLESS, shape, vocab_sizes
 
 Run = Callable[[], object]

@@ -10,7 +10,7 @@ from flax import nnx
 
 from gshard_moe import kernels
 from gshard_moe.config import Config
-from gshard_moe.data.batches import to_batch
+from gshard_moe.data.batching.batches import to_batch
 from gshard_moe.kernels.choice import compiler_options
 from gshard_moe.layers import MoE
 from gshard_moe.layers.noise import hash_key

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from gshard_moe.config import Direction
-from gshard_moe.data.corpus import held_out_corpus, training_corpus
+from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
 from gshard_moe.runs.folder import RunFolder
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from gshard_moe.kernels.cpu import keep_freed_memory
+from gshard_moe.hardware.cpu import keep_freed_memory
 
 keep_freed_memory()  # as the commands do; PyTorch, in the same process, gains from it too
 

@@ -5,8 +5,8 @@ import numpy as np
 from flax import nnx
 
 from gshard_moe.config import load_config
-from gshard_moe.data.batches import to_batch
-from gshard_moe.data.packing import pack
+from gshard_moe.data.batching.batches import to_batch
+from gshard_moe.data.batching.packing import pack
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.models import VocabSizes, build_model
 

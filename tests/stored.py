@@ -5,10 +5,10 @@ import numpy as np
 from flax import nnx
 
 from gshard_moe.cli import main
-from gshard_moe.data.batches import TrainingRows
-from gshard_moe.data.corpus import training_corpus
-from gshard_moe.decoding.trained import TrainedModel
+from gshard_moe.data.batching.batches import TrainingRows
+from gshard_moe.data.corpus.finding import training_corpus
 from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.trained import TrainedModel
 
 
 def call(*arguments):

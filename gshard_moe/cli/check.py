@@ -18,15 +18,15 @@ def define(values: flags.Flags) -> None:
 
 def run(values: flags.Flags) -> None:
     from gshard_moe.config import load_config
-    from gshard_moe.data.audit import audit
-    from gshard_moe.data.corpus import direction_sizes, held_out_corpus, training_corpus
-    from gshard_moe.data.rows import cached_rows
-    from gshard_moe.data.vocabulary import build_vocabulary
+    from gshard_moe.data.audit.summary import audit
+    from gshard_moe.data.batching.token_cache import cached_rows
+    from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
+    from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 
     config = load_config(flags.required(values, "config"), flags.overrides(values))
     data = config.data
     corpus = training_corpus(data)
-    held_out = {s: held_out_corpus(data, s, direction_sizes(corpus)) for s in ("dev", "test")}
+    held_out = {s: held_out_corpus(data, s, corpus.sizes) for s in ("dev", "test")}
     parts = cached_rows(corpus, build_vocabulary(data, corpus), data.row_length)
     summary = audit(data, config.train.steps, corpus, parts, held_out)
     if values.json:

@@ -20,8 +20,8 @@ def running_jax(values: Flags) -> Iterator[None]:
     import jax
 
     from gshard_moe.cache import cache_root
-    from gshard_moe.kernels.cpu import keep_freed_memory
-    from gshard_moe.sharding import processes
+    from gshard_moe.cluster import processes
+    from gshard_moe.hardware.cpu import keep_freed_memory
 
     if values.cpu_devices:
         jax.config.update("jax_platforms", "cpu")

@@ -22,7 +22,7 @@ def run(values: flags.Flags) -> None:
 
     source, output = (RunFolder(flags.required(values, name)) for name in ("workdir", "output"))
     with running_jax(values):
-        from gshard_moe.experts.export import export
+        from gshard_moe.convert.export import export
 
         count, overrides = values.average_last or 1, flags.overrides(values)
         steps = export(source, output, values.step, count, values.mesh, overrides)

@@ -28,7 +28,7 @@ def run(values: flags.Flags) -> None:
     source, output = (RunFolder(flags.required(values, name)) for name in ("workdir", "output"))
     count, languages = flags.required(values, "num_experts"), flags.items(values, "keep_langs")
     with running_jax(values):
-        from gshard_moe.experts.resize import resize
+        from gshard_moe.convert.resize import resize
 
         resize(source, output, values.step, languages, values.mesh, flags.overrides(values))
     log.info("The model with %s experts is in %s", count, output.path)

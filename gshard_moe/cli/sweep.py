@@ -43,7 +43,7 @@ def run(values: flags.Flags) -> None:
     config = load_config(name, [*flags.overrides(values), f"model.num_experts={max(counts)}"])
     folder = as_path(values.workdir or Path("runs", f"{Path(name).stem}-sweep"))
     with running_jax(values):
-        from gshard_moe.experts.sweep import sweep
+        from gshard_moe.sweep.runner import sweep
 
         def progress() -> contextlib.closing[TrainingProgress]:
             return contextlib.closing(TrainingProgress(config.train.steps))

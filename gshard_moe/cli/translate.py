@@ -33,8 +33,8 @@ def run(values: flags.Flags) -> None:
 
 
 def _translate(workdir: str, values: flags.Flags) -> None:
+    from gshard_moe.cluster.processes import is_leader, on_leader
     from gshard_moe.decoding import Translator
-    from gshard_moe.sharding.processes import is_leader, on_leader
 
     on_leader(lambda: _check_files(values.input, values.output))
     translator = Translator.load(
@@ -58,7 +58,7 @@ def _translate(workdir: str, values: flags.Flags) -> None:
 
 def _chunks(values: flags.Flags) -> Iterator[list[str]]:
     """All the input at once, to sort it by length; but each line as it is typed."""
-    from gshard_moe.data.lines import decode_lines, read_lines
+    from gshard_moe.data.files.lines import decode_lines, read_lines
 
     if values.input:
         yield list(read_lines(Path(values.input)))

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from gshard_moe.data.lines import one_line
+from gshard_moe.data.files.lines import one_line
+from gshard_moe.decoding.decoder import Decoder
 from gshard_moe.decoding.sampling import sample
-from gshard_moe.decoding.trained import Decoder, TrainedModel
 from gshard_moe.errors import UserError
+from gshard_moe.runs.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 

@@ -13,11 +13,12 @@ import numpy as np
 from flax import nnx
 
 from gshard_moe.config import DecodeConfig
-from gshard_moe.data.lines import one_line
+from gshard_moe.data.files.lines import one_line
 from gshard_moe.decoding.beam_search import Hypotheses, beam_search
+from gshard_moe.decoding.decoder import Decoder
 from gshard_moe.decoding.splitting import split_line
-from gshard_moe.decoding.trained import Decoder, TrainedModel
 from gshard_moe.errors import UserError, suggest
+from gshard_moe.runs.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 

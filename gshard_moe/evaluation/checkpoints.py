@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
+from gshard_moe.cluster.processes import is_leader, leader_first, on_leader, require_same
 from gshard_moe.config import Config, Direction
-from gshard_moe.data.corpus import expand, held_out_corpus
+from gshard_moe.data.corpus.finding import expand, held_out_corpus
 from gshard_moe.decoding import Translator
-from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import TIERS, HeldOut, Translations, mean_bleu, resource_tiers
 from gshard_moe.evaluation.likelihood import Likelihood
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file, write_json
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.sharding.processes import is_leader, leader_first, on_leader, require_same
+from gshard_moe.runs.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 

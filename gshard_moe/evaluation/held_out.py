@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Collection, Mapping, Sequence
 
 from gshard_moe.config import Direction, EvalConfig
-from gshard_moe.data.bitext import Bitext
-from gshard_moe.data.chunks import in_wrong_script
+from gshard_moe.data.batching.tokenizing import in_wrong_script
+from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.languages import scripts
 from gshard_moe.decoding import Translator
 from gshard_moe.errors import UserError

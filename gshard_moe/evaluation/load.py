@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.evaluation.likelihood import Lines, held_out_batches
+from gshard_moe.runs.trained import TrainedModel
 
 
 def expert_load(model: TrainedModel, lines: Lines) -> dict[str, np.ndarray]:

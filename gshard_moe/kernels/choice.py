@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from gshard_moe.config import ModelConfig
-from gshard_moe.kernels import cpu
-from gshard_moe.kernels.gpu_options import gpu_options
+from gshard_moe.hardware import cpu
+from gshard_moe.hardware.gpu_options import gpu_options
 from gshard_moe.kernels.native import library
 from gshard_moe.sharding.layout import shard_count
 from gshard_moe.sharding.mesh import target_platform

@@ -9,7 +9,8 @@ from jax.ad_checkpoint import checkpoint_name
 from gshard_moe.kernels import choice
 from gshard_moe.kernels.feed_forward import slotted_experts
 from gshard_moe.kernels.fused import Weights
-from gshard_moe.routing import Routing, einsum_dispatch, index_dispatch
+from gshard_moe.routing import Routing
+from gshard_moe.routing.dispatch import by_einsum, by_index
 from gshard_moe.sharding import constrain, local_slots
 from gshard_moe.sharding.layout import shard_count
 
@@ -21,7 +22,7 @@ def serve_slots(
     method: str, capacity: int, weights: Weights, x_GSM: jax.Array, routing: Routing
 ) -> jax.Array:
     """Where the split moves between G and E, the compiler adds an all-to-all."""
-    mover = einsum_dispatch if method == "einsum" else index_dispatch
+    mover = by_einsum if method == "einsum" else by_index
 
     x_EGCM = mover.dispatch(x_GSM, routing, len(weights[0]), capacity)
     if (chunks := _chunks(x_EGCM)) > 1:

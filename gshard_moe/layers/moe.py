@@ -16,7 +16,7 @@ from gshard_moe.layers.exchange import serve_slots
 from gshard_moe.layers.feed_forward import Activation, FeedForward, Matrices
 from gshard_moe.layers.weights import weight
 from gshard_moe.routing import RouterStats, expert_capacity, topk_gating
-from gshard_moe.routing.dropless import serve_all
+from gshard_moe.routing.dispatch.dropless import serve_all
 from gshard_moe.sharding import constrain
 from gshard_moe.sharding.layout import shard_count
 

@@ -34,7 +34,7 @@ class Seq2Seq(nnx.Module):
     ) -> tuple[jax.Array, dict[str, RouterStats]]:
         """The decoder's output for `embedding.logits`, and each side's routing statistics.
 
-        `batch` holds packed rows, as `gshard_moe.data.batches` makes them. With a key for each
+        `batch` holds packed rows, as `to_batch` makes them. With a key for each
         row the model trains; without, it is deterministic.
         """
         source_key, target_key = (None, None) if key_B is None else split_rows(key_B, (2,))

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from gshard_moe.config import ModelConfig
 from gshard_moe.kernels.choice import loss_chunk
+from gshard_moe.models.sizes import step_flops
 from gshard_moe.planning.topology import Topology
 from gshard_moe.routing import expert_capacity
-from gshard_moe.training.cost import step_flops
 from gshard_moe.training.step import TrainStep
 
 

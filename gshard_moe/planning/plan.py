@@ -7,14 +7,14 @@ import jax
 
 from gshard_moe.config import Config
 from gshard_moe.errors import UserError
+from gshard_moe.hardware.chips import GIB
+from gshard_moe.models.sizes import idle_parameters, step_flops
 from gshard_moe.planning import estimate
 from gshard_moe.planning.compiler import compile_for
 from gshard_moe.planning.ranking import abstract_program
 from gshard_moe.planning.topology import Topology
-from gshard_moe.sharding.chips import GIB
 from gshard_moe.sharding.mesh import format_mesh, mesh_sizes
 from gshard_moe.sharding.placement import default_spread, dotted
-from gshard_moe.training.cost import idle_parameters, step_flops
 from gshard_moe.training.step import TrainStep
 
 

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple, Self
 
 from gshard_moe.errors import UserError, suggest
-from gshard_moe.sharding.chips import CHIPS, Chip
+from gshard_moe.hardware.chips import CHIPS, Chip
 
 
 class Topology(NamedTuple):

@@ -10,22 +10,22 @@ import jinja2
 import numpy as np
 from etils import epath
 
+from gshard_moe.cluster.processes import is_leader, on_leader
 from gshard_moe.config import Config, Direction
-from gshard_moe.data.vocabulary import Vocabulary
-from gshard_moe.decoding.trained import TrainedModel
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.checkpoints import Evaluation
 from gshard_moe.evaluation.held_out import short_names
 from gshard_moe.evaluation.likelihood import Lines
 from gshard_moe.evaluation.load import expert_load
 from gshard_moe.models import VocabSizes, abstract_model
+from gshard_moe.models.sizes import idle_parameters, parameters
 from gshard_moe.report import charts, findings
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.metrics import read_metrics
-from gshard_moe.sharding.processes import is_leader, on_leader
-from gshard_moe.training.cost import idle_parameters, parameters
+from gshard_moe.runs.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 

@@ -18,11 +18,11 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from gshard_moe.cluster.processes import is_leader, on_all, on_leader
 from gshard_moe.errors import Damaged, RunError, UserError
 from gshard_moe.runs import files
 from gshard_moe.runs.checksums import checksums
 from gshard_moe.sharding.placement import dotted
-from gshard_moe.sharding.processes import is_leader, on_all, on_leader
 
 log = logging.getLogger(__name__)
 

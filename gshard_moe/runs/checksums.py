@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
+from gshard_moe.cluster.processes import on_all
 from gshard_moe.errors import Damaged
-from gshard_moe.sharding.processes import on_all
 
 
 def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:

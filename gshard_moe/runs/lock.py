@@ -12,9 +12,9 @@ from pathlib import Path
 
 from etils import epath
 
+from gshard_moe.cluster.processes import on_all, on_leader
 from gshard_moe.errors import RunError, UserError
 from gshard_moe.runs import files
-from gshard_moe.sharding.processes import on_all, on_leader
 
 log = logging.getLogger(__name__)
 

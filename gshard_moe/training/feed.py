@@ -6,7 +6,7 @@ import grain
 import jax
 import numpy as np
 
-from gshard_moe.data.batches import TrainingRows
+from gshard_moe.data.batching.batches import TrainingRows
 from gshard_moe.training.step import Arrays, TrainStep
 
 _PREFETCH = 4

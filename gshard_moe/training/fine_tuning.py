@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from gshard_moe.cluster.processes import leader_first, on_leader
 from gshard_moe.config import Config
-from gshard_moe.data.corpus import direction_sizes
-from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.errors import UserError
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.sharding.processes import leader_first, on_leader
+from gshard_moe.runs.trained import TrainedModel
 from gshard_moe.training.inputs import find_texts
 
 log = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: str | No
     corpus = leader_first(lambda: find_texts(config)).corpus
     old = TrainedModel.load(source, mesh=mesh, config=config)
     vocabulary, parent_T = old.vocabulary.extended(corpus)
-    new = TrainedModel(config, vocabulary, {**old.directions, **direction_sizes(corpus)}, old.mesh)
+    new = TrainedModel(config, vocabulary, {**old.directions, **corpus.sizes}, old.mesh)
 
     def with_new_tags(weights: Any) -> Any:
         tables = zip(("source_embedding", "embedding"), vocabulary.ends, strict=True)

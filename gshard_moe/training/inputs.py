@@ -3,16 +3,17 @@
 import logging
 from typing import NamedTuple
 
+from gshard_moe.cluster.processes import leader_first, on_leader, require_same
 from gshard_moe.config import Config, Direction
-from gshard_moe.data.audit import audit
-from gshard_moe.data.batches import TrainingRows
-from gshard_moe.data.bitext import Bitext
-from gshard_moe.data.corpus import direction_sizes, held_out_corpus, training_corpus
-from gshard_moe.data.vocabulary import Vocabulary, build_vocabulary, load_pieces
+from gshard_moe.data.audit.summary import audit
+from gshard_moe.data.batching.batches import TrainingRows
+from gshard_moe.data.corpus.bitext import Bitext
+from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
+from gshard_moe.data.corpus.mixture import Corpus
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary, build_vocabulary, load_pieces
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import HeldOut
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.sharding.processes import leader_first, on_leader, require_same
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ _MOST_WARNINGS = 20
 
 
 class Texts(NamedTuple):
-    corpus: list[Bitext]
+    corpus: Corpus
     held_out: dict[str, list[Bitext]]
     dev: HeldOut | None  # what is scored during training
 
@@ -55,7 +56,7 @@ def prepare_inputs(config: Config, run: RunFolder, given: Vocabulary | None) -> 
 def find_texts(config: Config) -> Texts:
     data, train = config.data, config.train
     corpus = training_corpus(data)
-    sizes = direction_sizes(corpus)
+    sizes = corpus.sizes
     held_out = {split: held_out_corpus(data, split, sizes) for split in ("dev", "test")}
     dev = None
     if held_out["dev"] and 0 < train.eval_every <= train.steps:
@@ -71,11 +72,11 @@ def _prepare(config: Config, vocabulary: Vocabulary, texts: Texts) -> Inputs:
         log.warning("%s", text)
     if warnings[_MOST_WARNINGS:]:
         log.warning("`gshard-moe check` shows %d more findings.", len(warnings) - _MOST_WARNINGS)
-    return Inputs(direction_sizes(corpus), vocabulary, rows, dev)
+    return Inputs(corpus.sizes, vocabulary, rows, dev)
 
 
 def _check_same_vocabulary(
-    config: Config, run: RunFolder, stored: Vocabulary, corpus: list[Bitext]
+    config: Config, run: RunFolder, stored: Vocabulary, corpus: Corpus
 ) -> None:
     """A resumed run keeps its vocabulary, so that must serve the config."""
     old, new = run.config().data.vocab, config.data.vocab

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 import jax
 import numpy as np
 
+from gshard_moe.cluster.processes import is_leader, on_all, on_leader, require_same
 from gshard_moe.config import Config
-from gshard_moe.data.vocabulary import Vocabulary
-from gshard_moe.decoding.trained import TrainedModel
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import Stopped
 from gshard_moe.models import VocabSizes
 from gshard_moe.runs.checkpoints import CheckpointWriter
@@ -18,10 +18,10 @@ from gshard_moe.runs.files import reporting_write_errors
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.lock import exclusive
 from gshard_moe.runs.metrics import MetricsLog
+from gshard_moe.runs.trained import TrainedModel
 from gshard_moe.sharding.collectives import count_collectives
 from gshard_moe.sharding.mesh import format_mesh
 from gshard_moe.sharding.placement import Placement
-from gshard_moe.sharding.processes import is_leader, on_all, on_leader, require_same
 from gshard_moe.training.feed import feed
 from gshard_moe.training.inputs import prepare_inputs
 from gshard_moe.training.meter import Meter

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import jax
 
 from gshard_moe.errors import RunError
-from gshard_moe.sharding.chips import peak_flops
-from gshard_moe.training.cost import step_flops
+from gshard_moe.hardware.chips import peak_flops
+from gshard_moe.models.sizes import step_flops
 from gshard_moe.training.step import Arrays, TrainStep
 
 log = logging.getLogger(__name__)

@@ -2,10 +2,10 @@
 
 import logging
 
+from gshard_moe.cluster.processes import on_leader
 from gshard_moe.config import Config
 from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.sharding.processes import on_leader
 
 log = logging.getLogger(__name__)
 

@@ -13,16 +13,16 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from gshard_moe.config import Config, ModelConfig, OptimizerConfig
-from gshard_moe.data.batches import FIELDS
+from gshard_moe.data.batching.batches import FIELDS
 from gshard_moe.kernels import choice
 from gshard_moe.kernels.update import global_norm
 from gshard_moe.layers.noise import hash_key, row_keys
 from gshard_moe.layers.weights import split_weights, weight_axes
 from gshard_moe.models import VocabSizes, abstract_model, build_model
+from gshard_moe.models.sizes import parameters
 from gshard_moe.sharding import use_layout
 from gshard_moe.sharding.placement import Placement
 from gshard_moe.training import loss
-from gshard_moe.training.cost import parameters
 from gshard_moe.training.optimizer import Optimizer, learning_rate
 
 Arrays = dict[str, jax.Array]

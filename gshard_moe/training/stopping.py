@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from gshard_moe.sharding.processes import share_sigterm, sigterm_agreed
+from gshard_moe.cluster.processes import share_sigterm, sigterm_agreed
 
 
 @contextlib.contextmanager

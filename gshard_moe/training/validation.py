@@ -3,9 +3,9 @@
 from typing import Any
 
 from gshard_moe.decoding import Translator
-from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.evaluation.held_out import HeldOut, mean_bleu
 from gshard_moe.evaluation.likelihood import Likelihood
+from gshard_moe.runs.trained import TrainedModel
 
 
 class Validation:

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from gshard_moe.config import DataConfig
-from gshard_moe.data.corpus import training_corpus
+from gshard_moe.data.corpus.finding import training_corpus
 
 
 @pytest.fixture

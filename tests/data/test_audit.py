@@ -6,10 +6,10 @@ import pytest
 
 from gshard_moe.cli import main
 from gshard_moe.config import DataConfig
-from gshard_moe.data import rows
-from gshard_moe.data.corpus import training_corpus
+from gshard_moe.data.batching import token_cache as rows
+from gshard_moe.data.corpus.finding import training_corpus
 from gshard_moe.data.languages import scripts
-from gshard_moe.data.vocabulary import build_vocabulary
+from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
 from tests.commands import settings
 

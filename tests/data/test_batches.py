@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gshard_moe.config import DataConfig
-from gshard_moe.data.batches import TrainingRows, to_batch
-from gshard_moe.data.corpus import training_corpus
-from gshard_moe.data.packing import pack
-from gshard_moe.data.vocabulary import build_vocabulary
+from gshard_moe.data.batching.batches import TrainingRows, to_batch
+from gshard_moe.data.batching.packing import pack
+from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 
 END, START = 9, 10
 SENTENCE = st.lists(st.integers(0, 8), max_size=11).map(lambda ids: (*ids, END))

@@ -1,11 +1,11 @@
 from gshard_moe.config import load_config
-from gshard_moe.data.corpus import direction_sizes, held_out_corpus, training_corpus
+from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
 
 
 def test_fifty_unequal_languages_and_no_held_out_english_in_training():
     config = load_config("quickstart").data
     corpus = training_corpus(config)
-    sizes = direction_sizes(corpus)
+    sizes = corpus.sizes
     assert len(sizes) >= 50 and max(sizes.values()) >= 10 * min(sizes.values())
     seen = {english for bitext in corpus for _, english in bitext.lines()}
     for split in "dev", "test":

@@ -11,11 +11,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gshard_moe.config import DataConfig
-from gshard_moe.data import archives
-from gshard_moe.data.batches import TrainingRows
-from gshard_moe.data.corpus import held_out_corpus, training_corpus
-from gshard_moe.data.lines import LONGEST_LINE, one_line
-from gshard_moe.data.vocabulary import build_vocabulary
+from gshard_moe.data.batching.batches import TrainingRows
+from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
+from gshard_moe.data.files import archives
+from gshard_moe.data.files.lines import LONGEST_LINE, one_line
+from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
 
 PAIRS = [

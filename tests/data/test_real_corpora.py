@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from gshard_moe.config import DataConfig
-from gshard_moe.data.alignment import misaligned_stretches
-from gshard_moe.data.corpus import training_corpus
-from gshard_moe.data.lines import read_lines
-from gshard_moe.data.vocabulary import build_vocabulary
+from gshard_moe.data.audit.alignment import misaligned_stretches
+from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.files.lines import read_lines
+from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.evaluation.scores import Scorer
 from tests.commands import command, metrics, settings
 
@@ -21,7 +21,7 @@ def test_the_samples_train_together(corpora, tmp_path):
     sources = [{"path": str(corpora / "formats" / k), **v} for k, (_, v) in SAMPLES.items()]
     corpus = training_corpus(DataConfig(train=sources, directions="xx-en"))
     assert [str(b.direction) for b in corpus] == [direction for direction, _ in SAMPLES.values()]
-    assert [b.size for b in corpus[2:]] == [3071, 3071]
+    assert [b.size for b in corpus.bitexts[2:]] == [3071, 3071]
     overrides = settings(
         f"data.train={sources}",
         "data.directions=xx-en",

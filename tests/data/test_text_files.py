@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gshard_moe.data import download
+from gshard_moe.data.files import download
 from gshard_moe.errors import UserError
 
 

@@ -4,8 +4,8 @@ import pytest
 from etils import epath
 
 from gshard_moe.config import DataConfig
-from gshard_moe.data.corpus import training_corpus
-from gshard_moe.data.vocabulary import Vocabulary, build_vocabulary
+from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary, build_vocabulary
 from gshard_moe.errors import UserError
 
 

@@ -4,7 +4,7 @@ import importlib.util
 import pytest
 
 from gshard_moe.config import Direction
-from gshard_moe.data.lines import read_lines
+from gshard_moe.data.files.lines import read_lines
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import resource_tiers
 from gshard_moe.evaluation.scores import Scorer

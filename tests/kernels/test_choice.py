@@ -5,7 +5,8 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from gshard_moe.config import load_config
-from gshard_moe.kernels import choice, cpu
+from gshard_moe.hardware import cpu
+from gshard_moe.kernels import choice
 from tests.parity import device_for
 
 H100, A100, TPU = ("NVIDIA H100", "gpu"), ("NVIDIA A100", "gpu"), ("TPU v5 lite", "tpu")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from gshard_moe.data.packing import pack
+from gshard_moe.data.batching.packing import pack
 from gshard_moe.layers.noise import hash_key, row_keys
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import VocabSizes, abstract_model

@@ -9,7 +9,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from gshard_moe.config import load_config
 from gshard_moe.config.loading import presets
-from gshard_moe.data.batches import FIELDS
+from gshard_moe.data.batching.batches import FIELDS
 from gshard_moe.kernels import choice
 from gshard_moe.planning.plan import plan
 from gshard_moe.planning.ranking import abstract_program

@@ -7,8 +7,8 @@ import jax
 import pytest
 from playwright.sync_api import sync_playwright
 
-from gshard_moe.decoding.trained import TrainedModel
 from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.trained import TrainedModel
 from tests.commands import command
 from tests.stored import call
 

@@ -5,7 +5,7 @@ import pytest
 
 from gshard_moe.config import load_config
 from gshard_moe.models import VocabSizes
-from gshard_moe.training.cost import step_flops
+from gshard_moe.models.sizes import step_flops
 from gshard_moe.training.meter import Meter
 
 

@@ -1,0 +1,1 @@
+"""New run folders from trained ones: resizing and exporting."""

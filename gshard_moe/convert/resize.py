@@ -1,0 +1,129 @@
+"""A trained model with another number of experts."""
+
+import collections
+import functools
+import logging
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from gshard_moe.cluster.processes import leader_first, on_leader
+from gshard_moe.config import Config, Direction, load_config
+from gshard_moe.convert import expert_weights
+from gshard_moe.convert.expert_weights import Layer
+from gshard_moe.data.corpus.finding import expand, narrowed, training_corpus
+from gshard_moe.errors import UserError, suggest
+from gshard_moe.evaluation.load import expert_load
+from gshard_moe.layers.noise import hash_key
+from gshard_moe.layers.weights import split_weights
+from gshard_moe.models import VocabSizes, build_model
+from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.sharding.placement import Placement
+
+log = logging.getLogger(__name__)
+
+_MEASURED_PAIRS = 500  # of each source and direction
+_SIDES = {"encoder": "source", "decoder": "target"}
+
+
+def resize(
+    source: RunFolder,
+    output: RunFolder,
+    step: str,
+    languages: Sequence[str],
+    mesh: str | None,
+    overrides: Sequence[str],
+) -> None:
+    """`overrides` make the new config out of the old, and must set `model.num_experts`."""
+    before = source.config().model.num_experts
+    config = load_config(source.config_path, overrides)
+    after = config.model.num_experts
+    _check_counts(before, after, bool(languages))
+    free = ["model.shared_experts", "model.routing.balance"] if before == 1 else []
+    source.require_same_model(config, but=["model.num_experts", "train.optimizer.name", *free])
+    on_leader(output.check_new)
+    directions = source.directions()
+    if languages:
+        kept = _directions_of(languages, expand(config.data.directions, directions))
+        config = config.updated(data=leader_first(lambda: narrowed(config.data, kept)))
+    lines = leader_first(lambda: _training_sample(config)) if after < before else {}
+
+    larger = config.model.updated(num_experts=max(before, after))
+    old = TrainedModel.load(source, step, Placement.on_devices(larger, config.sharding, mesh).mesh)
+    convert: dict[str, Callable[[Layer, Layer], Layer]]
+    if after < before:
+        convert = {
+            side: functools.partial(expert_weights.pruned, _busiest(side, load_DLE, after))
+            for side, load_DLE in expert_load(old, lines).items()
+        }
+    else:
+        grow = expert_weights.from_dense if before == 1 else expert_weights.multiplied
+        convert = dict.fromkeys(_SIDES.values(), grow)
+        if config.model.routing.top_k == 1:
+            log.warning("A top-1 gate scales by a probability, so the outputs will change.")
+    new = TrainedModel(config, old.vocabulary, directions, old.mesh)
+
+    def converted(weights: Any) -> Any:
+        rngs = nnx.Rngs(jax.random.fold_in(hash_key(config.seed), after))
+        _, fresh = split_weights(build_model(config.model, VocabSizes(*old.vocabulary.sizes), rngs))
+        stacks = {k: convert[_SIDES[k]] for k in weights if _SIDES.get(k) in convert}
+        return weights | {k: _each_moe(f, fresh[k], weights[k]) for k, f in stacks.items()}
+
+    new.weights = jax.jit(converted, out_shardings=new.shardings)(old.weights)
+    new.save_as(output, command="resize", workdir=str(source.path), steps=[old.step])
+
+
+def _check_counts(before: int, after: int, has_languages: bool) -> None:
+    if after == before:
+        raise UserError(f"The model already has {after} experts. `export` copies its weights.")
+    if after == 1:
+        raise UserError("Pruning keeps at least 2 experts. Raise --num_experts.")
+    if after > before and after % before:
+        below = after - after % before
+        nearest = [n for n in (below, below + before) if n > before]
+        raise UserError(
+            f"{before} experts can only grow to a multiple, and {after} is none. "
+            f"Take {' or '.join(map(str, nearest))}."
+        )
+    if after > before and has_languages:
+        raise UserError(f"--keep_langs is for pruning, and {after} is more than {before} experts.")
+
+
+def _directions_of(languages: Sequence[str], trained: Collection[Direction]) -> list[Direction]:
+    """For each language, its directions with another of `languages`; failing that, all of them."""
+    known = {language for direction in trained for language in direction}
+    kept = []
+    for language in languages:
+        if language not in known:
+            raise UserError(f"This run has no language '{language}'. {suggest(language, known)}")
+        own = [direction for direction in trained if language in direction]
+        kept += [direction for direction in own if set(direction) <= set(languages)] or own
+    return sorted(set(kept))
+
+
+def _training_sample(config: Config) -> dict[Direction, list[tuple[str, ...]]]:
+    lines: dict[Direction, list[tuple[str, ...]]] = collections.defaultdict(list)
+    for bitext in training_corpus(config.data):
+        lines[bitext.direction] += bitext.sample(min(bitext.size, _MEASURED_PAIRS))
+    return lines
+
+
+def _busiest(side: str, load_DLE: np.ndarray, count: int) -> np.ndarray:
+    """Each layer's most loaded experts, with every direction counting the same."""
+    share_LE = (load_DLE / load_DLE.sum(-1, keepdims=True)).mean(0)
+    kept_LK = np.sort(np.argsort(-share_LE, axis=-1, kind="stable")[:, :count])
+    shares = (f"{share:.0%}" for share in np.take_along_axis(share_LE, kept_LK, 1).sum(1))
+    log.info("On the %s side, the kept experts had %s of the load", side, ", ".join(shares))
+    return kept_LK
+
+
+def _each_moe(convert: Callable[[Layer, Layer], Layer], fresh: Any, old: Any) -> Any:
+    if not isinstance(fresh, dict):
+        return old
+    if "wg" in fresh:
+        return convert(fresh, old)
+    return {key: _each_moe(convert, fresh[key], old[key]) for key in fresh}

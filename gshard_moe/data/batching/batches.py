@@ -1,0 +1,122 @@
+"""From packed rows to the arrays that a model takes."""
+
+import functools
+import logging
+from collections.abc import Sequence
+
+import grain
+import numpy as np
+
+from gshard_moe.config import DataConfig
+from gshard_moe.data.batching.token_cache import CachedRows, cached_rows
+from gshard_moe.data.corpus.mixture import Corpus
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
+from gshard_moe.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Batch = dict[str, np.ndarray]
+
+FIELDS = (
+    "source",
+    "source_segment",
+    "source_position",
+    "target",
+    "target_segment",
+    "target_position",
+    "target_input",
+)
+
+
+def to_batch(rows_B2L: np.ndarray, start_B: np.ndarray, ends: tuple[int, int]) -> Batch:
+    """The [B,L] arrays of `FIELDS`. Segments number a row's sentences from 1; 0 is padding."""
+    batch = {}
+    index_L = np.arange(rows_B2L.shape[-1])
+    for side, token_BL, end in zip(
+        ("source", "target"), rows_B2L.swapaxes(0, 1), ends, strict=True
+    ):
+        is_end_BL = token_BL == end
+        ended_BL = is_end_BL.cumsum(1) - is_end_BL
+        # A full row without an end mark is a part of a language model's long line.
+        count_B1 = np.maximum(is_end_BL.sum(1), token_BL.any(1))[:, None]
+        real_BL = ended_BL < count_B1
+        is_first_BL = np.diff(ended_BL, prepend=-1) > 0
+        batch[side] = token_BL
+        batch[f"{side}_segment"] = (ended_BL + 1) * real_BL
+        first_BL = np.maximum.accumulate(index_L * is_first_BL, axis=1)
+        batch[f"{side}_position"] = (index_L - first_BL) * real_BL
+    previous_BL = np.roll(batch["target"], 1, axis=1)
+    batch["target_input"] = np.where(batch["target_position"] == 0, start_B[:, None], previous_BL)
+    return {name: array.astype(np.int32) for name, array in batch.items()}
+
+
+def in_batches(
+    packed: Sequence[tuple[int, np.ndarray]], rows: int, ends: tuple[int, int]
+) -> list[Batch]:
+    """Packed rows, each part with its decoder's first input, as batches of one shape."""
+    start_R = np.concatenate([np.full(len(part), start) for start, part in packed])
+    rows_R2L = np.concatenate([part for _, part in packed])
+    extra = -len(start_R) % rows
+    whole = to_batch(
+        np.pad(rows_R2L, [(0, extra), (0, 0), (0, 0)]), np.pad(start_R, (0, extra)), ends
+    )
+    return [{k: v[i : i + rows] for k, v in whole.items()} for i in range(0, len(start_R), rows)]
+
+
+class TrainingRows:
+    """An endless, shuffled mix of the corpus, in which row n depends on n and the seed alone.
+
+    So there is no iterator to save, and any process can load any part of any batch.
+    """
+
+    def __init__(
+        self, config: DataConfig, corpus: Corpus, vocabulary: Vocabulary, seed: int
+    ) -> None:
+        self.parts = parts = cached_rows(corpus, vocabulary, config.row_length)
+        _report_skipped(corpus, parts, config.row_length)
+        shares = corpus.shares([part.counts["pairs"] for part in parts])
+        seeds = np.random.SeedSequence(seed).generate_state(len(parts))
+        streams, weights = [], []
+        for bitext, part, share, own_seed in zip(corpus, parts, shares, seeds, strict=True):
+            if share:
+                label = functools.partial(_with_start, vocabulary.start(bitext.direction.target))
+                stream = grain.MapDataset.source(part).shuffle(int(own_seed)).repeat()
+                streams.append(stream.map(label))
+                weights.append(share * len(part) / part.counts["pairs"])  # shares count pairs
+        self._mix = grain.MapDataset.mix(streams, weights)
+        self._length = config.row_length
+        self._ends = vocabulary.ends
+
+    def load(self, numbers: np.ndarray) -> Batch:
+        """The rows with these numbers, in the same shape. Number -1 is a row of padding."""
+        rows_B2L = np.zeros((numbers.size, 2, self._length), np.int32)
+        start_B = np.zeros(numbers.size, np.int32)
+        for i, number in enumerate(numbers.ravel().tolist()):
+            if number >= 0:
+                start_B[i], rows_B2L[i] = self._mix[number]
+        batch = to_batch(rows_B2L, start_B, self._ends)
+        return {name: array.reshape(*numbers.shape, -1) for name, array in batch.items()}
+
+
+def _with_start(start: int, row_2L: np.ndarray) -> tuple[int, np.ndarray]:
+    return start, row_2L
+
+
+def _report_skipped(corpus: Corpus, parts: Sequence[CachedRows], length: int) -> None:
+    kept, empty, too_long = (
+        sum(p.counts[k] for p in parts) for k in ("pairs", "empty", "too_long")
+    )
+    log.info(
+        "Corpus: %s %s; skipped %s empty and %s longer than data.row_length (%d)",
+        f"{kept:,}",
+        "pairs" if corpus.translates else "lines",
+        *(f"{count:,}" for count in (empty, too_long)),
+        length,
+    )
+    usable = {bitext.direction for bitext, part in zip(corpus, parts, strict=True) if len(part)}
+    for bitext in corpus:
+        if bitext.direction not in usable:
+            raise UserError(
+                f"Every pair of {bitext.direction} is empty or longer than {length} tokens. "
+                "Check the files, or raise data.row_length."
+            )

@@ -1,0 +1,1 @@
+"""From a config's sources to sentence pairs by direction."""

@@ -1,0 +1,54 @@
+"""The training text, and the proportions in which training draws from it."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from gshard_moe.config import Direction
+from gshard_moe.data.corpus.bitext import Bitext
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Found once from a config. The later stages take this, and never read the sources again."""
+
+    bitexts: tuple[Bitext, ...]
+    temperature: float
+
+    def __iter__(self) -> Iterator[Bitext]:
+        return iter(self.bitexts)
+
+    @property
+    def translates(self) -> bool:
+        """False for the text of a language model."""
+        return bool(self.bitexts[0].direction.source)
+
+    @property
+    def sizes(self) -> dict[Direction, int]:
+        """The number of pairs in each direction."""
+        sizes: collections.Counter[Direction] = collections.Counter()
+        for bitext in self.bitexts:
+            sizes[bitext.direction] += bitext.size
+        return dict(sizes)
+
+    def shares(self, pairs: Sequence[int]) -> list[float]:
+        """The share of all drawn pairs that each bitext gives, if it holds this many.
+
+        A direction's share goes with its weighted size to the power 1/T, and is divided among its
+        sources by their weighted sizes.
+        """
+        sizes = [b.weight * count for b, count in zip(self.bitexts, pairs, strict=True)]
+        totals: dict[Direction, float] = collections.defaultdict(float)
+        for bitext, size in zip(self.bitexts, sizes, strict=True):
+            totals[bitext.direction] += size
+        largest = max(totals.values())
+
+        def share(bitext: Bitext, size: float) -> float:
+            if not size:
+                return 0
+            total = totals[bitext.direction]
+            return (total / largest) ** (1 / self.temperature) * size / total
+
+        shares = list(map(share, self.bitexts, sizes))
+        whole = sum(shares) or 1
+        return [part / whole for part in shares]

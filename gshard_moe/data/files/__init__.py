@@ -1,0 +1,1 @@
+"""From a path, a pattern or a URL to lines of text."""

@@ -1,0 +1,122 @@
+"""A corpus that needs no download: short phrases composed from the Unicode CLDR, through Babel.
+
+People translated the words and patterns; this code fills them with dates, numbers and names.
+"""
+
+import datetime
+import functools
+import hashlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import babel
+from babel import Locale, dates, lists, numbers, units
+
+from gshard_moe.config import Direction
+from gshard_moe.data.formats.columns import Record
+from gshard_moe.data.formats.records import extract
+from gshard_moe.errors import UserError
+
+# From the largest training set to the smallest.
+LANGUAGES = (  # noqa: SIM905
+    "de fr es ru zh ja pt it ar ko nl pl tr sv cs id vi uk hi el fi hu ro da no he th fa bg ca "
+    "sk hr lt sl et lv sr ms bn ta ur sw af is ka hy az kk sq eu"
+).split()
+_LARGEST, _SMALLEST, _HELD_OUT = 6000, 300, 40
+_PHRASES = 9000
+_VERSION = 1
+
+_COUNTRIES = ["BR", "CA", "CN", "DE", "EG", "ES", "FR", "IN", "IT", "JP", "MX", "PL"]
+_TONGUES = ["ar", "de", "el", "en", "es", "fr", "ja", "ru"]
+_CURRENCIES = ["EUR", "USD", "JPY", "CHF", "INR"]
+_UNITS = ["length-kilometer", "length-meter", "mass-kilogram", "mass-gram", "volume-liter"]
+_DAY = 86_400
+_SECONDS = {"minute": 60, "hour": 3600, "day": _DAY, "week": 7 * _DAY, "year": 365 * _DAY}
+
+Phrase = Callable[[Locale], str]
+
+
+class Cldr:
+    def __init__(self, split: str) -> None:
+        if split not in ("train", "dev", "test"):
+            raise UserError(f"cldr has no split '{split}'. Choose from: train, dev, test.")
+        self.split = split
+
+    def languages(self) -> set[str]:
+        return {"en", *LANGUAGES}
+
+    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
+        found: dict[Direction, list[Path]] = {}
+        for direction in directions:
+            if set(direction) <= self.languages():
+                key = ["cldr", _VERSION, babel.__version__, self.split]
+                found |= extract(key, functools.partial(self._records, direction), [direction])
+        return found
+
+    def why_not(self, direction: Direction) -> str:
+        return f"its languages are {', '.join(sorted(self.languages()))}"
+
+    def _records(self, direction: Direction) -> Iterator[Record]:
+        rarer = max(set(direction) - {"en"}, key=LANGUAGES.index)
+        rank = LANGUAGES.index(rarer) / (len(LANGUAGES) - 1)
+        size = round(_LARGEST * (_SMALLEST / _LARGEST) ** rank)
+        phrases = _phrases()[self.split]
+        locales = {language: Locale(language) for language in direction}
+        for phrase in random.Random(rarer).sample(
+            phrases, size if self.split == "train" else _HELD_OUT
+        ):
+            yield {language: phrase(locale) for language, locale in locales.items()}
+
+
+@functools.cache
+def _phrases() -> dict[str, list[Phrase]]:
+    """Split by a hash of the English, so that no language trains on a held-out phrase."""
+    rng, english = random.Random(0), Locale("en")
+    distinct: dict[str, Phrase] = {}
+    while len(distinct) < _PHRASES:
+        phrase = rng.choice([_date, _relative_time, _measure, _money, _names])(rng)
+        distinct[phrase(english)] = phrase
+    splits: dict[str, list[Phrase]] = {"train": [], "dev": [], "test": []}
+    for text, phrase in distinct.items():
+        bucket = hashlib.sha256(text.encode()).digest()[0] % 16
+        splits[{0: "dev", 1: "test"}.get(bucket, "train")].append(phrase)
+    return splits
+
+
+def _date(rng: random.Random) -> Phrase:
+    day = datetime.date(1950, 1, 1) + datetime.timedelta(rng.randrange(36_500))
+    style = rng.choice(["long", "full"])
+    return lambda locale: dates.format_date(day, style, locale)
+
+
+def _relative_time(rng: random.Random) -> Phrase:
+    unit = rng.choice(list(_SECONDS))
+    seconds = rng.choice([-1, 1]) * rng.randrange(3, 200) * _SECONDS[unit]
+    return lambda locale: dates.format_timedelta(
+        seconds,
+        granularity=unit,  # type: ignore[arg-type]
+        threshold=1000,
+        add_direction=True,
+        locale=locale,
+    )
+
+
+def _measure(rng: random.Random) -> Phrase:
+    amount, unit = rng.randrange(3, 1000), rng.choice(_UNITS)
+    return lambda locale: units.format_unit(amount, unit, locale=locale)
+
+
+def _money(rng: random.Random) -> Phrase:
+    amount, currency = rng.randrange(3, 1000), rng.choice(_CURRENCIES)
+    return lambda locale: numbers.format_currency(
+        amount, currency, "0", locale, currency_digits=False, format_type="name"
+    )
+
+
+def _names(rng: random.Random) -> Phrase:
+    table, codes = rng.choice([("territories", _COUNTRIES), ("languages", _TONGUES)])
+    chosen = rng.sample(codes, rng.choice([2, 3]))
+    return lambda locale: lists.format_list(
+        [getattr(locale, table)[code] for code in chosen], locale=locale
+    )

@@ -1,0 +1,121 @@
+"""Translation sets from TensorFlow Datasets, read without TensorFlow."""
+
+import functools
+import importlib
+import importlib.util
+import logging
+import pkgutil
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow_datasets as tfds
+
+from gshard_moe.cache import cached
+from gshard_moe.config import Source
+from gshard_moe.data.formats.columns import Hints, Record
+from gshard_moe.data.formats.objects import read_objects
+from gshard_moe.data.formats.records import RecordReader
+from gshard_moe.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SPLIT_NAMES = {"train": ["train"], "dev": ["validation", "dev"], "test": ["test"]}
+_NEEDS_TENSORFLOW = "needs TensorFlow. Install the extra: pip install '.[tensorflow]'"
+
+
+class Tfds(RecordReader):
+    def __init__(self, source: Source, split: str, named: Collection[str]) -> None:
+        self.name = str(source).removeprefix("tfds:")
+        self.builder = _prepared(self.name, source.data_dir)
+        splits = self.builder.info.splits
+        self.split = source.split or next((s for s in _SPLIT_NAMES[split] if s in splits), split)
+        try:
+            shards = splits[self.split].file_instructions
+        except (KeyError, ValueError, AssertionError):
+            raise UserError(
+                f"tfds:{self.name} has no split '{self.split}', only {', '.join(splits)}. "
+                f"Write {{path: 'tfds:{self.name}', split: 'train[:1000]'}} to choose one."
+            ) from None
+        stats = [tfds.core.Path(shard.filename).stat() for shard in shards]
+        stamps = [(stat.length, stat.mtime) for stat in stats]
+        self.hints = Hints(
+            source.columns if isinstance(source.columns, dict) else {}, sorted(named)
+        )
+        super().__init__(
+            str(source), [str(self.builder.data_dir), self.split, stamps, self.hints], self._read
+        )
+
+    def text_file(self, language: str) -> Path:
+        """For a language model: the lines of one text feature, in the cache."""
+        features = self.builder.info.features
+        texts = [name for name, kind in features.items() if isinstance(kind, tfds.features.Text)]
+        given = self.hints.columns.get(language)
+        wanted = [given] if given else [language, "text", *(texts if len(texts) == 1 else ())]
+        if not (name := next((name for name in wanted if name in texts), None)):
+            raise UserError(
+                f"Which feature of tfds:{self.name} holds the text? Name one of {texts} in the "
+                f"source, as in columns: {{{language}: NAME}}."
+            )
+
+        def write(folder: Path) -> None:
+            with (folder / "text").open("wb") as file:
+                file.writelines(example[name].rstrip(b"\n") + b"\n" for example in self._examples())
+
+        return cached("text", [self._key, name], write) / "text"
+
+    def _read(self) -> Iterator[Record]:
+        if len(self.hints.columns) == 1:
+            raise UserError(f"For translation, the columns of tfds:{self.name} need two languages.")
+        examples = enumerate(self._examples(), 1)
+        return read_objects(examples, self.hints, f"tfds:{self.name}, example")
+
+    def _examples(self) -> Iterable[Any]:
+        log.info("Reading tfds:%s, split %s", self.name, self.split)
+        if self.builder.info.file_format in tfds.core.FileFormat.with_random_access():
+            return self.builder.as_data_source(self.split)
+        if importlib.util.find_spec("tensorflow"):
+            return self.builder.as_dataset(self.split).as_numpy_iterator()
+        raise UserError(f"tfds:{self.name} is stored as TFRecord, which {_NEEDS_TENSORFLOW}.")
+
+
+def _register(name: str) -> None:
+    """TFDS does not find WMT and its other older sets by name until their module is imported."""
+    package = importlib.import_module("tensorflow_datasets.translate")
+    for module in pkgutil.iter_modules(package.__path__):
+        if name.startswith(module.name):
+            importlib.import_module(f"{package.__name__}.{module.name}")
+
+
+@functools.cache
+def _prepared(name: str, data_dir: str | None) -> Any:
+    # TFDS would otherwise look for datasets in Google's bucket and in community catalogues.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    try:
+        with tfds.core.visibility.set_availables_tmp(
+            [tfds.core.visibility.DatasetType.TFDS_PUBLIC]
+        ):
+            _register(name)
+            builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
+        if not builder.is_prepared():
+            # TFDS's own sets come as archives. Better to say so before gigabytes are downloaded.
+            shipped = type(builder).__module__.startswith("tensorflow_datasets.")
+            if shipped and not importlib.util.find_spec("tensorflow"):
+                raise ImportError("tensorflow")
+            log.info("Downloading and preparing tfds:%s in %s", name, builder.data_dir)
+            builder.download_and_prepare(
+                file_format="array_record",
+                download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+            )
+    except tfds.core.DatasetNotFoundError:
+        raise UserError(
+            f"TFDS has no dataset '{name}', and none is prepared in "
+            f"{data_dir or 'its data folder'}. Check the name, or set the source's data_dir."
+        ) from None
+    except ImportError as error:
+        if "tensorflow" not in str(error):
+            raise
+        raise UserError(f"Preparing tfds:{name} {_NEEDS_TENSORFLOW}.") from None
+    except (ValueError, OSError, tfds.download.DownloadError) as error:
+        raise UserError(f"Cannot load tfds:{name}: {error}") from None
+    return builder

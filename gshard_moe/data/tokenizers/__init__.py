@@ -1,0 +1,1 @@
+"""From text to the ids that a model reads, and back."""

@@ -1,1 +1,0 @@
-"""Comparing and changing the number of experts, and exporting weights."""

@@ -1,0 +1,1 @@
+"""Chips, processor features and compiler options."""

@@ -1,0 +1,100 @@
+"""Routers, objectives and readers by name, and loading the code that registers a user's own.
+
+Configs and run folders only name parts. Code comes from an import, a file or an entry point.
+"""
+
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from gshard_moe.errors import UserError, suggest
+
+ENTRY_POINT_GROUP = "gshard_moe.plugins"
+
+Part = TypeVar("Part", bound=Callable[..., Any])
+
+
+class Registry(Generic[Part]):
+    """The parts of one kind. A part is a class or a function, and its options are keywords."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._parts: dict[str, Part] = {}
+
+    def register(self, name: str) -> Callable[[Part], Part]:
+        """A decorator. A part may replace itself, as when a notebook runs a cell again."""
+        if not isinstance(name, str):
+            raise UserError(f"Give the {self._kind} a name, as in @register_{self._kind}('mine').")
+
+        def add(part: Part) -> Part:
+            owner = _full_name(self._parts.get(name, part))
+            if owner != _full_name(part):
+                raise UserError(f"The {self._kind} '{name}' is {owner}. Choose another name.")
+            self._parts[name] = part
+            return part
+
+        return add
+
+    def names(self) -> list[str]:
+        return sorted(self._parts)
+
+    def __getitem__(self, name: str) -> Part:
+        if name not in self._parts:
+            _load_entry_points()
+        if name not in self._parts:
+            raise UserError(
+                f"The {self._kind} '{name}' is not registered. If it is a plug-in, give "
+                f"--plugin=FILE.py, import it, or install its package. {suggest(name, self._parts)}"
+            )
+        return self._parts[name]
+
+    def call(self, name: str, *arguments: Any, options: Mapping[str, Any]) -> Any:
+        """Calls a part with `arguments`, and with the `options` that a config gives it."""
+        part = self[name]
+        try:
+            _check_call(part, arguments, options)
+        except TypeError as error:
+            raise UserError(f"Bad options for the {self._kind} '{name}': {error}.") from None
+        return part(*arguments, **options)
+
+
+def load_plugin(path: str | os.PathLike[str]) -> None:
+    """Runs a Python file once, so that it registers its parts. This is the flag `--plugin`."""
+    file = Path(path).expanduser().resolve()
+    folder_digest = hashlib.sha256(os.fsencode(file.parent)).hexdigest()[:8]
+    name = f"{file.stem}_{folder_digest}"  # so that it hides no installed module
+    spec = importlib.util.spec_from_file_location(name, file)
+    if not (file.is_file() and spec and spec.loader):
+        raise UserError(f"No Python file {path}. A plug-in's name ends in .py.")
+    if name in sys.modules:
+        return
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise
+
+
+@functools.cache
+def _load_entry_points() -> None:
+    for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        entry_point.load()
+
+
+def _check_call(part: Any, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> None:
+    if inspect.isclass(part):  # the metaclass of NNX modules hides their signature
+        inspect.signature(part.__init__).bind(None, *arguments, **options)
+    else:
+        inspect.signature(part).bind(*arguments, **options)
+
+
+def _full_name(part: Any) -> str:
+    return f"{part.__module__}.{part.__qualname__}"

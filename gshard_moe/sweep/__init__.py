@@ -1,0 +1,1 @@
+"""Comparing expert counts with a dense model of equal FLOPs."""

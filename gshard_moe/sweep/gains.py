@@ -1,0 +1,48 @@
+"""BLEU gains over a baseline, with intervals from a paired bootstrap (Koehn 2004).
+
+They cover the choice of test sentences, and not the luck of training.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gshard_moe.data.batching.tokenizing import hashes
+from gshard_moe.evaluation.held_out import HeldOut, Translations
+
+_RESAMPLES = 1000
+
+Samples = dict[str, np.ndarray]
+
+
+def resampled_bleu(held_out: HeldOut, translations: Translations) -> Samples:
+    """Each direction's BLEU on test sets drawn with replacement: the same for every system."""
+    found = {}
+    for direction, lines in held_out.lines.items():
+        # Directions with the same references get the same draws, as their luck is shared.
+        random = np.random.default_rng(hashes([line[1] for line in lines]))
+        times_RN = random.multinomial(len(lines), np.full(len(lines), 1 / len(lines)), _RESAMPLES)
+        found[str(direction)] = held_out.scorers[direction.target].resampled(
+            translations[direction], [line[1:] for line in lines], times_RN
+        )
+    return found
+
+
+def add_gains(
+    entry: dict[str, Any], samples: Samples, baseline: dict[str, Any], baseline_samples: Samples
+) -> None:
+    """Gives the mean, each tier and each direction of `entry` a `gain` and its 95% `interval`."""
+    own, other = entry["directions"], baseline["directions"]
+
+    def gain(names: list[str]) -> dict[str, Any]:
+        gain_R = np.mean([samples[name] - baseline_samples[name] for name in names], axis=0)
+        return {
+            "gain": float(np.mean([own[name]["bleu"] - other[name]["bleu"] for name in names])),
+            "interval": np.percentile(gain_R, [2.5, 97.5]).tolist(),
+        }
+
+    entry |= gain(list(own))
+    for tier, scores in entry["tiers"].items():
+        scores |= gain([name for name in own if own[name]["tier"] == tier])
+    for name, scores in own.items():
+        scores |= gain([name])

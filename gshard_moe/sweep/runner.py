@@ -1,0 +1,143 @@
+"""Training one config at several expert counts, beside a dense model of equal FLOPs."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from etils import epath
+
+from gshard_moe.cluster.processes import is_leader, leader_first, on_all, on_leader
+from gshard_moe.config import Config, changed_keys
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
+from gshard_moe.errors import Stopped, UserError
+from gshard_moe.evaluation.checkpoints import Evaluation
+from gshard_moe.models import VocabSizes, abstract_model
+from gshard_moe.models.sizes import idle_parameters, parameters
+from gshard_moe.runs.checkpoints import Checkpoints
+from gshard_moe.runs.files import write_file, write_json
+from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.metrics import read_metrics
+from gshard_moe.sharding.mesh import mesh_sizes
+from gshard_moe.sweep.gains import add_gains, resampled_bleu
+from gshard_moe.sweep.plot import gain_plot
+from gshard_moe.training.inputs import find_texts
+from gshard_moe.training.loop import Progress, train
+from gshard_moe.training.precision import settled
+
+log = logging.getLogger(__name__)
+
+_HARMLESS_KEYS = (
+    *("decode.", "eval.", "sharding.", "data.dev", "data.test", "train.eval_"),
+    *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("model.remat", "model.fused_attention"),
+)
+
+
+def sweep(
+    config: Config,
+    folder: epath.Path,
+    counts: Sequence[int],
+    split: str,
+    mesh: str | None,
+    progress: Callable[[], contextlib.AbstractContextManager[Progress]],
+) -> dict[str, Any]:
+    """The summary that `sweep --json` prints. Each run has a folder of its own in `folder`."""
+    if not config.model.encoder_layers:
+        raise UserError("A sweep compares BLEU. Train language models with `train --num_experts`.")
+    config = settled(config, RunFolder(folder / "dense"))  # all runs compute as the first does
+    configs = {1: dense_baseline(config)} | {
+        n: config.updated(model=config.model.updated(num_experts=n)) for n in sorted(counts)
+    }
+    runs = {n: RunFolder(folder / (f"e{n}" if n > 1 else "dense")) for n in configs}
+    on_leader(lambda: _check_folders(folder, configs, runs))
+    for count in configs:
+        mesh_sizes(mesh, jax.device_count(), count)
+    if not leader_first(lambda: find_texts(config)).held_out[split]:
+        raise UserError(f"A sweep is scored on data.{split}. Set that, or change --split.")
+
+    entries, samples = [], []
+    for count, run in runs.items():
+        log.info("Sweep: %s", run.path)
+        first = on_leader(lambda: next((n for n in runs if runs[n].started()), None))
+        with progress() as shown:
+            vocabulary = Vocabulary.load(runs[first].path) if first else None
+            stop = train(configs[count], run, mesh, shown, vocabulary=vocabulary)
+        if stop:
+            raise Stopped(stop, f"Finished {run.path} and stopped. The same command resumes.")
+        on_all()
+        evaluation = Evaluation(run, configs[count], split, mesh)
+        summary, translations = evaluation.score(config.train.steps, reuse=True)
+        samples.append(resampled_bleu(evaluation.held_out, translations))
+        entries.append(_entry(run, summary))
+    for entry, own in zip(entries[1:], samples[1:], strict=True):
+        add_gains(entry, own, entries[0], samples[0])
+
+    plot = folder / f"gains.{split}.svg"
+    result = {"split": split, "steps": config.train.steps, "runs": entries, "plot": str(plot)}
+    if is_leader():
+        write_file(plot, gain_plot(entries))
+        write_json(folder / f"sweep.{split}.json", result)
+    return result
+
+
+def dense_baseline(config: Config) -> Config:
+    """Where experts would be, one layer as wide as all those that serve a token."""
+    model = config.model
+    hidden = (model.routing.top_k + model.shared_experts) * model.expert_width
+    return config.updated(
+        model=model.updated(num_experts=1, expert_hidden=hidden, shared_experts=0)
+    )
+
+
+def _check_folders(
+    folder: epath.Path, configs: dict[int, Config], runs: dict[int, RunFolder]
+) -> None:
+    """Runs that trained with other settings would make the comparison unfair."""
+    if RunFolder(folder).started():
+        raise UserError(f"{folder} holds one run, not a sweep. Choose another --workdir.")
+    for count, run in runs.items():
+        config = configs[count]
+        if not run.started():
+            run.check(config)
+            continue
+        run.require_same_model(config)
+        if "origin" in run.info():
+            raise UserError(f"{run.path} began with trained weights. Move it out of the sweep.")
+        done = max(Checkpoints(run.checkpoints).steps(), default=0)
+        if done > config.train.steps:
+            raise UserError(f"{run.path} is already at step {done}. Raise --steps.")
+        if changed := [
+            key for key in changed_keys(run.config(), config) if _affects_training(key, config)
+        ]:
+            raise UserError(
+                f"{run.path} was trained with other values of {', '.join(changed)}. "
+                "Keep those, or sweep in another --workdir."
+            )
+
+
+def _affects_training(key: str, config: Config) -> bool:
+    if key == "train.steps":  # these schedules end there
+        return config.train.optimizer.schedule in ("linear", "cosine")
+    return not key.startswith(_HARMLESS_KEYS)
+
+
+def _entry(run: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
+    model, lines = run.config().model, read_metrics(run.path)
+    total = parameters(abstract_model(model, VocabSizes(*Vocabulary.load(run.path).sizes)))
+    steps = [0, *(line["step"] for line in lines)]
+    seconds = [
+        line["step_seconds"] * (line["step"] - a) for a, line in zip(steps, lines, strict=False)
+    ]
+    tokens = sum(line["tokens_per_second"] * s for line, s in zip(lines, seconds, strict=True))
+    return {
+        "num_experts": model.num_experts,
+        "workdir": str(run.path),
+        "parameters": total,
+        "active_parameters": total - idle_parameters(model),
+        "train_seconds": sum(seconds),
+        "tokens_per_second": tokens / sum(seconds),
+        "dev_loss": lines[-1].get("dev_loss"),
+        **{key: summary[key] for key in ("mean_bleu", "mean_chrf", "tiers", "directions")},
+    }

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import sacrebleu
+
+from gshard_moe.config import Direction, EvalConfig
+from gshard_moe.evaluation.held_out import HeldOut
+from gshard_moe.evaluation.scores import Scorer
+from gshard_moe.sweep.gains import add_gains, resampled_bleu
+
+RNG = np.random.default_rng(0)
+REFERENCES = [" ".join(map(str, RNG.integers(50, size=RNG.integers(3, 12)))) for _ in range(200)]
+
+
+def spoiled(rate):
+    return [" ".join(w if RNG.random() > rate else "x" for w in r.split()) for r in REFERENCES]
+
+
+def test_a_resample_scores_as_the_repeated_sentences_do():
+    hypotheses, times_RN = ["", *spoiled(0.3)[1:]], RNG.integers(3, size=(3, 200))
+    found = Scorer("en", {}).resampled(hypotheses, [[r] for r in REFERENCES], times_RN)
+    for score, times_N in zip(found, times_RN, strict=True):
+        lines, references = (np.repeat(t, times_N).tolist() for t in (hypotheses, REFERENCES))
+        assert score == pytest.approx(sacrebleu.corpus_bleu(lines, [references]).score)
+
+
+def test_intervals_are_paired():
+    held_out, direction = HeldOut([], EvalConfig()), Direction("de", "en")
+    held_out.lines[direction] = [("", reference) for reference in REFERENCES]
+    held_out.scorers["en"] = Scorer("en", {})
+
+    def system(lines):
+        bleu = held_out.score({direction: lines})[direction].bleu
+        entry = {"directions": {"de-en": {"bleu": bleu}}, "tiers": {}}
+        return entry, resampled_bleu(held_out, {direction: lines})
+
+    def interval(lines):
+        entry, samples = system(lines)
+        add_gains(entry, samples, *system(base))
+        return entry["interval"]
+
+    base = spoiled(0.3)
+    assert interval(base) == [0, 0]
+    low, high = interval(REFERENCES[:10] + base[10:])  # a small gain, but a sure one
+    assert 0 < low < high < np.ptp(np.percentile(system(base)[1]["de-en"], [2.5, 97.5]))
+    low, high = interval(spoiled(0.3))
+    assert low < 0 < high
+
+
+def test_directions_with_the_same_references_share_their_draws():
+    held_out, lines = HeldOut([], EvalConfig()), spoiled(0.3)
+    held_out.scorers["en"] = Scorer("en", {})
+    for language, order in ("de", 1), ("fr", 1), ("cs", -1):
+        held_out.lines[Direction(language, "en")] = [("", r) for r in REFERENCES[::order]]
+    german, french, czech = resampled_bleu(
+        held_out, dict(zip(held_out.lines, [lines, lines, lines[::-1]], strict=True))
+    ).values()
+    assert (german == french).all() and abs(np.corrcoef(german, czech)[0, 1]) < 0.15
