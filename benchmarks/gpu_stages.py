@@ -13,8 +13,11 @@ from typing import Any
 Record = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parents[1]
-# Wide enough for the GPU's grouped kernel. Without a dev set, only `translate` compiles a search.
-TRAINING = "model={dtype: auto, width: 128, hidden: 128}", "data.dev=[]"
+TRAINING = (
+    "model={dtype: auto, width: 128, hidden: 128}",  # wide enough for the GPU's grouped kernel
+    "train.optimizer.learning_rate=0.003",  # the preset's is too high for this width
+    "data.dev=[]",  # so that only `translate` compiles a search
+)
 TRANSLATIONS = {"vor 12 Tagen": "12 days ago", "dans 35 minutes": "in 35 minutes"}
 
 
