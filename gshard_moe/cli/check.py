@@ -7,6 +7,7 @@ Example:
 import json
 from typing import Any
 
+import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.terminal import print_table, printable
 
@@ -17,18 +18,8 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    from gshard_moe.config import load_config
-    from gshard_moe.data.audit.summary import audit
-    from gshard_moe.data.batching.token_cache import cached_rows
-    from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
-    from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
-
-    config = load_config(flags.required(values, "config"), flags.overrides(values))
-    data = config.data
-    corpus = training_corpus(data)
-    held_out = {s: held_out_corpus(data, s, corpus.sizes) for s in ("dev", "test")}
-    parts = cached_rows(corpus, build_vocabulary(data, corpus), data.row_length)
-    summary = audit(data, config.train.steps, corpus, parts, held_out)
+    config = gshard_moe.load_config(flags.required(values, "config"), flags.overrides(values))
+    summary = gshard_moe.check(config)
     if values.json:
         print(json.dumps(summary, indent=2))
     else:
@@ -45,7 +36,7 @@ def _show(summary: dict[str, Any]) -> None:
     splits = ["train", "dev", "test"]
     print_table(
         "Sizes (source / target)" if translates else "Sizes",
-        ["direction", *splits, "share", "epochs", "tokens a sentence", "a character", "bytes"],
+        ["direction", *splits, "share", "epochs", "tokens per sentence", "per character", "bytes"],
         [
             [
                 name,

@@ -8,6 +8,7 @@ Examples:
 import json
 from typing import Any
 
+import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
 from gshard_moe.cli.terminal import print_table
@@ -22,31 +23,22 @@ def define(values: flags.Flags) -> None:
 
 def run(values: flags.Flags) -> None:
     workdir = flags.required(values, "workdir")
-    flags.check_split(values)
     with running_jax(values):
-        _evaluate(workdir, values)
-
-
-def _evaluate(workdir: str, values: flags.Flags) -> None:
-    from gshard_moe.evaluation.checkpoints import Evaluation
-    from gshard_moe.runs.folder import RunFolder
-
-    run = RunFolder(workdir)
-    evaluation = Evaluation(run, run.config(flags.overrides(values)), values.split, values.mesh)
-    summaries = (evaluation.score(step).summary for step in evaluation.steps(values.step))
-    if values.json:
-        found = list(summaries)
-        print(json.dumps(found if values.step == "all" else found[0], indent=2))
-    else:
-        for summary in summaries:
-            (_show_perplexity if "perplexity" in summary else _show)(summary)
+        found = gshard_moe.evaluate(
+            workdir, values.split, values.step, mesh=values.mesh, overrides=flags.overrides(values)
+        )
+        if values.json:
+            return print(json.dumps(found, indent=2))
+        for summary in found if values.step == "all" else [found]:
+            show = _show_perplexity if "perplexity" in summary else _show
+            show(summary)
 
 
 def _show_perplexity(summary: dict[str, Any]) -> None:
     rows = summary["languages"] | ({"all": summary} if len(summary["languages"]) > 1 else {})
     print_table(
         f"Step {summary['step']}, {summary['split']} set",
-        ["language", "tokens", "perplexity a token", "bits a byte"],
+        ["language", "tokens", "perplexity per token", "bits per byte"],
         [
             [name, f"{row['tokens']:,}", f"{row['perplexity']:.2f}", f"{row['bits_per_byte']:.3f}"]
             for name, row in rows.items()

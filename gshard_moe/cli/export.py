@@ -6,6 +6,7 @@ Example:
 
 import logging
 
+import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
 
@@ -18,13 +19,16 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    from gshard_moe.runs.folder import RunFolder
-
-    source, output = (RunFolder(flags.required(values, name)) for name in ("workdir", "output"))
+    workdir = flags.required(values, "workdir")
+    output = flags.required(values, "output")
     with running_jax(values):
-        from gshard_moe.convert.export import export
-
-        count, overrides = values.average_last or 1, flags.overrides(values)
-        steps = export(source, output, values.step, count, values.mesh, overrides)
+        steps = gshard_moe.export(
+            workdir,
+            output,
+            step=values.step,
+            average_last=values.average_last or 1,
+            mesh=values.mesh,
+            overrides=values.set,
+        )
     what = "The mean of steps" if len(steps) > 1 else "Step"
-    log.info("%s %s is in %s", what, ", ".join(map(str, steps)), output.path)
+    log.info("%s %s is in %s", what, ", ".join(map(str, steps)), output)

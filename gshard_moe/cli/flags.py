@@ -74,11 +74,6 @@ def define_split(values: Flags) -> None:
     text(values, "split", "dev or test.", "test")
 
 
-def check_split(values: Flags) -> None:
-    if values.split not in ("dev", "test"):
-        raise UserError(f"--split is dev or test; got '{values.split}'.")
-
-
 def define_conversion(values: Flags) -> None:
     text(values, "workdir", "The run folder to read. It is not changed.")
     text(values, "step", "latest, best or a number.", "latest")

@@ -9,6 +9,7 @@ Examples:
 import json
 from typing import Any
 
+import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.terminal import print_table
 
@@ -27,22 +28,12 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    from gshard_moe.config import load_config
-    from gshard_moe.planning.topology import Topology
-
-    config = load_config(flags.required(values, "config"), flags.overrides(values))
-    topology = Topology.parse(values.topology)
+    config = gshard_moe.load_config(flags.required(values, "config"), flags.overrides(values))
 
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # planning never opens an accelerator
-
-    from gshard_moe.planning.plan import plan
-    from gshard_moe.planning.ranking import ranking
-
-    summary = plan(config, topology, values.mesh, values.compile)
-    if values.rank:
-        summary["ranking"] = ranking(config, topology)
+    summary = gshard_moe.plan(config, values.topology, values.mesh, values.compile, values.rank)
     if values.json:
         print(json.dumps(summary, indent=2))
     else:
@@ -64,7 +55,7 @@ def _show_weights(summary: dict[str, Any]) -> None:
 
     print_table(
         "Weights",
-        ["name", "each dimension, and the mesh axes that split it", "on a device"],
+        ["name", "each dimension, and the mesh axes that split it", "per device"],
         [
             [name, dimensions(w), _size(w["bytes_per_device"])]
             for name, w in summary["weights"].items()
@@ -79,7 +70,7 @@ def _show_ranking(entries: list[dict[str, Any]]) -> None:
     print()
     print_table(
         f"The best of {len(entries)} choices, by estimates (--json has all)",
-        ["sharding.layout", "--mesh", "step time", "memory a device", "fits"],
+        ["sharding.layout", "--mesh", "step time", "memory per device", "fits"],
         [
             [
                 entry["layout"],
@@ -100,11 +91,11 @@ def _show(summary: dict[str, Any]) -> None:
     memory, seconds = summary["estimated_bytes"], summary["estimated_seconds"]
     compiled = []
     if "collectives" in summary:
-        compiled = [["memory a device, compiled", _size(summary["bytes_per_device"])]]
+        compiled = [["memory per device, compiled", _size(summary["bytes_per_device"])]]
         compiled += [[f"  {kind} ops", str(n)] for kind, n in summary["collectives"].items()]
         if total := summary["collectives"].get("all-to-all"):
             overlapped = summary["overlapped_all_to_alls"]
-            compiled += [["  all-to-alls that overlap a product", f"{overlapped} of {total}"]]
+            compiled += [["  all-to-alls that overlap a matmul", f"{overlapped} of {total}"]]
     print_table(
         f"{summary['topology']}: {summary['devices']} devices, {format_mesh(summary['mesh'])}, "
         f"layout {summary['layout']}",
@@ -112,16 +103,16 @@ def _show(summary: dict[str, Any]) -> None:
         [
             ["parameters", f"{summary['parameters']:,}"],
             ["active for one token", f"{summary['active_parameters']:,}"],
-            ["target tokens a step", f"{summary['tokens_per_step']:,}"],
-            ["FLOPs a step", f"{summary['flops_per_step']:.3g}"],
-            ["all-to-all a step and device", _size(summary["all_to_all_bytes_per_device"])],
+            ["target tokens per step", f"{summary['tokens_per_step']:,}"],
+            ["FLOPs per step", f"{summary['flops_per_step']:.3g}"],
+            ["all-to-all per step and device", _size(summary["all_to_all_bytes_per_device"])],
         ],
         [
             ["step time at peak rates, estimated", f"{sum(seconds.values()):.3g} s"],
             *([f"  {kind}", f"{value:.3g} s"] for kind, value in seconds.items()),
         ],
         [
-            ["memory a device, estimated", _size(sum(memory.values()))],
+            ["memory per device, estimated", _size(sum(memory.values()))],
             *([f"  {kind}", _size(size)] for kind, size in memory.items()),
             *compiled,
         ],

@@ -6,6 +6,7 @@ Example:
   gshard-moe report --workdir=runs/quickstart
 """
 
+import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
 
@@ -18,10 +19,10 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    from gshard_moe.runs.folder import RunFolder
-
-    folder = RunFolder(flags.required(values, "workdir"))
+    workdir = flags.required(values, "workdir")
     with running_jax(values):
-        from gshard_moe.report.page import write_report
-
-        print(write_report(folder, values.step, values.mesh, flags.overrides(values)))
+        print(
+            gshard_moe.write_report(
+                workdir, step=values.step, mesh=values.mesh, overrides=values.set
+            )
+        )

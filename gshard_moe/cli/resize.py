@@ -10,6 +10,7 @@ Examples:
 
 import logging
 
+import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
 
@@ -23,12 +24,17 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    from gshard_moe.runs.folder import RunFolder
-
-    source, output = (RunFolder(flags.required(values, name)) for name in ("workdir", "output"))
-    count, languages = flags.required(values, "num_experts"), flags.items(values, "keep_langs")
+    workdir = flags.required(values, "workdir")
+    output = flags.required(values, "output")
+    count = int(flags.required(values, "num_experts"))
     with running_jax(values):
-        from gshard_moe.convert.resize import resize
-
-        resize(source, output, values.step, languages, values.mesh, flags.overrides(values))
-    log.info("The model with %s experts is in %s", count, output.path)
+        gshard_moe.resize(
+            workdir,
+            output,
+            count,
+            keep_langs=flags.items(values, "keep_langs"),
+            step=values.step,
+            mesh=values.mesh,
+            overrides=values.set,
+        )
+    log.info("The model with %s experts is in %s", count, output)

@@ -6,14 +6,15 @@ Example:
   gshard-moe sweep --config=multi30k --workdir=runs/sweep --num_experts=8,32
 """
 
-import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
+import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
-from gshard_moe.cli.terminal import TrainingProgress, print_table
+from gshard_moe.cli.progress import showing_progress
+from gshard_moe.cli.terminal import print_table
 from gshard_moe.errors import UserError
 
 
@@ -29,10 +30,6 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    from gshard_moe.config import load_config
-    from gshard_moe.config.paths import as_path
-
-    flags.check_split(values)
     items = flags.items(values, "num_experts")
     counts = {int(item) if item.isdecimal() else 0 for item in items} - {1}
     if not counts or 0 in counts:
@@ -40,15 +37,14 @@ def run(values: flags.Flags) -> None:
             f"--num_experts lists counts of 2 or more, as in 8,32; got '{values.num_experts}'."
         )
     name = flags.required(values, "config")
-    config = load_config(name, [*flags.overrides(values), f"model.num_experts={max(counts)}"])
-    folder = as_path(values.workdir or Path("runs", f"{Path(name).stem}-sweep"))
+    overrides = [*flags.overrides(values), f"model.num_experts={max(counts)}"]
+    config = gshard_moe.load_config(name, overrides)
+    workdir = values.workdir or Path("runs", f"{Path(name).stem}-sweep")
     with running_jax(values):
-        from gshard_moe.sweep.runner import sweep
-
-        def progress() -> contextlib.closing[TrainingProgress]:
-            return contextlib.closing(TrainingProgress(config.train.steps))
-
-        summary = sweep(config, folder, sorted(counts), values.split, values.mesh, progress)
+        with showing_progress(config.train.steps) as progress:
+            summary = gshard_moe.run_sweep(
+                config, workdir, counts, [progress], split=values.split, mesh=values.mesh
+            )
         if values.json:
             print(json.dumps(summary, indent=2))
         else:

@@ -1,11 +1,10 @@
 """Logs, progress and tables. Users' text is never read as markup or as terminal codes."""
 
-import datetime
 import logging
 import re
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from rich import box, progress
 from rich.console import Console
@@ -82,46 +81,3 @@ def print_table(
         for row in rows:
             table.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
-
-
-class TrainingProgress:
-    """A bar on a terminal, and plain lines elsewhere."""
-
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
-        self._first: tuple[int, float] | None = None
-        self._bar = progress.Progress(
-            progress.BarColumn(bar_width=None),
-            progress.TextColumn("{task.description}", markup=False),
-            console=Console(stderr=True),
-            expand=True,
-            refresh_per_second=2,
-        )
-        self._task = self._bar.add_task("", total=steps)
-
-    def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
-        if "dev_loss" in metrics:
-            scores = f"dev loss {metrics['dev_loss']:.3f}"
-            if "dev_bleu" in metrics:
-                scores += f"  dev BLEU {metrics['dev_bleu']:.2f}"
-            return print(f"step {step}  {scores}", file=sys.stderr, flush=True)
-        self._first = first_step, since = self._first or (step, time.monotonic())
-        line = (
-            f"step {step}/{self._steps}  loss {metrics['loss']:.3f}  "
-            f"{metrics['tokens_per_second']:,.0f} tokens/s  "
-            f"dropped {metrics['dropped_fraction']:.1%}"
-        )
-        if "utilisation" in metrics:
-            line += f"  utilisation {metrics['utilisation']:.0%}"
-        if step > first_step:
-            left = (time.monotonic() - since) / (step - first_step) * (self._steps - step)
-            line += f"  ETA {datetime.timedelta(seconds=round(left))}"
-        if sys.stderr.isatty() or self._bar.live.is_started:
-            self._bar.start()
-            self._bar.update(self._task, completed=step, description=line)
-        else:
-            print(line, file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()

@@ -7,13 +7,13 @@ Examples:
   gshard-moe train --init_from=runs/multi30k --workdir=runs/news --config=news.yaml
 """
 
-import contextlib
 import logging
 from pathlib import Path
 
+import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
-from gshard_moe.cli.terminal import TrainingProgress
+from gshard_moe.cli.progress import showing_progress
 from gshard_moe.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -49,12 +49,13 @@ def run(values: flags.Flags) -> None:
         config = load_config(source.config_path, flags.overrides(values))
     else:
         raise UserError("Give a --config, such as tiny, or the --workdir of a run to resume.")
-    with running_jax(values):
-        from gshard_moe.training.fine_tuning import start_from
-        from gshard_moe.training.loop import train
-
-        if source:
-            config = start_from(source, config, folder, values.mesh)
-        with contextlib.closing(TrainingProgress(config.train.steps)) as progress:
-            train(config, folder, values.mesh, progress, values.profile)
+    with running_jax(values), showing_progress(config.train.steps) as progress:
+        gshard_moe.train(
+            config,
+            folder.path,
+            [progress],
+            mesh=values.mesh,
+            init_from=values.init_from,
+            profile=values.profile,
+        )
     log.info("The run is in %s", folder.path)

@@ -6,8 +6,10 @@ from etils import epath
 
 from gshard_moe.errors import UserError
 
+PathName = str | os.PathLike[str]
 
-def as_path(name: str | os.PathLike[str]) -> epath.Path:
+
+def as_path(name: PathName) -> epath.Path:
     name = os.fspath(name)
     if "://" not in name:
         return epath.Path(os.path.abspath(os.path.expanduser(name)))

@@ -40,6 +40,7 @@ class TrainConfig(Section):
     keep_checkpoints: PositiveInt = 3
     eval_every: NonNegativeInt = 1000
     eval_sentences: PositiveInt = 200
+    patience: PositiveInt | None = None
 
 
 class DecodeConfig(Section):
@@ -56,6 +57,8 @@ class EvalConfig(Section):
 
 
 class Config(Section):
+    """Every setting of a run. It is immutable: `updated` gives a changed copy."""
+
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     model: ModelConfig = ModelConfig()
     sharding: ShardingConfig = ShardingConfig()

@@ -12,6 +12,7 @@ from flax import nnx
 
 from gshard_moe.cluster.processes import leader_first, on_leader
 from gshard_moe.config import Config, Direction, load_config
+from gshard_moe.config.paths import PathName
 from gshard_moe.convert import expert_weights
 from gshard_moe.convert.expert_weights import Layer
 from gshard_moe.data.corpus.finding import expand, narrowed, training_corpus
@@ -21,7 +22,8 @@ from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import VocabSizes, build_model
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.trained import TrainedModel, shardings, weight_shapes
+from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.sharding.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -31,24 +33,29 @@ _SIDES = {"encoder": "source", "decoder": "target"}
 
 
 def resize(
-    source: RunFolder,
-    output: RunFolder,
-    step: str,
-    languages: Sequence[str],
-    mesh: str | None,
-    overrides: Sequence[str],
+    workdir: PathName,
+    output: PathName,
+    num_experts: int,
+    *,
+    keep_langs: Sequence[str] = (),
+    step: str | int = "latest",
+    mesh: MeshSizes = None,
+    overrides: Sequence[str] = (),
 ) -> None:
-    """`overrides` make the new config out of the old, and must set `model.num_experts`."""
-    before = source.config().model.num_experts
-    config = load_config(source.config_path, overrides)
-    after = config.model.num_experts
-    _check_counts(before, after, bool(languages))
+    """Writes the model in `workdir` to the new folder `output`, with `num_experts` experts.
+
+    Pruning keeps the experts that the training text of `keep_langs` uses most.
+    """
+    source, target = RunFolder(workdir), RunFolder(output)
+    before, after = source.config().model.num_experts, num_experts
+    config = load_config(source.config_path, [*overrides, f"model.num_experts={after}"])
+    _check_counts(before, after, bool(keep_langs))
     free = ["model.shared_experts", "model.routing.balance"] if before == 1 else []
     source.require_same_model(config, but=["model.num_experts", "train.optimizer.name", *free])
-    on_leader(output.check_new)
+    on_leader(target.check_new)
     directions = source.directions()
-    if languages:
-        kept = _directions_of(languages, expand(config.data.directions, directions))
+    if keep_langs:
+        kept = _directions_of(keep_langs, expand(config.data.directions, directions))
         config = config.updated(data=leader_first(lambda: narrowed(config.data, kept)))
     lines = leader_first(lambda: _training_sample(config)) if after < before else {}
 
@@ -65,7 +72,6 @@ def resize(
         convert = dict.fromkeys(_SIDES.values(), grow)
         if config.model.routing.top_k == 1:
             log.warning("A top-1 gate scales by a probability, so the outputs will change.")
-    new = TrainedModel(config, old.vocabulary, directions, old.mesh)
 
     def converted(weights: Any) -> Any:
         rngs = nnx.Rngs(jax.random.fold_in(hash_key(config.seed), after))
@@ -73,8 +79,10 @@ def resize(
         stacks = {k: convert[_SIDES[k]] for k in weights if _SIDES.get(k) in convert}
         return weights | {k: _each_moe(f, fresh[k], weights[k]) for k, f in stacks.items()}
 
-    new.weights = jax.jit(converted, out_shardings=new.shardings)(old.weights)
-    new.save_as(output, command="resize", workdir=str(source.path), steps=[old.step])
+    shapes = weight_shapes(config, old.vocabulary, old.mesh)
+    weights = jax.jit(converted, out_shardings=shardings(shapes))(old.weights)
+    new = TrainedModel(config, old.vocabulary, directions, old.mesh, weights)
+    new.save_as(target, command="resize", workdir=str(source.path), steps=[old.step])
 
 
 def _check_counts(before: int, after: int, has_languages: bool) -> None:

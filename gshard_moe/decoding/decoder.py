@@ -1,11 +1,12 @@
 """What the translator and the generator have in common."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Self
 
+from gshard_moe.config.paths import PathName
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.sharding.mesh import MeshSizes
 
 
 class Decoder:
@@ -17,10 +18,10 @@ class Decoder:
     @classmethod
     def load(
         cls,
-        workdir: str | os.PathLike[str],
+        workdir: PathName,
         step: str | int = "latest",
         *,
-        mesh: Mapping[str, int] | str | None = None,
+        mesh: MeshSizes = None,
         overrides: Sequence[str] = (),
     ) -> Self:
         """Opens a run folder at the step `latest`, `best` or a number.

@@ -4,12 +4,14 @@ import hashlib
 import json
 import logging
 import statistics
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
 
 from gshard_moe.cluster.processes import is_leader, leader_first, on_leader, require_same
 from gshard_moe.config import Config, Direction
+from gshard_moe.config.paths import PathName
 from gshard_moe.data.corpus.finding import expand, held_out_corpus
 from gshard_moe.decoding import Translator
 from gshard_moe.errors import UserError
@@ -19,10 +21,34 @@ from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file, write_json
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.sharding.mesh import MeshSizes
 
 log = logging.getLogger(__name__)
 
 _SAMPLES = 6
+
+
+def evaluate(
+    workdir: PathName,
+    split: str = "test",
+    step: str | int = "latest",
+    *,
+    mesh: MeshSizes = None,
+    overrides: Sequence[str] = (),
+) -> Any:
+    """Scores a checkpoint on the `dev` or `test` set, and returns what `eval --json` prints.
+
+    `step` is `latest`, `best` or a number, for one dict; or `all`, for a list of them.
+    """
+    run = RunFolder(workdir)
+    evaluation = Evaluation(run, run.config(overrides), split, mesh)
+    summaries = [evaluation.score(number).summary for number in evaluation.steps(step)]
+    return summaries if step == "all" else summaries[0]
+
+
+def check_split(split: str) -> None:
+    if split not in ("dev", "test"):
+        raise UserError(f"--split is dev or test; got '{split}'.")
 
 
 class Scored(NamedTuple):
@@ -33,7 +59,8 @@ class Scored(NamedTuple):
 class Evaluation:
     """One run on its dev or test set."""
 
-    def __init__(self, run: RunFolder, config: Config, split: str, mesh: str | None) -> None:
+    def __init__(self, run: RunFolder, config: Config, split: str, mesh: MeshSizes) -> None:
+        check_split(split)
         self._run, self._config, self._split, self._mesh = run, config, split, mesh
         self._sizes, self._checkpoints = run.directions(), Checkpoints(run.checkpoints)
         corpus = leader_first(lambda: held_out_corpus(config.data, split, self._sizes))
@@ -53,7 +80,7 @@ class Evaluation:
         self._likelihood: Likelihood | None = None
         self._translator: Translator | None = None
 
-    def steps(self, which: str) -> list[int]:
+    def steps(self, which: str | int) -> list[int]:
         return on_leader(lambda: self._checkpoints.select(which))
 
     def model(self, step: int) -> TrainedModel:

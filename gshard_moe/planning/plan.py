@@ -11,15 +11,32 @@ from gshard_moe.hardware.chips import GIB
 from gshard_moe.models.sizes import idle_parameters, step_flops
 from gshard_moe.planning import estimate
 from gshard_moe.planning.compiler import compile_for
-from gshard_moe.planning.ranking import abstract_program
+from gshard_moe.planning.ranking import abstract_program, ranking
 from gshard_moe.planning.topology import Topology
-from gshard_moe.sharding.mesh import format_mesh, mesh_sizes
+from gshard_moe.sharding.mesh import MeshSizes, format_mesh, mesh_sizes
 from gshard_moe.sharding.placement import default_spread, dotted
 from gshard_moe.training.step import TrainStep
 
 
-def plan(config: Config, topology: Topology, mesh: str | None, compile: bool) -> dict[str, Any]:
-    """The summary that `plan --json` prints."""
+def plan(
+    config: Config,
+    topology: str = "v5e:2x2",
+    mesh: MeshSizes = None,
+    compile: bool = False,
+    rank: bool = False,
+) -> dict[str, Any]:
+    """The memory and step time of `config` on chips that need not be here, as in `plan --json`.
+
+    `compile` asks the chips' compiler, and `rank` also ranks every legal mesh and layout.
+    """
+    chips = Topology.parse(topology)
+    summary = _summary(config, chips, mesh, compile)
+    if rank:
+        summary["ranking"] = ranking(config, chips)
+    return summary
+
+
+def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool) -> dict[str, Any]:
     spread = default_spread(config.model, config.sharding)
     try:
         sizes = mesh_sizes(mesh, topology.devices, config.model.num_experts, spread)

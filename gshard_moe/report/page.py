@@ -12,6 +12,7 @@ from etils import epath
 
 from gshard_moe.cluster.processes import is_leader, on_leader
 from gshard_moe.config import Config, Direction
+from gshard_moe.config.paths import PathName
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.checkpoints import Evaluation
@@ -26,6 +27,7 @@ from gshard_moe.runs.files import write_file
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.metrics import read_metrics
 from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.sharding.mesh import MeshSizes
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +36,22 @@ _STACKS = {"source": "Encoder", "target": "Decoder"}
 
 
 def write_report(
-    run: RunFolder, which: str, mesh: str | None, overrides: Sequence[str]
+    workdir: PathName,
+    *,
+    step: str | int = "latest",
+    mesh: MeshSizes = None,
+    overrides: Sequence[str] = (),
 ) -> epath.Path:
+    """Writes `report.html` in `workdir`, and returns its path."""
+    run = RunFolder(workdir)
     config, lines = run.config(overrides), read_metrics(run.path)
-    if which == "all":
+    if step == "all":
         raise UserError("A report is about one --step: latest, best or a number.")
-    [step] = on_leader(lambda: Checkpoints(run.checkpoints).select(which))
+    [number] = on_leader(lambda: Checkpoints(run.checkpoints).select(step))
     total = parameters(abstract_model(config.model, VocabSizes(*Vocabulary.load(run.path).sizes)))
     page: dict[str, Any] = {
         "name": run.path.name,
-        "step": step,
+        "step": number,
         "model": config.model,
         "parameters": total,
         "active": total - idle_parameters(config.model),
@@ -60,7 +68,7 @@ def write_report(
         log.warning("The report has no scores. %s", error)
         page["unscored"] = str(error)
     else:
-        scored = _scored(config, evaluation, step)
+        scored = _scored(config, evaluation, number)
         page |= scored | {"findings": scored["findings"] + page["findings"]}
 
     if is_leader():

@@ -35,6 +35,14 @@ _PASSING = re.compile(
 _LEFTOVER = re.compile(r"\d+(\.removed|\.orbax-checkpoint-tmp.*)?")
 
 
+def rank(scores: Mapping[str, float | None]) -> tuple[float, float]:
+    """Larger is better: dev BLEU decides, and then dev loss. A missing score is the worst."""
+    bleu, loss = scores.get("dev_bleu"), scores.get("dev_loss")
+    if loss is None or math.isnan(loss):
+        loss = math.inf
+    return bleu or 0, -loss
+
+
 class Checkpoints:
     """Reads a folder of checkpoints, and never changes it."""
 
@@ -69,11 +77,7 @@ class Checkpoints:
     def best(self) -> int | None:
         """The step with the highest dev BLEU, and failing that the lowest dev loss."""
         scores = {step: self.scores(step) for step in self.steps()}
-        ranks = {
-            step: (s.get("dev_bleu", 0), -s.get("dev_loss", math.inf))
-            for step, s in scores.items()
-            if s
-        }
+        ranks = {step: rank(own) for step, own in scores.items() if own}
         return max(ranks, key=ranks.__getitem__, default=None)
 
     def select(self, which: str | int) -> list[int]:

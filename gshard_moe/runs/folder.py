@@ -3,12 +3,11 @@
 import importlib.metadata
 import json
 import logging
-import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from gshard_moe.config import Config, Direction, changed_keys, load_config, to_yaml
-from gshard_moe.config.paths import as_path
+from gshard_moe.config.paths import PathName, as_path
 from gshard_moe.errors import UserError
 from gshard_moe.runs.files import write_file, write_json
 
@@ -42,7 +41,7 @@ _OPTIMIZER_KEY = "train.optimizer.name"
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: PathName) -> None:
         self.path = as_path(path)
         self.config_path = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"

@@ -18,34 +18,49 @@ from gshard_moe.runs.checkpoints import Checkpoints, CheckpointWriter
 from gshard_moe.runs.files import reporting_write_errors
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.lock import exclusive
+from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.sharding.placement import Placement
 
 
+def weight_shapes(config: Config, vocabulary: Vocabulary, mesh: Mesh) -> Any:
+    """The shape, type and sharding of each weight."""
+    abstract = abstract_model(with_dtype(config.model), VocabSizes(*vocabulary.sizes))
+    _, shapes = split_weights(abstract)
+    return Placement(mesh, config.sharding).place(shapes, weight_axes(abstract))
+
+
+def shardings(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding, arrays)
+
+
 class TrainedModel:
+    """`directions` has the training pairs of each. `step` is the checkpoint of the weights."""
+
     def __init__(
         self,
         config: Config,
         vocabulary: Vocabulary,
         directions: Mapping[Direction, int],
         mesh: Mesh,
+        weights: Any,
+        step: int = 0,
     ) -> None:
-        """One whose `weights` are still to be set. `directions` has their training pairs."""
-        config = config.updated(model=with_dtype(config.model))
-        self.config, self.vocabulary, self.directions = config, vocabulary, directions
-        self.mesh, self.placement = mesh, Placement(mesh, config.sharding)
-        abstract = abstract_model(config.model, VocabSizes(*vocabulary.sizes))
-        self.graph, shapes = split_weights(abstract)
-        self.shapes = self.placement.place(shapes, weight_axes(abstract))
-        self.shardings = jax.tree.map(lambda x: x.sharding, self.shapes)
-        self.weights: Any = None
-        self.step: int | None = None
+        self.config = config.updated(model=with_dtype(config.model))
+        self.vocabulary = vocabulary
+        self.directions = directions
+        self.mesh = mesh
+        self.placement = Placement(mesh, config.sharding)
+        abstract = abstract_model(self.config.model, VocabSizes(*vocabulary.sizes))
+        self.graph, _ = split_weights(abstract)
+        self.weights = weights
+        self.step = step
 
     @classmethod
     def load(
         cls,
         run: RunFolder,
         step: str | int = "latest",
-        mesh: Mesh | Mapping[str, int] | str | None = None,
+        mesh: Mesh | MeshSizes = None,
         config: Config | None = None,
     ) -> Self:
         config = config or run.config()
@@ -56,16 +71,16 @@ class TrainedModel:
         if step == "all":
             raise UserError("Name one step: latest, best or a number.")
         [number] = on_leader(lambda: Checkpoints(run.checkpoints).select(step))
-        model = cls(config, Vocabulary.load(run.path), run.directions(), mesh)
-        model.restore(run, number)
-        return model
+        vocabulary = Vocabulary.load(run.path)
+        weights = _read(run, number, vocabulary, weight_shapes(config, vocabulary, mesh))
+        return cls(config, vocabulary, run.directions(), mesh, weights, number)
 
     def restore(self, run: RunFolder, step: int) -> None:
         """Takes the weights of another step, for which compiled programs still serve."""
         if step != self.step:
-            self.weights = self.step = None
-            checkpoints, digest = Checkpoints(run.checkpoints), self.vocabulary.digest
-            self.weights = checkpoints.restore(step, digest, weights=self.shapes)["weights"]
+            shapes = weight_shapes(self.config, self.vocabulary, self.mesh)
+            del self.weights  # two sets may not fit in memory
+            self.weights = _read(run, step, self.vocabulary, shapes)
             self.step = step
 
     def save_as(self, run: RunFolder, **origin: Any) -> None:
@@ -76,3 +91,7 @@ class TrainedModel:
                 writer.save(0, self.vocabulary.digest, weights=self.weights)
             files = self.vocabulary.files()
             on_leader(lambda: run.record_start(self.config, files, self.directions))
+
+
+def _read(run: RunFolder, step: int, vocabulary: Vocabulary, shapes: Any) -> Any:
+    return Checkpoints(run.checkpoints).restore(step, vocabulary.digest, weights=shapes)["weights"]

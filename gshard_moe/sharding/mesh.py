@@ -10,6 +10,9 @@ from jax.sharding import Mesh
 from gshard_moe.config.layouts import MESH_AXES
 from gshard_moe.errors import UserError, suggest
 
+# As in {"data": 2, "expert": 4} or "data=2,expert=4". With None, sizes are chosen.
+MeshSizes = Mapping[str, int] | str | None
+
 _ALWAYS = ("data", "expert", "model")
 
 
@@ -29,7 +32,7 @@ def format_mesh(sizes: Mapping[str, int]) -> str:
 
 
 def mesh_sizes(
-    sizes: Mapping[str, int] | str | None,
+    sizes: MeshSizes,
     device_count: int,
     num_experts: int = 1,
     spread: Mapping[str, int] | None = None,
@@ -76,7 +79,7 @@ def _in_order(sizes: Mapping[str, int]) -> dict[str, int]:
 
 
 def make_mesh(
-    sizes: Mapping[str, int] | str | None = None,
+    sizes: MeshSizes = None,
     *,
     num_experts: int = 1,
     spread: Mapping[str, int] | None = None,

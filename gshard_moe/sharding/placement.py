@@ -13,7 +13,7 @@ from gshard_moe.config import ModelConfig, ShardingConfig
 from gshard_moe.config.layouts import LAYOUTS, TENSORS
 from gshard_moe.sharding.annotations import keep_even, part_count
 from gshard_moe.sharding.layout import Axes, partition_spec, use_layout
-from gshard_moe.sharding.mesh import make_mesh
+from gshard_moe.sharding.mesh import MeshSizes, make_mesh
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +38,7 @@ class Placement(NamedTuple):
     layout: ShardingConfig
 
     @classmethod
-    def on_devices(
-        cls, model: ModelConfig, layout: ShardingConfig, sizes: Mapping[str, int] | str | None
-    ) -> Self:
+    def on_devices(cls, model: ModelConfig, layout: ShardingConfig, sizes: MeshSizes) -> Self:
         spread = default_spread(model, layout)
         placement = cls(make_mesh(sizes, num_experts=model.num_experts, spread=spread), layout)
         for text in placement.warnings():

@@ -1,8 +1,7 @@
 """Training one config at several expert counts, beside a dense model of equal FLOPs."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,21 +9,24 @@ from etils import epath
 
 from gshard_moe.cluster.processes import is_leader, leader_first, on_all, on_leader
 from gshard_moe.config import Config, changed_keys
+from gshard_moe.config.paths import PathName, as_path
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import Stopped, UserError
-from gshard_moe.evaluation.checkpoints import Evaluation
+from gshard_moe.evaluation.checkpoints import Evaluation, check_split
 from gshard_moe.models import VocabSizes, abstract_model
 from gshard_moe.models.sizes import idle_parameters, parameters
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file, write_json
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.metrics import read_metrics
-from gshard_moe.sharding.mesh import mesh_sizes
+from gshard_moe.sharding.mesh import MeshSizes, mesh_sizes
 from gshard_moe.sweep.gains import add_gains, resampled_bleu
 from gshard_moe.sweep.plot import gain_plot
+from gshard_moe.training.callbacks import Callback
 from gshard_moe.training.inputs import find_texts
-from gshard_moe.training.loop import Progress, train
+from gshard_moe.training.loop import fit
 from gshard_moe.training.precision import settled
+from gshard_moe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +37,24 @@ _HARMLESS_KEYS = (
 )
 
 
-def sweep(
+def run_sweep(
     config: Config,
-    folder: epath.Path,
-    counts: Sequence[int],
-    split: str,
-    mesh: str | None,
-    progress: Callable[[], contextlib.AbstractContextManager[Progress]],
+    workdir: PathName,
+    num_experts: Collection[int] = (8, 32),
+    callbacks: Sequence[Callback] = (),
+    *,
+    split: str = "test",
+    mesh: MeshSizes = None,
 ) -> dict[str, Any]:
-    """The summary that `sweep --json` prints. Each run has a folder of its own in `folder`."""
+    """Trains and scores a dense model and each expert count. Returns what `sweep --json` prints.
+
+    Each run has a folder of its own in `workdir`, and calls the `callbacks`.
+    """
+    check_split(split)
+    counts = set(num_experts) - {1}
+    if not counts or min(counts) < 2:
+        raise UserError(f"A sweep needs expert counts of 2 or more; got {list(num_experts)}.")
+    folder = as_path(workdir)
     if not config.model.encoder_layers:
         raise UserError("A sweep compares BLEU. Train language models with `train --num_experts`.")
     config = settled(config, RunFolder(folder / "dense"))  # all runs compute as the first does
@@ -61,14 +72,13 @@ def sweep(
     for count, run in runs.items():
         log.info("Sweep: %s", run.path)
         first = on_leader(lambda: next((n for n in runs if runs[n].started()), None))
-        with progress() as shown:
-            vocabulary = Vocabulary.load(runs[first].path) if first else None
-            stop = train(configs[count], run, mesh, shown, vocabulary=vocabulary)
+        vocabulary = Vocabulary.load(runs[first].path) if first else None
+        step, stop = _train(configs[count], run, mesh, vocabulary, callbacks)
         if stop:
             raise Stopped(stop, f"Finished {run.path} and stopped. The same command resumes.")
         on_all()
         evaluation = Evaluation(run, configs[count], split, mesh)
-        summary, translations = evaluation.score(config.train.steps, reuse=True)
+        summary, translations = evaluation.score(step, reuse=True)
         samples.append(resampled_bleu(evaluation.held_out, translations))
         entries.append(_entry(run, summary))
     for entry, own in zip(entries[1:], samples[1:], strict=True):
@@ -80,6 +90,19 @@ def sweep(
         write_file(plot, gain_plot(entries))
         write_json(folder / f"sweep.{split}.json", result)
     return result
+
+
+def _train(
+    config: Config,
+    run: RunFolder,
+    mesh: MeshSizes,
+    vocabulary: Vocabulary | None,
+    callbacks: Sequence[Callback],
+) -> tuple[int, int | None]:
+    """The step reached, and any late signal. The trainer's memory is free once this returns."""
+    with Trainer(config, run.path, mesh=mesh, vocabulary=vocabulary) as trainer:
+        signal = fit(trainer, callbacks)
+    return trainer.step, signal
 
 
 def dense_baseline(config: Config) -> Config:

@@ -10,13 +10,14 @@ from gshard_moe.cluster.processes import leader_first, on_leader
 from gshard_moe.config import Config
 from gshard_moe.errors import UserError
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.trained import TrainedModel, shardings, weight_shapes
+from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.training.inputs import find_texts
 
 log = logging.getLogger(__name__)
 
 
-def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: str | None) -> Config:
+def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: MeshSizes) -> Config:
     """Writes checkpoint 0 of `run`, unless it has begun. Returns the config to train it with."""
     started = on_leader(run.started)
     if started and run.info().get("origin", {}).get("workdir") != str(source.path):
@@ -34,18 +35,19 @@ def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: str | No
     corpus = leader_first(lambda: find_texts(config)).corpus
     old = TrainedModel.load(source, mesh=mesh, config=config)
     vocabulary, parent_T = old.vocabulary.extended(corpus)
-    new = TrainedModel(config, vocabulary, {**old.directions, **corpus.sizes}, old.mesh)
+    shapes = weight_shapes(config, vocabulary, old.mesh)
 
     def with_new_tags(weights: Any) -> Any:
         tables = zip(("source_embedding", "embedding"), vocabulary.ends, strict=True)
         for name, end in tables:
             if name in weights:
                 row_V = np.concatenate([np.arange(end + 1), end + 1 + np.array(parent_T)])
-                row_V = np.pad(row_V, (0, len(new.shapes[name]["table"]) - len(row_V)))
+                row_V = np.pad(row_V, (0, len(shapes[name]["table"]) - len(row_V)))
                 weights[name]["table"] = weights[name]["table"][row_V]
         return weights
 
-    new.weights = jax.jit(with_new_tags, out_shardings=new.shardings)(old.weights)
+    weights = jax.jit(with_new_tags, out_shardings=shardings(shapes))(old.weights)
+    new = TrainedModel(config, vocabulary, {**old.directions, **corpus.sizes}, old.mesh, weights)
     new.save_as(run, command="train", workdir=str(source.path), steps=[old.step])
     log.info("Starting from step %d of %s", old.step, source.path)
     return config

@@ -61,6 +61,11 @@ def find_texts(config: Config) -> Texts:
     dev = None
     if held_out["dev"] and 0 < train.eval_every <= train.steps:
         dev = HeldOut(held_out["dev"], config.eval, train.eval_sentences)
+    if train.patience and not (held_out["dev"] and train.eval_every):
+        raise UserError(
+            "train.patience counts validations, and this run has none. Set data.dev and "
+            "train.eval_every, or set train.patience to null."
+        )
     return Texts(corpus, held_out, dev)
 
 

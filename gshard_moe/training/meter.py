@@ -25,12 +25,14 @@ class Meter:
         self.skipping = 0  # how many of the latest steps in a row were not finite
         self._skipped = 0
         self._pending: tuple[int, Arrays] | None = None
-        self.restart()
+        self._latest: dict[str, float] = {}
+        self._tokens = self._steps = 0  # since the last reading, as is the time
+        self._since = self._waited = 0.0
 
-    def restart(self) -> None:
-        self._tokens = self._steps = 0
-        self._waited = 0.0
-        self._since = time.perf_counter()
+    def start_clock(self) -> None:
+        """Before each step. What happens between a reading and the next step is not counted."""
+        if not self._steps:
+            self._since = time.perf_counter()
 
     def timed(self, batches: Iterator[Arrays]) -> Iterator[Arrays]:
         """`batches`, noting the time spent waiting for each."""
@@ -47,7 +49,9 @@ class Meter:
         self._steps += 1
 
     def read(self) -> dict[str, float]:
-        """The newest step's metrics, and the speed since `restart`."""
+        """The newest step's metrics, and the speed since the last reading."""
+        if not self._steps:
+            return dict(self._latest)
         values = self._collect()
         seconds = time.perf_counter() - self._since
         values["tokens_per_second"] = self._tokens / seconds
@@ -55,7 +59,12 @@ class Meter:
         values["input_wait_fraction"] = self._waited / seconds
         if self._ideal_seconds:
             values["utilisation"] = self._ideal_seconds / values["step_seconds"]
-        return values | ({"skipped_steps": self._skipped} if self._skipped else {})
+        if self._skipped:
+            values["skipped_steps"] = self._skipped
+        self._latest = values
+        self._tokens = self._steps = 0
+        self._waited = 0.0
+        return dict(values)
 
     def _collect(self) -> dict[str, float]:
         if not self._pending:

@@ -32,7 +32,9 @@ def stop_requests() -> Iterator[Callable[[], int | None]]:
 
     numbers = [signal.SIGINT] if shared else [signal.SIGINT, signal.SIGTERM]
     allowed = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, note) for number in numbers if allowed}
+    # A handler that C code set shows as None, and could not be put back.
+    numbers = [number for number in numbers if allowed and signal.getsignal(number) is not None]
+    before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield requested
     finally:

@@ -11,7 +11,7 @@ from tests.commands import command, settings
 
 
 def planned(name, topology, *overrides):
-    return plan(load_config(name, overrides), Topology.parse(topology), None, False)
+    return plan(load_config(name, overrides), topology)
 
 
 @pytest.mark.parametrize(
@@ -131,5 +131,5 @@ def test_the_ranking_puts_what_fits_first_and_agrees_with_a_plan():
     assert [entry["fits"] for entry in found if entry["layout"] == "data_parallel"] == [False]
     assert any(entry["mesh"].get("stage") == entry["mesh"]["model"] == 2 for entry in found)
     best = config.updated(sharding={"layout": found[0]["layout"]})
-    summary = plan(best, Topology.parse(topology), format_mesh(found[0]["mesh"]), False)
+    summary = plan(best, topology, format_mesh(found[0]["mesh"]))
     assert summary["bytes_per_device"] == found[0]["bytes_per_device"]

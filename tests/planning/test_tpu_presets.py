@@ -44,7 +44,7 @@ SHRUNK = (
 
 def tpu_program(name, *overrides):
     config, topology = load_config(name, overrides), Topology.parse(TOPOLOGIES[name])
-    summary = plan(config, topology, None, False)
+    summary = plan(config, TOPOLOGIES[name])
     assert summary["fits"]
     sizes = summary["mesh"]
     device = AbstractDevice(topology.chip.kind, 1, "tpu")

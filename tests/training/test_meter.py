@@ -16,6 +16,7 @@ def test_utilisation_is_logged_where_the_peak_is_known(kind):
         devices=np.array([types.SimpleNamespace(device_kind=kind)]), size=8
     )
     meter = Meter(types.SimpleNamespace(config=config, vocab=vocab, mesh=mesh))
+    meter.start_clock()
     meter.add(1, {"tokens": 1, "finite": True})
     values = meter.read()
     # For each token: attention, the dense layers, two experts in each MoE layer, and the logits.
