@@ -130,7 +130,7 @@ def test_no_layer_names_a_layout_or_a_mesh_axis():
     names = "|".join([*LAYOUTS, "data", "model", "sequence", "stage"])
     package = Path(gshard_moe.layers.__file__).parents[1]
     files = [
-        path for part in ("layers", "routing", "models") for path in package.glob(f"{part}/*.py")
+        path for part in ("layers", "routing", "models") for path in package.glob(f"{part}/**/*.py")
     ]
     assert len(files) > 20
     assert not [path for path in files if re.search(f"[\"']({names})[\"']", path.read_text())]
