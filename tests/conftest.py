@@ -12,12 +12,13 @@ import pytest
 
 from gshard_moe.cli import main
 from tests.commands import command
+from tests.compiling import QUICK, as_for_users
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
-# Programs here run once, so compiling is what takes time. Commands in subprocesses do optimise.
+os.environ.update(QUICK)  # for XLA, and for the processes that tests start
 jax.config.update("jax_disable_most_optimizations", True)
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40)
@@ -32,9 +33,12 @@ SLOWEST_FIRST = (
     "tests/sweep/",
     "tests/convert/",
     "tests/planning/",
-    "tests/models/",
     "tests/training/",
     "tests/layers/",
+    "tests/models/",
+    "tests/report/",
+    "tests/decoding/",
+    "tests/test_",
     "tests/kernels/",
 )
 
@@ -67,12 +71,12 @@ def _logs_reach_caplog():
 
 @pytest.fixture(scope="session")
 def trained(common):
-    """The `tiny` preset, trained by the real command. Not to be changed."""
+    """The `tiny` preset, trained by the real command and compiled as for users. Not to be changed."""
     folder = common / "trained"
     with open(common / "trained.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (common / "trained.log").exists():
-            done = command("train", "--config=tiny", f"--workdir={folder}")
+            done = command("train", "--config=tiny", f"--workdir={folder}", env=as_for_users())
             (common / "trained.log").write_text(done.stderr)
     return folder
 

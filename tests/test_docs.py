@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.commands import metrics
+from tests.compiling import as_for_users
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -16,7 +17,9 @@ def python_in(page):
 
 def test_the_python_guide(tmp_path):
     program = [sys.executable, "-c", python_in("python.md"), "--a_notebooks_own_flag"]
-    shown = subprocess.check_output(program, cwd=tmp_path, text=True, timeout=600)
+    shown = subprocess.check_output(
+        program, cwd=tmp_path, env=as_for_users(), text=True, timeout=600
+    )
     assert re.findall(r"^(\d+) \d", shown, re.MULTILINE) == ["10", "20", "30", "40", "50"]
     *earlier, last = metrics(tmp_path / "runs/a")
     assert last["loss"] < 3 <= earlier[-1]["loss"] and last["step"] > 50

@@ -9,12 +9,14 @@ import sacrebleu
 from gshard_moe.config import load_config
 from gshard_moe.data.corpus.finding import held_out_corpus
 from tests.commands import command, metrics
+from tests.compiling import as_for_users
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_all_checkpoints_of_a_moved_run_score_as_in_training(run_copy):
-    done = command("eval", f"--workdir={run_copy}", "--step=all", "--split=dev", "--json")
+    flags = f"--workdir={run_copy}", "--step=all", "--split=dev", "--json"
+    done = command("eval", *flags, env=as_for_users())
     found = json.loads(done.stdout)
     during = {line["step"]: line["dev_bleu"] for line in metrics(run_copy) if "dev_bleu" in line}
     assert {summary["step"]: summary["mean_bleu"] for summary in found} == during

@@ -9,6 +9,7 @@ import pytest
 
 from gshard_moe.cli import COMMANDS
 from tests.commands import argv, command, metrics, settings
+from tests.compiling import as_for_users
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,14 +32,14 @@ def test_tiny_learns_and_records_its_run(trained):
 
 def test_a_run_in_two_parts_equals_an_unbroken_one_and_shows_a_bar(trained, tmp_path):
     flags = ["--config=tiny", f"--workdir={tmp_path}"]
-    command("train", *flags, "--steps=20", "--profile")
+    command("train", *flags, "--steps=20", "--profile", env=as_for_users())
     assert list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
     screen, terminal = pty.openpty()
     subprocess.run(
         argv("train", *flags, "--steps=40"),
         stderr=terminal,
         check=True,
-        env=os.environ | {"TERM": "xterm", "COLUMNS": "120"},
+        env=as_for_users() | {"TERM": "xterm", "COLUMNS": "120"},
     )
     shown = os.read(screen, 100_000).decode(errors="replace")
     assert "train.steps: 20 -> 40" in shown and "━" in shown and "tokens/s" in shown

@@ -6,9 +6,6 @@ import pytest
 
 from tests.commands import argv
 
-# These runs are short, so compiling is what takes time.
-QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-
 
 @pytest.fixture(scope="module")
 def launch():
@@ -19,7 +16,7 @@ def launch():
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         for i in range(count):
-            flags, env = [], os.environ | QUICK
+            flags, env = [], dict(os.environ)
             if slurm:
                 env |= {
                     "SLURM_JOB_ID": "1",

@@ -8,6 +8,7 @@ from gshard_moe.planning.ranking import ranking
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.mesh import format_mesh
 from tests.commands import command, settings
+from tests.stored import call
 
 
 def planned(name, topology, *overrides):
@@ -49,8 +50,9 @@ def test_advice_makes_it_fit():
     )
 
 
-def test_the_table_calls_its_time_an_estimate():
-    shown = command("plan", "--config=v5e_64", "--topology=v5e:8x8", "--rank").stdout
+def test_the_table_calls_its_time_an_estimate(capsys):
+    call("plan", "--config=v5e_64", "--topology=v5e:8x8", "--rank")
+    shown = capsys.readouterr().out
     assert "64/expert x 1024 x 8192" in shown and "choices, by estimates" in shown
     assert "step time at peak rates, estimated" in shown and "It fits" in shown
 

@@ -30,7 +30,7 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("run", RESULTS)
 def test_on_one_device(run, common, request):
     actions = ["decode", "resume_and_score"]
-    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     done = subprocess.run(
         [sys.executable, "-m", "tests.released.observe", run, *actions],
         capture_output=True,
