@@ -7,21 +7,28 @@ if TYPE_CHECKING:
     from gshard_moe.config import Config, load_config
     from gshard_moe.convert.export import export
     from gshard_moe.convert.resize import resize
+    from gshard_moe.data.formats.readers import SourceFile, register_reader
     from gshard_moe.decoding import Generator, Translator
     from gshard_moe.errors import RunError, Stopped, UserError
     from gshard_moe.evaluation.checkpoints import evaluate
     from gshard_moe.planning.plan import plan
+    from gshard_moe.plugins import load_plugin
     from gshard_moe.report.page import write_report
+    from gshard_moe.routing.router import register_router
+    from gshard_moe.runs.trained import TrainedModel
     from gshard_moe.sweep.runner import run_sweep
     from gshard_moe.training.check import check
     from gshard_moe.training.loop import train
+    from gshard_moe.training.objective import register_objective
     from gshard_moe.training.trainer import Trainer
 
 __all__ = [
     "Config",
     "Generator",
     "RunError",
+    "SourceFile",
     "Stopped",
+    "TrainedModel",
     "Trainer",
     "Translator",
     "UserError",
@@ -29,7 +36,11 @@ __all__ = [
     "evaluate",
     "export",
     "load_config",
+    "load_plugin",
     "plan",
+    "register_objective",
+    "register_reader",
+    "register_router",
     "resize",
     "run_sweep",
     "train",
@@ -40,7 +51,9 @@ _MODULES = {
     "Config": "config",
     "Generator": "decoding",
     "RunError": "errors",
+    "SourceFile": "data.formats.readers",
     "Stopped": "errors",
+    "TrainedModel": "runs.trained",
     "Trainer": "training.trainer",
     "Translator": "decoding",
     "UserError": "errors",
@@ -48,7 +61,11 @@ _MODULES = {
     "evaluate": "evaluation.checkpoints",
     "export": "convert.export",
     "load_config": "config",
+    "load_plugin": "plugins",
     "plan": "planning.plan",
+    "register_objective": "training.objective",
+    "register_reader": "data.formats.readers",
+    "register_router": "routing.router",
     "resize": "convert.resize",
     "run_sweep": "sweep.runner",
     "train": "training.loop",

@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import os
 import sys
+import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -17,6 +18,8 @@ from typing import Any, Generic, TypeVar
 from gshard_moe.errors import UserError, suggest
 
 ENTRY_POINT_GROUP = "gshard_moe.plugins"
+
+_THIS_PROCESS = uuid.uuid4().hex
 
 Part = TypeVar("Part", bound=Callable[..., Any])
 
@@ -45,15 +48,26 @@ class Registry(Generic[Part]):
     def names(self) -> list[str]:
         return sorted(self._parts)
 
-    def __getitem__(self, name: str) -> Part:
+    def __contains__(self, name: str) -> bool:
         if name not in self._parts:
             _load_entry_points()
-        if name not in self._parts:
+        return name in self._parts
+
+    def __getitem__(self, name: str) -> Part:
+        if name not in self:
             raise UserError(
                 f"The {self._kind} '{name}' is not registered. If it is a plug-in, give "
                 f"--plugin=FILE.py, import it, or install its package. {suggest(name, self._parts)}"
             )
         return self._parts[name]
+
+    def version(self, name: str) -> str:
+        """Changes with the file or the notebook cell that defines a part, for keys of the cache."""
+        try:
+            lines, _ = inspect.findsource(self[name])
+        except (OSError, TypeError):  # as under `python -c`
+            return _THIS_PROCESS
+        return hashlib.sha256("".join(lines).encode()).hexdigest()
 
     def call(self, name: str, *arguments: Any, options: Mapping[str, Any]) -> Any:
         """Calls a part with `arguments`, and with the `options` that a config gives it."""

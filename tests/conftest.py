@@ -71,7 +71,7 @@ def _logs_reach_caplog():
 
 @pytest.fixture(scope="session")
 def trained(common):
-    """The `tiny` preset, trained by the real command and compiled as for users. Not to be changed."""
+    """The `tiny` preset, trained by the real command as for a user. Not to be changed."""
     folder = common / "trained"
     with open(common / "trained.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -3,12 +3,91 @@ import subprocess
 import sys
 from pathlib import Path
 
-EXAMPLE = Path(__file__).parents[1] / "examples/own_model.py"
+import numpy as np
+import pytest
+
+import gshard_moe
+from gshard_moe import Translator, UserError
+from tests.commands import command, metrics, settings
+from tests.stored import call, weights
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+SMALL = [
+    "model={width: 16, hidden: 16, encoder_layers: 1, decoder_layers: 1, moe_every: 1}",
+    "model.routing.group_size=32",
+    "data.batch_rows=8",
+    "train={log_every: 1, eval_every: 0, optimizer: {warmup_steps: 1}}",
+    "decode.max_length=6",
+]
 
 
-def test_the_example_learns_with_one_expert_on_each_device():
-    shown = subprocess.check_output([sys.executable, EXAMPLE], text=True, timeout=600)
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_examples_are_short(path):
+    assert len(path.read_text().splitlines()) < 60
+
+
+def test_the_model_learns_with_one_expert_on_each_device():
+    program = [sys.executable, EXAMPLES / "own_model.py"]
+    shown = subprocess.check_output(program, text=True, timeout=600)
     first, *_, last = map(float, re.findall(r"error (\S+)", shown))
     assert last < first / 10
     assert "all-to-alls in a step: 4" in shown and "(1, 32, 64)" in shown
-    assert len(EXAMPLE.read_text().splitlines()) < 60
+
+
+def test_the_router_trains_on_a_mesh_resumes_and_translates(tmp_path, caplog, refusal):
+    run, plugin = tmp_path / "run", f"--plugin={EXAMPLES / 'own_router.py'}"
+    router = "model.routing={router: by_language, options: {penalty: 0.5}}"
+    flags = plugin, "--config=tiny", f"--workdir={run}", *settings(*SMALL, router)
+    for steps in 3, 6:
+        call("train", *flags, "--mesh=data=2,expert=4", f"--steps={steps}")
+    first, *_, last = lines = metrics(run)
+    assert len(lines) == 6 and first["router/offset_penalty"] == 0 < last["router/offset_penalty"]
+    ours = last["cross_entropy"] + 0.01 * last["balance_loss"] + 0.001 * last["z_loss"]
+    assert last["loss"] - ours == pytest.approx(last["router/offset_penalty"], abs=2e-6)
+
+    [offsets] = weights(run)["encoder.repeats.0.blocks.0.feed_forward.router.offsets"]
+    unknown, german, english, french = offsets
+    assert german.all() and french.all() and not np.any([unknown, english])
+
+    translator = Translator.load(run)
+    found = {
+        source: translator.nbest(["3 Meter"], 1, source_lang=source)[0][0].score
+        for source in ("de", "fr")
+    }
+    assert found["de"] != found["fr"]
+    call("export", plugin, f"--workdir={run}", f"--output={tmp_path / 'copy'}")
+    other = "--set=model.routing={router: top_k, options: null}"
+    assert "does not fit this model" in refusal("translate", f"--workdir={run}", other)
+    grown = f"--output={tmp_path / 'grown'}", "--num_experts=16"
+    assert "weights of its own" in refusal("resize", f"--workdir={run}", *grown)
+
+    done = command("translate", f"--workdir={run}", input="3 Meter\n", status=2)
+    assert "router 'by_language' is not registered" in done.stderr and "--plugin" in done.stderr
+
+
+def test_the_objective_adds_a_teachers_term(trained, tmp_path):
+    gshard_moe.load_plugin(EXAMPLES / "own_objective.py")
+    objective = "train.objective=distill", f"train.objective_options.teacher={trained}"
+    config = gshard_moe.load_config(
+        "tiny", [*SMALL, *objective, "model.num_experts=1", "train.steps=20"]
+    )
+    gshard_moe.train(config, tmp_path / "student")
+    first, *_, last = metrics(tmp_path / "student")
+    assert last["divergence"] < 0.9 * first["divergence"]
+    assert last["loss"] == pytest.approx((last["cross_entropy"] + last["divergence"]) / 2)
+
+    other = config.updated(data=config.data.updated(directions="es-en"))
+    with pytest.raises(UserError, match="teacher's vocabulary"):
+        gshard_moe.train(other, tmp_path / "other")
+
+
+def test_the_reader_feeds_check(tmp_path, capsys, refusal):
+    path = tmp_path / "corpus.txt"
+    path.write_bytes("Grüße ||| Greetings\r\n\r\nja ||| yes\r\n".encode("cp1252"))
+    source = f"{{path: {path}, format: bars, encoding: cp1252, options: {{languages: [de, en]}}}}"
+    flags = [f"--plugin={EXAMPLES / 'own_reader.py'}", "--config=tiny"]
+    flags += settings("data.directions=de-en", f"data.train={source}")
+    call("check", *flags)
+    assert re.search(r"de-en +2 ", capsys.readouterr().out)
+    path.write_text("no bars\n")
+    assert "line 1 has 1 texts" in refusal("check", *flags)

@@ -19,6 +19,7 @@ def define(values: flags.Flags) -> None:
 
 def run(values: flags.Flags) -> None:
     config = gshard_moe.load_config(flags.required(values, "config"), flags.overrides(values))
+    flags.load_plugins(values)
     summary = gshard_moe.check(config)
     if values.json:
         print(json.dumps(summary, indent=2))

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from gshard_moe.cli.flags import Flags
+from gshard_moe.cli.flags import Flags, load_plugins
 from gshard_moe.errors import UserError
 
 
@@ -37,6 +37,7 @@ def running_jax(values: Flags) -> Iterator[None]:
         jax.config.update("jax_enable_compilation_cache", False)
         processes.join(values.coordinator, values.num_processes, values.process_id)
         _share_terminal(processes.is_leader())
+    load_plugins(values)
     yield
     processes.on_all()
 

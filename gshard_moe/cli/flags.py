@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from gshard_moe.errors import UserError, suggest
+from gshard_moe.plugins import load_plugin
 
 Flags = flags.FlagValues
 
@@ -37,15 +38,24 @@ def switch(values: Flags, name: str, help: str) -> None:
     flags.DEFINE_bool(name, False, help, flag_values=values)
 
 
-def define_set(values: Flags) -> None:
+def define_changes(values: Flags) -> None:
+    """The flags that every command has."""
     help = "KEY=VALUE: overrides a key of the config. May be repeated."
     flags.DEFINE_multi_string("set", [], help, flag_values=values)
+    help = "A Python file that registers routers, objectives or readers. May be repeated."
+    flags.DEFINE_multi_string("plugin", [], help, flag_values=values)
+
+
+def load_plugins(values: Flags) -> None:
+    """Call it once JAX is configured, as a plug-in may use the devices."""
+    for path in values.plugin:
+        load_plugin(path)
 
 
 def define_config(values: Flags) -> None:
     text(values, "config", "A YAML file or a preset.")
     number(values, "num_experts", "Experts in each MoE layer; 1 is the dense model.")
-    define_set(values)
+    define_changes(values)
 
 
 def define_mesh(values: Flags) -> None:
@@ -66,7 +76,7 @@ def define_decoding(values: Flags) -> None:
     number(values, "batch_size", "Sentences decoded at once. It does not change the result.")
     real(values, "length_penalty", "Larger values favour longer outputs.")
     number(values, "max_length", "Most tokens in an output; by default twice the input's, plus 16.")
-    define_set(values)
+    define_changes(values)
     define_devices(values)
 
 
@@ -78,7 +88,7 @@ def define_conversion(values: Flags) -> None:
     text(values, "workdir", "The run folder to read. It is not changed.")
     text(values, "step", "latest, best or a number.", "latest")
     text(values, "output", "A new folder to write.")
-    define_set(values)
+    define_changes(values)
     define_devices(values)
 
 

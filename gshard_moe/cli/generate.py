@@ -21,7 +21,7 @@ def define(values: flags.Flags) -> None:
     flags.number(values, "seed", "The same seed gives the same text. By default, 0.", least=0)
     flags.text(values, "lang", "Needed if the model has several languages.")
     flags.text(values, "step", "latest, best or a number.", "latest")
-    flags.define_set(values)
+    flags.define_changes(values)
     flags.define_devices(values)
 
 

@@ -33,6 +33,7 @@ def run(values: flags.Flags) -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # planning never opens an accelerator
+    flags.load_plugins(values)
     summary = gshard_moe.plan(config, values.topology, values.mesh, values.compile, values.rank)
     if values.json:
         print(json.dumps(summary, indent=2))

@@ -14,7 +14,7 @@ from gshard_moe.cli.devices import running_jax
 def define(values: flags.Flags) -> None:
     flags.text(values, "workdir", "The run folder.")
     flags.text(values, "step", "latest, best or a number.", "latest")
-    flags.define_set(values)
+    flags.define_changes(values)
     flags.define_devices(values)
 
 

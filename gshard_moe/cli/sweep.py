@@ -25,7 +25,7 @@ def define(values: flags.Flags) -> None:
     flags.number(values, "steps", "Train each run up to this step.")
     flags.define_split(values)
     flags.switch(values, "json", "Print JSON in place of tables.")
-    flags.define_set(values)
+    flags.define_changes(values)
     flags.define_devices(values)
 
 

@@ -56,10 +56,18 @@ def show_logs() -> None:
     logger = logging.getLogger("gshard_moe")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)
-    # Orbax logs a traceback in each of its threads for an error that it also raises.
     for name in "absl", "asyncio", "concurrent.futures":
-        logging.getLogger(name).addFilter(lambda record: record.levelno < logging.ERROR)
+        logging.getLogger(name).addFilter(_without_traceback)
     sys.unraisablehook = _report_unraisable
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """Orbax logs a failed write in each of its threads. One line each says enough."""
+    if record.exc_info and record.exc_info[1]:
+        error = record.exc_info[1]
+        record.msg = f"{record.getMessage()} ({type(error).__name__}: {error})"
+        record.args = record.exc_info = None
+    return True
 
 
 def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:

@@ -21,7 +21,9 @@ def define(values: flags.Flags) -> None:
     flags.text(values, "step", "latest, best or a number.", "latest")
     flags.text(values, "input", "A text file. By default, standard input.")
     flags.text(values, "output", "Where to write. By default, standard output.")
-    flags.text(values, "source_lang", "Checked against the languages that the model has seen.")
+    flags.text(
+        values, "source_lang", "Checked against the model's languages, and told to its router."
+    )
     flags.text(values, "target_lang", "Needed if the model has several.")
     flags.number(values, "nbest", "Print this many translations, as LINE <tab> SCORE <tab> TEXT.")
 
@@ -44,7 +46,7 @@ def _translate(workdir: str, values: flags.Flags) -> None:
     chunks, number = _chunks(values), 0
     while (chunk := on_leader(lambda: next(chunks, None))) is not None:
         text = []
-        for hypotheses in translator.nbest(chunk, values.nbest or 1, language):
+        for hypotheses in translator.nbest(chunk, values.nbest or 1, language, values.source_lang):
             number += 1
             text += [
                 f"{number}\t{score:.4f}\t{line}\n" if values.nbest else f"{line}\n"

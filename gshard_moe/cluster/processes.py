@@ -1,7 +1,8 @@
 """Joining the processes of a run, and agreeing among them. Alone, a process agrees with itself.
 
 Messages go through JAX's coordination service and not through the devices, whose collectives time
-out while one process is busy.
+out while one process is busy. JAX has no public name for that service's client, nor a way to count
+TPU chips without opening them, so this module alone uses `jax._src`.
 """
 
 import hashlib

@@ -12,9 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-from gshard_moe.config.section import Section, as_list
+from gshard_moe.config.section import NO_OPTIONS, Options, Section, as_list
 
 ANY_LANGUAGE = "xx"
+TFDS_PREFIX = "tfds:"
 
 
 class Direction(NamedTuple):
@@ -43,12 +44,29 @@ _DirectionName = Annotated[str, AfterValidator(lambda text: str(Direction.parse(
 _Directions = Annotated[tuple[_DirectionName, ...], BeforeValidator(as_list)]
 
 
+def _check_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(f"'{name}' is no text encoding; try cp1252 or utf-16-le") from None
+    return name
+
+
+def dataset_kind(path: str) -> Literal["cldr", "tfds"] | None:
+    """For a `path` that names a dataset, and no file."""
+    if path == "cldr":
+        return "cldr"
+    return "tfds" if path.startswith(TFDS_PREFIX) else None
+
+
 class Source(Section):
     """Where some text comes from. A plain string stands for `{path: STRING}`."""
 
     path: str | None = None
     files: dict[str, str] = Field(default_factory=dict)
-    format: Literal["tsv", "csv", "jsonl", "parquet", "tmx"] | None = None
+    format: str | None = None
+    options: Options = NO_OPTIONS
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
     columns: tuple[str | None, ...] | dict[str, PositiveInt | str] = ()
     references: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     directions: _Directions = ()
@@ -66,11 +84,20 @@ class Source(Section):
     def _check(self) -> Self:
         if bool(self.path) == bool(self.files):
             raise ValueError("a source needs either 'path' or 'files'")
-        if len(list(filter(None, self.columns))) == 1 and not str(self).startswith("tfds:"):
+        if len(list(filter(None, self.columns))) == 1 and self.kind != "tfds":
             raise ValueError("columns must name at least two languages")
-        if (self.columns or self.format) and (self.files or "{lang}" in str(self)):
-            raise ValueError("line-aligned text has no 'columns' or 'format'")
+        if self.kind == "aligned" and (self.columns or self.format or self.options):
+            raise ValueError("line-aligned text has no 'columns', 'format' or 'options'")
+        if dataset_kind(str(self)) and (self.encoding or self.options):
+            raise ValueError(f"{self} is no file, so it has no 'encoding' or 'options'")
         return self
+
+    @property
+    def kind(self) -> Literal["cldr", "tfds", "aligned", "records"]:
+        """Aligned text has a file for each language, and records have all in one."""
+        if self.files or "{lang}" in str(self):
+            return "aligned"
+        return dataset_kind(str(self)) or "records"
 
     def __str__(self) -> str:
         return self.path or ", ".join(self.files.values())
@@ -102,3 +129,9 @@ class DataConfig(Section):
     temperature: PositiveFloat = 5.0
     row_length: Annotated[int, Field(ge=4)] = 128
     batch_rows: PositiveInt = 64
+
+    @property
+    def named_languages(self) -> set[str]:
+        """Those that `directions` spells out."""
+        names = {name for text in self.directions for name in Direction.parse(text)}
+        return names - {ANY_LANGUAGE, ""}

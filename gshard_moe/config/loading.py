@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 from ruamel.yaml import YAML
 
+from gshard_moe.config.data import dataset_kind
 from gshard_moe.config.parsing import MOST_BYTES, parse_yaml
 from gshard_moe.config.paths import as_path
 from gshard_moe.config.run import Config
@@ -125,7 +126,7 @@ def _anchor(tree: Tree, folder: str) -> Tree:
 
 
 def _absolute(path: str, folder: str) -> str:
-    if path == "cldr" or path.startswith("tfds:") or "://" in path:
+    if dataset_kind(path) or "://" in path:
         return path
     joined = os.path.join(folder, os.path.expanduser(path))
     return joined if "://" in joined else os.path.normpath(joined)

@@ -4,10 +4,13 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from gshard_moe.config.section import Fraction, Section
+from gshard_moe.config.section import NO_OPTIONS, Fraction, Options, Section
 
 
 class RoutingConfig(Section):
+    router: str = "top_k"
+    options: Options = NO_OPTIONS
+    languages: tuple[str, ...] = ()
     top_k: PositiveInt = 2
     group_size: PositiveInt = 1024
     capacity_factor: PositiveFloat | None = 1.0
@@ -22,6 +25,15 @@ class RoutingConfig(Section):
     bias_rate: NonNegativeFloat = 0.001
     balance_weight: NonNegativeFloat = 0.01
     z_weight: NonNegativeFloat = 0.001
+
+    @property
+    def num_languages(self) -> int:
+        """How many ids there are, counting the one for an unknown language."""
+        return len(self.languages) + 1
+
+    def language_id(self, language: str | None) -> int:
+        """Its place in `languages`, counted from 1. Any other language is 0."""
+        return self.languages.index(language) + 1 if language in self.languages else 0
 
 
 class ModelConfig(Section):

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
+from ruamel.yaml.composer import MaxDepthExceededError
 
 from gshard_moe.errors import UserError
 
@@ -17,19 +17,15 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
         raise UserError(f"{origin} has over {MOST_BYTES >> 20} MiB, so it is not a config.")
     text = content if isinstance(content, str) else _decode(content, origin)
     too_deep = UserError(f"{origin} nests more than {DEEPEST} levels deep, so it is not a config.")
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = DEEPEST + 1  # it counts the values at the bottom as a level
     try:
-        depth = 0
-        for event in YAML(typ="safe", pure=True).parse(text):
-            depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
-            if depth > DEEPEST:
-                break
-        else:
-            tree = YAML(typ="safe", pure=True).load(text)
+        tree = yaml.load(text)
+    except MaxDepthExceededError:
+        raise too_deep from None
     except (YAMLError, ValueError, TypeError) as error:
         reason = str(error).replace('"<unicode string>", ', "").split("To suppress")[0].strip()
         raise UserError(f"{origin} is not valid YAML: {reason}") from None
-    if depth:
-        raise too_deep
 
     # An alias can make a short file deep or huge.
     level, count = [tree], 0

@@ -13,7 +13,7 @@ from pydantic import (
 
 from gshard_moe.config.data import DataConfig, Direction
 from gshard_moe.config.model import ModelConfig
-from gshard_moe.config.section import Fraction, Section
+from gshard_moe.config.section import NO_OPTIONS, Fraction, Options, Section
 from gshard_moe.config.sharding import ShardingConfig
 
 
@@ -33,6 +33,8 @@ class OptimizerConfig(Section):
 class TrainConfig(Section):
     steps: PositiveInt = 100_000
     microbatches: PositiveInt = 1
+    objective: str = "cross_entropy"
+    objective_options: Options = NO_OPTIONS
     label_smoothing: Fraction = 0.1
     optimizer: OptimizerConfig = OptimizerConfig()
     log_every: PositiveInt = 100

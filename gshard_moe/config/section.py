@@ -3,11 +3,35 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+)
 
 from gshard_moe.errors import UserError, suggest
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class _HashableDict(dict[str, Any]):
+    """Compiled programs are cached by their config."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(sorted(self)))
+
+
+# The keyword arguments of a router, an objective or a reader.
+Options = Annotated[
+    dict[str, JsonValue],
+    BeforeValidator(lambda value: {} if value is None else value),  # null clears inherited ones
+    AfterValidator(_HashableDict),
+]
+NO_OPTIONS = _HashableDict()
 
 
 def as_list(value: Any) -> Any:

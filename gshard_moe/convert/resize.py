@@ -25,10 +25,12 @@ from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.trained import TrainedModel, shardings, weight_shapes
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.sharding.placement import Placement
+from gshard_moe.training.languages import with_languages
 
 log = logging.getLogger(__name__)
 
 _MEASURED_PAIRS = 500  # of each source and direction
+_NEW_WITH_EXPERTS = ("model.shared_experts", "model.routing.balance", "model.routing.languages")
 _SIDES = {"encoder": "source", "decoder": "target"}
 
 
@@ -50,10 +52,11 @@ def resize(
     before, after = source.config().model.num_experts, num_experts
     config = load_config(source.config_path, [*overrides, f"model.num_experts={after}"])
     _check_counts(before, after, bool(keep_langs))
-    free = ["model.shared_experts", "model.routing.balance"] if before == 1 else []
+    free = _NEW_WITH_EXPERTS if before == 1 else ()
     source.require_same_model(config, but=["model.num_experts", "train.optimizer.name", *free])
     on_leader(target.check_new)
     directions = source.directions()
+    config = with_languages(config, directions)
     if keep_langs:
         kept = _directions_of(keep_langs, expand(config.data.directions, directions))
         config = config.updated(data=leader_first(lambda: narrowed(config.data, kept)))
@@ -129,9 +132,19 @@ def _busiest(side: str, load_DLE: np.ndarray, count: int) -> np.ndarray:
     return kept_LK
 
 
+def _check_router(wanted: Any, kept: Any) -> None:
+    if jax.tree.map(np.shape, wanted) != jax.tree.map(np.shape, kept):
+        raise UserError(
+            "This router has weights of its own that depend on the number of experts, and "
+            "`resize` cannot know how to convert them."
+        )
+
+
 def _each_moe(convert: Callable[[Layer, Layer], Layer], fresh: Any, old: Any) -> Any:
     if not isinstance(fresh, dict):
         return old
     if "wg" in fresh:
-        return convert(fresh, old)
+        layer = convert(fresh, old)
+        _check_router(fresh.get("router"), layer.get("router"))
+        return layer
     return {key: _each_moe(convert, fresh[key], old[key]) for key in fresh}

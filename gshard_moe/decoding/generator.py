@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from gshard_moe.config import Direction
 from gshard_moe.data.files.lines import one_line
 from gshard_moe.decoding.decoder import Decoder
 from gshard_moe.decoding.sampling import sample
 from gshard_moe.errors import UserError
+from gshard_moe.routing import Languages
 from gshard_moe.runs.trained import TrainedModel
 
 log = logging.getLogger(__name__)
@@ -52,7 +54,8 @@ class Generator(Decoder):
         if any("\ud800" <= character <= "\udfff" for character in prompt):
             raise UserError("The prompt is not valid text. Give it in UTF-8.")
         vocabulary, longest = self.model.vocabulary, self.model.config.data.row_length
-        start = vocabulary.start(vocabulary.choose_language(lang, "lang"))
+        language = vocabulary.choose_language(lang, "lang")
+        start = vocabulary.start(language)
         *ids, end = vocabulary.encode_target([one_line(prompt)])[0]
         if len(ids) >= longest:
             raise UserError(
@@ -63,8 +66,9 @@ class Generator(Decoder):
         given_BT = np.full((rows, 1 + min(longest, len(ids) + (max_length or longest))), -1)
         given_BT[:, : 1 + len(ids)] = start, *ids
         seed_B2 = np.stack([np.full(rows, seed), np.arange(rows)], 1)
+        languages = self._language_ids(Direction("", language), rows)
         token_BT = self._continue(
-            self.model.weights, given_BT, seed_B2, temperature=temperature, top_p=top_p
+            self.model.weights, given_BT, seed_B2, languages, temperature=temperature, top_p=top_p
         )[:samples, 1:]
         if cut := np.count_nonzero(token_BT[:, -1] != end):
             log.warning("%d of %d samples stopped at the length limit.", cut, samples)
@@ -77,9 +81,10 @@ def _continue(
     weights: Any,
     given_BT: jax.Array,
     seed_B2: jax.Array,
+    languages: Languages,
     **options: float,
 ) -> jax.Array:
-    logits_of, cache = nnx.merge(graph, weights).start_decoding(*given_BT.shape)
+    logits_of, cache = nnx.merge(graph, weights).start_decoding(*given_BT.shape, languages)
 
     def step(*args: Any) -> tuple[jax.Array, Any]:
         logits_BV, cache = logits_of(*args)

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from gshard_moe.config import DecodeConfig
+from gshard_moe.config import DecodeConfig, Direction
 from gshard_moe.data.files.lines import one_line
 from gshard_moe.decoding.beam_search import Hypotheses, beam_search
 from gshard_moe.decoding.decoder import Decoder
 from gshard_moe.decoding.splitting import split_line
 from gshard_moe.errors import UserError, suggest
+from gshard_moe.routing import Languages
 from gshard_moe.runs.trained import TrainedModel
 
 log = logging.getLogger(__name__)
@@ -76,6 +77,7 @@ class Translator(Decoder):
         if not 1 <= n <= decode.beam_size:
             raise UserError(f"nbest must be from 1 to the beam size, {decode.beam_size}; got {n}.")
         language = self.check_languages(source_lang, target_lang)
+        direction = Direction(source_lang or self._usual_source(), language)
 
         def fits(text: str) -> bool:
             return len(self.vocabulary.encode_source([text], language)[0]) <= self.longest
@@ -87,18 +89,19 @@ class Translator(Decoder):
                 "and are translated in parts.",
                 *(long, len(lines), self.longest),
             )
-        found = iter(self._nbest([part for parts in lines for part in parts], n, language, decode))
+        found = iter(self._nbest([part for parts in lines for part in parts], n, direction, decode))
         return [_joined(list(itertools.islice(found, len(parts)))) for parts in lines]
 
     def _nbest(
-        self, texts: list[str], n: int, language: str, decode: DecodeConfig
+        self, texts: list[str], n: int, direction: Direction, decode: DecodeConfig
     ) -> list[list[Hypothesis]]:
-        sources = self.vocabulary.encode_source(texts, language)
+        sources = self.vocabulary.encode_source(texts, direction.target)
         results = [[Hypothesis("", 0.0)] for _ in texts]
         order = sorted((i for i, text in enumerate(texts) if text), key=lambda i: len(sources[i]))
         cut = 0
         for indices, shape in self._batches(order, sources, decode.batch_size):
-            found, limit_B = self._decode([sources[i] for i in indices], shape, language, decode, n)
+            batch = [sources[i] for i in indices]
+            found, limit_B = self._decode(batch, shape, direction, decode, n)
             cut += np.sum(found.length_BK[:, 0] == limit_B)
             for i, *row in zip(indices, *found, strict=False):
                 results[i] = [
@@ -116,6 +119,14 @@ class Translator(Decoder):
             hint = suggest(source, self.source_languages)
             raise UserError(f"This model does not translate from '{source}'. {hint}")
         return self.vocabulary.choose_language(target, "target_lang")
+
+    def _usual_source(self) -> str:
+        """The model's only source language, or else none."""
+        if len(self.source_languages) == 1:
+            return min(self.source_languages)
+        if self.model.config.model.routing.languages:
+            log.warning("The router is told each sentence's languages. Give source_lang too.")
+        return ""
 
     def _batches(
         self, order: list[int], sources: list[list[int]], batch_size: int
@@ -137,7 +148,7 @@ class Translator(Decoder):
         self,
         sources: list[list[int]],
         shape: tuple[int, int],
-        language: str,
+        direction: Direction,
         decode: DecodeConfig,
         keep: int,
     ) -> tuple[Hypotheses, np.ndarray]:
@@ -149,10 +160,11 @@ class Translator(Decoder):
         for row, ids in enumerate(sources):
             token_BL[row, : len(ids)], real_BL[row, : len(ids)] = ids, True
             limit_B[row] = limit(len(ids))
-        start_B = np.full(shape[0], self.vocabulary.start(language), np.int32)
+        start_B = np.full(shape[0], self.vocabulary.start(direction.target), np.int32)
         found = self._search(
             self.model.weights,
             *(token_BL, real_BL, start_B, limit_B),
+            self._language_ids(direction, shape[0]),
             beams=decode.beam_size,
             steps=limit(shape[1]) + 1,
             alpha=decode.length_penalty,
@@ -169,10 +181,12 @@ def search(
     real_BL: jax.Array,
     start_B: jax.Array,
     limit_B: jax.Array,
+    languages: Languages | None = None,
     **options: Any,
 ) -> Hypotheses:
     model = nnx.merge(graph, weights)
-    logits_of, cache = model.start_decoding(token_BL, real_BL, options["beams"], options["steps"])
+    beams, steps = options["beams"], options["steps"]
+    logits_of, cache = model.start_decoding(token_BL, real_BL, beams, steps, languages)
 
     def step(*args: Any) -> tuple[jax.Array, Any]:
         logits_BKV, cache = logits_of(*args)

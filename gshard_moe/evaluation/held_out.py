@@ -42,13 +42,16 @@ class HeldOut:
     def translate(self, translator: Translator) -> Translations:
         for direction in self.lines:
             translator.check_languages(*direction)
+        # Directions are decoded together to fill the batches, unless the router tells them apart.
+        is_apart = bool(translator.model.config.model.routing.languages)
+        together = collections.defaultdict(list)
+        for direction in self.lines:
+            together[direction.target, direction.source if is_apart else None].append(direction)
         found: Translations = {}
-        for language in self.scorers:
-            # Directions are decoded together, to fill the batches.
-            sets = {d: lines for d, lines in self.lines.items() if d.target == language}
-            sources = [line[0] for lines in sets.values() for line in lines]
-            output = iter(translator.translate(sources, language))
-            found |= {d: list(itertools.islice(output, len(lines))) for d, lines in sets.items()}
+        for (target, source), directions in together.items():
+            sentences = [line[0] for d in directions for line in self.lines[d]]
+            output = iter(translator.translate(sentences, target, source))
+            found |= {d: list(itertools.islice(output, len(self.lines[d]))) for d in directions}
         return found
 
     def score(self, translations: Translations) -> dict[Direction, Score]:

@@ -69,8 +69,8 @@ def held_out_batches(model: TrainedModel, lines: Lines, cut: bool = False) -> li
     def fitted(side: list[list[int]]) -> list[list[int]]:
         return [[*ids[:-1][: length - 1], *ids[-1:]] for ids in side]
 
-    packed = [
-        (vocabulary.start(d.target), pack(fitted(sources), fitted(targets), length))
+    packed = {
+        d: pack(fitted(sources), fitted(targets), length)
         for d, (sources, targets) in encoded.items()
-    ]
-    return in_batches(packed, rows * unit, vocabulary.ends)
+    }
+    return in_batches(packed, rows * unit, vocabulary, config.model.routing)

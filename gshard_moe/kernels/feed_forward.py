@@ -34,11 +34,16 @@ def reference(
     hidden_axes: Axes = (),
 ) -> jax.Array:
     """ReLU or SwiGLU between products of any kind: plain, by expert, or ragged."""
-    *inputs, wo = weights
-    h, *linear_half = (
-        constrain(product(x, w), *hidden_axes) if hidden_axes else product(x, w) for w in inputs
-    )
-    return product(jax.nn.silu(h) * linear_half[0] if linear_half else _relu(h), wo)
+
+    def widen(w: jax.Array) -> jax.Array:
+        h = product(x, w)
+        return constrain(h, *hidden_axes) if hidden_axes else h
+
+    if weights.wv is None:
+        hidden = _relu(widen(weights.wi))
+    else:
+        hidden = jax.nn.silu(widen(weights.wi)) * widen(weights.wv)
+    return product(hidden, weights.wo)
 
 
 @jax.custom_jvp

@@ -10,7 +10,15 @@ from jax.ad_checkpoint import checkpoint_name
 
 from gshard_moe.kernels.derivatives import derived_as
 
-Weights = tuple[jax.Array, ...]  # wi, then wv if the layer is gated, then wo
+
+class Weights(NamedTuple):
+    """The matrices of a feed-forward layer. Those of experts have a leading axis E."""
+
+    wi: jax.Array  # [M,H]
+    wo: jax.Array  # [H,M]
+    wv: jax.Array | None = (
+        None  # [M,H]: the linear half of SwiGLU. Without it, the layer has a ReLU
+    )
 
 
 class Products(NamedTuple):
@@ -75,10 +83,11 @@ product.defvjp(_product_forward, _product_backward)
 
 def experts(kernels: Products, weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
     """The feed-forward layer of each row's expert."""
-    if len(weights) == 2:
+    if weights.wv is None:
         return _relu_experts(kernels, weights, x_RM, count_E)
-    h_RH, linear_half_RH = (product(kernels, w, x_RM, count_E) for w in weights[:2])
-    return product(kernels, weights[2], jax.nn.silu(h_RH) * linear_half_RH, count_E)
+    gate_RH = jax.nn.silu(product(kernels, weights.wi, x_RM, count_E))
+    linear_RH = product(kernels, weights.wv, x_RM, count_E)
+    return product(kernels, weights.wo, gate_RH * linear_RH, count_E)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -91,18 +100,17 @@ def _relu_experts(
 def _relu_forward(
     kernels: Products, weights: Weights, x_RM: jax.Array, count_E: jax.Array
 ) -> tuple[jax.Array, Any]:
-    wi, wo = weights
-    h_RH = checkpoint_name(_rows(kernels, x_RM, wi, count_E, relu=True), "product")
-    y_RM = checkpoint_name(_rows(kernels, h_RH, wo, count_E), "product")
+    h_RH = checkpoint_name(_rows(kernels, x_RM, weights.wi, count_E, relu=True), "product")
+    y_RM = checkpoint_name(_rows(kernels, h_RH, weights.wo, count_E), "product")
     return y_RM, (weights, x_RM, h_RH, count_E)
 
 
 def _relu_backward(kernels: Products, saved: Any, dy_RM: jax.Array) -> tuple[Any, ...]:
-    (wi, wo), x_RM, h_RH, count_E = saved
+    (wi, wo, _), x_RM, h_RH, count_E = saved
     dh_RH = _rows(kernels, dy_RM, wo, count_E, h_RH, transposed=True)
     dwo = _weights(kernels, wo, h_RH, dy_RM, count_E)
     dwi = _weights(kernels, wi, x_RM, dh_RH, count_E)
-    return (dwi, dwo), _rows(kernels, dh_RH, wi, count_E, transposed=True), None
+    return Weights(dwi, dwo), _rows(kernels, dh_RH, wi, count_E, transposed=True), None
 
 
 _relu_experts.defvjp(_relu_forward, _relu_backward)

@@ -33,10 +33,14 @@ def _on_hopper(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Arr
 _expert = functools.partial(feed_forward.reference, jnp.matmul)
 
 
+def _of_expert(weights: Weights, e: jax.Array) -> Weights:
+    return jax.tree.map(lambda w: w[e], weights)
+
+
 @jax.custom_vjp
 def _in_blocks(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
     def block(e: jax.Array, total: None, x_BM: jax.Array) -> tuple[jax.Array, None]:
-        return _expert(tuple(w[e] for w in weights), x_BM), None
+        return _expert(_of_expert(weights, e), x_BM), None
 
     return _each_block(block, None, count_E, x_RM)[0]
 
@@ -45,7 +49,7 @@ def _backward(saved: Any, dy_RM: jax.Array) -> tuple[Weights, jax.Array, None]:
     weights, x_RM, count_E = saved
 
     def block(e: jax.Array, total: Weights, x_BM: jax.Array, dy_BM: jax.Array) -> Any:
-        own, dx_BM = jax.vjp(_expert, tuple(w[e] for w in weights), x_BM)[1](dy_BM)
+        own, dx_BM = jax.vjp(_expert, _of_expert(weights, e), x_BM)[1](dy_BM)
         return dx_BM, jax.tree.map(lambda all, part: all.at[e].set(all[e] + part), total, own)
 
     zeros = jax.tree.map(lambda w: jnp.zeros(w.shape, jnp.float32), weights)

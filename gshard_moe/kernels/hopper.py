@@ -26,7 +26,7 @@ def experts(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
     def whole_tiles(a: jax.Array) -> jax.Array:
         return jnp.pad(a, [(0, 0), *((0, -size % TILE) for size in a.shape[1:])])
 
-    y_RM = fused.experts(PRODUCTS, tuple(map(whole_tiles, weights)), whole_tiles(x_RM), count_E)
+    y_RM = fused.experts(PRODUCTS, jax.tree.map(whole_tiles, weights), whole_tiles(x_RM), count_E)
     return y_RM[:, : x_RM.shape[1]]
 
 

@@ -12,7 +12,7 @@ from gshard_moe.layers.feed_forward import FeedForward
 from gshard_moe.layers.moe import MoE
 from gshard_moe.layers.noise import dropout
 from gshard_moe.layers.norm import Norm
-from gshard_moe.routing import RouterStats
+from gshard_moe.routing import Languages, RouterStats
 
 KEYS_PER_BLOCK = 4
 
@@ -24,6 +24,7 @@ class Context(NamedTuple):
     mask: Mask
     memory_BTM: jax.Array | None = None  # the encoder's output
     memory_mask: Mask | None = None
+    languages: Languages | None = None
 
 
 class BlockCache(NamedTuple):
@@ -90,7 +91,9 @@ class Block(nnx.Module):
 
         h_BLM, stats = self.feed_forward_norm(x_BLM), None
         if isinstance(self.feed_forward, MoE):
-            h_BLM, stats = self.feed_forward(h_BLM, context.padding_BL, train=train, key=gate_key)
+            h_BLM, stats = self.feed_forward(
+                h_BLM, context.padding_BL, train=train, key=gate_key, languages=context.languages
+            )
         else:
             h_BLM = self.feed_forward(h_BLM)
         return x_BLM + dropout(h_BLM, self.dropout, out_key), stats, cache

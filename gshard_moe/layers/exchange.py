@@ -24,7 +24,7 @@ def serve_slots(
     """Where the split moves between G and E, the compiler adds an all-to-all."""
     mover = by_einsum if method == "einsum" else by_index
 
-    x_EGCM = mover.dispatch(x_GSM, routing, len(weights[0]), capacity)
+    x_EGCM = mover.dispatch(x_GSM, routing, len(weights.wi), capacity)
     if (chunks := _chunks(x_EGCM)) > 1:
         y_EGCM = _overlapped(weights, _by_group(x_EGCM), chunks)
     else:

@@ -16,24 +16,32 @@ Activation = Literal["relu", "swiglu"]
 
 
 class Matrices(nnx.Module):
-    """The weights of a feed-forward layer; with `experts`, that many of each."""
+    """The weights of a feed-forward layer; with `num_experts`, that many of each."""
 
     def __init__(
-        self, width: int, hidden: int, activation: Activation, rngs: nnx.Rngs, *experts: int
+        self,
+        width: int,
+        hidden: int,
+        activation: Activation,
+        rngs: nnx.Rngs,
+        num_experts: int | None = None,
     ) -> None:
         M, H = width, hidden
-        *stacked, embed = ("expert", "expert_embed") if experts else ("weight_embed",)
+        stack = (num_experts,) if num_experts else ()
+        stack_axes = ("expert",) if num_experts else ()
+        embed = "expert_embed" if num_experts else "weight_embed"
 
         def widening() -> nnx.Param:
-            return weight(rngs, (*experts, M, H), (*stacked, embed, "mlp"), fan_in=M)
+            return weight(rngs, (*stack, M, H), (*stack_axes, embed, "mlp"), fan_in=M)
 
         self.wi = widening()
-        self.wo = weight(rngs, (*experts, H, M), (*stacked, "mlp", embed), fan_in=H)
+        self.wo = weight(rngs, (*stack, H, M), (*stack_axes, "mlp", embed), fan_in=H)
         self.wv = widening() if activation == "swiglu" else None
 
     def matrices(self, like: jax.Array) -> Weights:
-        found = (w for w in (self.wi, self.wv, self.wo) if w is not None)
-        return tuple(operand(w[...], like) for w in found)
+        """Ready to multiply the activations `like`."""
+        stored = Weights(self.wi[...], self.wo[...], None if self.wv is None else self.wv[...])
+        return jax.tree.map(lambda w: operand(w, like), stored)
 
 
 class FeedForward(Matrices):

@@ -1,7 +1,5 @@
 """The mixture-of-experts layer."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -14,11 +12,12 @@ from gshard_moe.kernels.products import exact_linear
 from gshard_moe.layers import noise
 from gshard_moe.layers.exchange import serve_slots
 from gshard_moe.layers.feed_forward import Activation, FeedForward, Matrices
-from gshard_moe.layers.weights import weight
-from gshard_moe.routing import RouterStats, expert_capacity, topk_gating
+from gshard_moe.layers.groups import Groups
+from gshard_moe.layers.weights import replicate_by_default, weight
+from gshard_moe.routing import RouterStats, Routing, expert_capacity
 from gshard_moe.routing.dispatch.dropless import serve_all
-from gshard_moe.sharding import constrain
-from gshard_moe.sharding.layout import shard_count
+from gshard_moe.routing.record import StatsWithLosses
+from gshard_moe.routing.router import ROUTERS, Languages, Losses, Router, RouterSpec, Tokens
 
 
 class RouterBias(nnx.Variable):
@@ -26,7 +25,7 @@ class RouterBias(nnx.Variable):
 
 
 class MoE(Matrices):
-    """Feed-forward experts behind a top-k gate, for any model, with or without a mesh.
+    """Feed-forward experts behind a router, for any model, with or without a mesh.
 
     >>> layer = MoE(512, 2048, num_experts=8, rngs=nnx.Rngs(0))
     >>> y, stats = layer(x, train=True, key=key)
@@ -59,6 +58,9 @@ class MoE(Matrices):
             if config.balance == "bias"
             else None
         )
+        spec = RouterSpec(width, num_experts, config)
+        self.router: Router = ROUTERS.call(config.router, spec, rngs, options=config.options)
+        replicate_by_default(self.router)
 
     def __call__(
         self,
@@ -67,6 +69,7 @@ class MoE(Matrices):
         *,
         train: bool = False,
         key: jax.Array | None = None,
+        languages: Languages | None = None,
     ) -> tuple[jax.Array, RouterStats]:
         """The experts' output, without the residual, and the router's losses and counts.
 
@@ -76,52 +79,34 @@ class MoE(Matrices):
           train: applies the capacity, the random second expert and output masking. Otherwise the
             layer is deterministic and, unless `eval_capacity_factor` is set, drops nothing.
           key: for what is random in training: one key, or one for each row of `x`.
+          languages: ids that broadcast to [...], for a router that uses them.
         """
-        config, E, K = self.routing, self.wg.shape[1], self.routing.top_k
+        config = self.routing
+        E = self.wg.shape[1]
         factor = config.capacity_factor if train else config.eval_capacity_factor
-        tokens = math.prod(x.shape[:-1])
-        shards = math.lcm(shard_count("group"), shard_count("expert_group"))
         # Without a capacity or a loss, groups change no result, so they may follow the mesh.
-        free = factor is None and not train
-        S = min(config.group_size, math.ceil(tokens / shards) if free else tokens)
-        G = math.ceil(tokens / (S * shards)) * shards
+        groups = Groups(x.shape[:-1], config.group_size, follow_mesh=factor is None and not train)
+        capacity = expert_capacity(factor, groups.size, E, config.top_k) if factor else None
 
-        def grouped(a: jax.Array, fill: float, *axes: str | None) -> jax.Array:
-            rest = a.shape[x.ndim - 1 :]
-            extra = [(0, G * S - tokens), *[(0, 0)] * len(rest)]
-            a = jnp.pad(a.reshape(tokens, *rest), extra, constant_values=fill)
-            return constrain(a.reshape(G, S, *rest), "group", None, *axes)
-
-        padding_GS = grouped(jnp.zeros(x.shape[:-1], bool) if padding is None else padding, True)
-        x_GSM = jnp.where(padding_GS[..., None], 0, grouped(x, 0, "embed"))  # padding may hold NaN
-        skips = K - 1 if train and config.second_expert == "random" else 0
-        masks = K if train and config.output_masking else 0
-        draws = grouped(_draws(key, (*x.shape[:-1], skips + masks)), 0, None)
-        C = expert_capacity(factor, S, E, K) if factor else S
-        routing = topk_gating(
-            exact_linear(x_GSM, self.wg[...]),
-            C,
-            k=K,
-            padding=padding_GS,
-            normalize=config.normalize,
-            priority=config.priority if factor else "position",
-            bias=None if self.bias is None else self.bias[...],
-            second_expert="random" if skips else "all",
-            threshold=config.threshold,
-            uniform=draws[..., :skips],
+        padding_GS = groups.split(False if padding is None else padding, fill=True)
+        x_GSM = groups.split_vectors(x, "embed")
+        x_GSM = jnp.where(padding_GS[..., None], 0, x_GSM)  # padding may hold NaN
+        source, target = languages or (0, 0)
+        tokens = Tokens(
+            x_GSM=x_GSM,
+            logits_GSE=exact_linear(x_GSM, self.wg[...]),
+            padding_GS=padding_GS,
+            languages=Languages(groups.split(source), groups.split(target)),
+            bias_E=None if self.bias is None else self.bias[...],
+            train=train,
+            uniform=lambda n: groups.split_vectors(_draws(key, (*x.shape[:-1], n)), None),
         )
-        if masks:
-            scale_GSK = (draws[..., skips:] >= config.output_masking) / (1 - config.output_masking)
-            routing = routing._replace(weight=routing.weight * scale_GSK)
+        routing, losses = self.router(tokens, capacity)
 
-        method = choice.dispatch(config.dispatch, x.dtype) if factor else "sorted"
-        if method == "sorted":
-            y_GSM = serve_all(grouped_experts, self.matrices(x), x_GSM, routing)
-        else:
-            y_GSM = serve_slots(method, C, self.matrices(x), x_GSM, routing)
+        y_GSM = self._serve(x_GSM, routing, capacity)
         if self.shared:
             y_GSM += self.shared(x_GSM, ("group", None))
-        return y_GSM.reshape(G * S, -1)[:tokens].reshape(x.shape), routing.stats
+        return groups.join(y_GSM), _with_losses(routing.stats, losses, padding_GS)
 
     def rebalance(self, stats: RouterStats) -> None:
         """With `balance="bias"`, call this after each step: it favours the less loaded experts."""
@@ -129,12 +114,24 @@ class MoE(Matrices):
             excess = stats.load * stats.load.shape[-1] - stats.tried[..., None]
             self.bias[...] -= self.routing.bias_rate * jnp.sign(excess)
 
+    def _serve(self, x_GSM: jax.Array, routing: Routing, capacity: int | None) -> jax.Array:
+        matrices = self.matrices(x_GSM)
+        method = choice.dispatch(self.routing.dispatch, x_GSM.dtype) if capacity else "sorted"
+        if capacity and method != "sorted":
+            return serve_slots(method, capacity, matrices, x_GSM, routing)
+        return serve_all(grouped_experts, matrices, x_GSM, routing)
+
+
+def _with_losses(stats: RouterStats, losses: Losses, padding_GS: jax.Array) -> RouterStats:
+    sums = {name: jnp.where(padding_GS, 0, loss_GS).sum() for name, loss_GS in losses.items()}
+    return StatsWithLosses.of(stats, sums) if sums else stats
+
 
 def _draws(key: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
     if not shape[-1]:
         return jnp.zeros(shape)
     if key is None:
-        raise UserError("Training with second_expert='random' or output_masking needs a key.")
+        raise UserError("Random routing, as with second_expert='random', needs a key.")
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     return noise.uniform(key if key.ndim else noise.row_keys(key, jnp.arange(shape[0])), shape)

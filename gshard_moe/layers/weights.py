@@ -16,6 +16,13 @@ def weight(rngs: nnx.Rngs, shape: tuple[int, ...], axes: Axes, fan_in: int) -> n
     return nnx.Param(value, logical_axes=tuple(axes))
 
 
+def replicate_by_default(module: nnx.Module) -> None:
+    """Lets a plug-in use plain Flax parameters, which name no logical axes."""
+    for _, node in nnx.iter_graph(module):
+        if isinstance(node, nnx.Variable) and "logical_axes" not in node.get_metadata():
+            node.set_metadata(logical_axes=(None,) * node.ndim)
+
+
 def split_weights(module: nnx.Module) -> tuple[nnx.GraphDef, dict[Any, Any]]:
     """The structure and a plain tree of arrays, which `nnx.merge` joins again."""
     graph, state = nnx.split(module)

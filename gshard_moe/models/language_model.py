@@ -13,7 +13,8 @@ from gshard_moe.kernels.masks import Segments
 from gshard_moe.layers.block import Context
 from gshard_moe.layers.embedding import Embedding
 from gshard_moe.layers.stack import CachedStack, Stack
-from gshard_moe.routing import RouterStats
+from gshard_moe.models.languages import languages_of
+from gshard_moe.routing import Languages, RouterStats
 
 
 class LanguageModel(nnx.Module):
@@ -27,7 +28,8 @@ class LanguageModel(nnx.Module):
     ) -> tuple[jax.Array, dict[str, RouterStats]]:
         """As `Seq2Seq`."""
         segment_BL = batch["target_segment"]
-        context = Context(segment_BL == 0, Segments(segment_BL, segment_BL, causal=True))
+        mask = Segments(segment_BL, segment_BL, causal=True)
+        context = Context(segment_BL == 0, mask, languages=languages_of(batch))
         x_BLM = self.embedding.rows(batch["target_input"], batch["target_position"])
         y_BLM, stats = self.decoder(x_BLM, context, key_B)
         return y_BLM, {"target": stats} if stats else {}
@@ -37,14 +39,14 @@ class LanguageModel(nnx.Module):
             self.decoder.rebalance(stats)
 
     def start_decoding(
-        self, rows: int, steps: int
+        self, rows: int, steps: int, languages: Languages | None = None
     ) -> tuple[Callable[..., tuple[jax.Array, Any]], Any]:
         """A `sampling.Step` and its empty cache."""
         decoder = CachedStack(self.decoder)
 
         def step(token_B: jax.Array, position: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
             mask_B1T = jnp.broadcast_to(jnp.arange(steps) <= position, (rows, 1, steps))
-            context = Context(jnp.zeros((rows, 1), bool), mask_B1T)
+            context = Context(jnp.zeros((rows, 1), bool), mask_B1T, languages=languages)
             y_B1M, cache = decoder(self.embedding(token_B[:, None], position), context, cache)
             return self.embedding.logits(y_B1M)[:, 0], cache
 

@@ -14,7 +14,8 @@ from gshard_moe.layers.block import Context
 from gshard_moe.layers.embedding import Embedding
 from gshard_moe.layers.noise import split_rows
 from gshard_moe.layers.stack import CachedStack, Stack
-from gshard_moe.routing import RouterStats
+from gshard_moe.models.languages import languages_of
+from gshard_moe.routing import Languages, RouterStats
 
 
 class Seq2Seq(nnx.Module):
@@ -42,12 +43,14 @@ class Seq2Seq(nnx.Module):
         x_BTM = (self.source_embedding or self.embedding).rows(
             batch["source"], batch["source_position"]
         )
-        memory_BTM, source_stats = self._encode(x_BTM, source_BT, source_key)
+        languages = languages_of(batch)
+        memory_BTM, source_stats = self._encode(x_BTM, source_BT, source_key, languages)
         context = Context(
             padding_BL=target_BL == 0,
             mask=Segments(target_BL, target_BL, causal=True),
             memory_BTM=memory_BTM,
             memory_mask=Segments(target_BL, source_BT),
+            languages=languages,
         )
         x_BLM = self.embedding.rows(batch["target_input"], batch["target_position"])
         y_BLM, target_stats = self.decoder(x_BLM, context, target_key)
@@ -64,25 +67,36 @@ class Seq2Seq(nnx.Module):
         segment_BL: jax.Array,
         position_BL: jax.Array,
         key_B: jax.Array | None = None,
+        languages: Languages | None = None,
     ) -> tuple[jax.Array, RouterStats | None]:
         x_BLM = (self.source_embedding or self.embedding)(token_BL, position_BL)
-        return self._encode(x_BLM, segment_BL, key_B)
+        return self._encode(x_BLM, segment_BL, key_B, languages)
 
     def _encode(
-        self, x_BLM: jax.Array, segment_BL: jax.Array, key_B: jax.Array | None
+        self,
+        x_BLM: jax.Array,
+        segment_BL: jax.Array,
+        key_B: jax.Array | None,
+        languages: Languages | None,
     ) -> tuple[jax.Array, RouterStats | None]:
-        context = Context(segment_BL == 0, Segments(segment_BL, segment_BL))
+        context = Context(segment_BL == 0, Segments(segment_BL, segment_BL), languages=languages)
         return self.encoder(x_BLM, context, key_B)
 
     def start_decoding(
-        self, token_BT: jax.Array, real_BT: jax.Array, beams: int, steps: int
+        self,
+        token_BT: jax.Array,
+        real_BT: jax.Array,
+        beams: int,
+        steps: int,
+        languages: Languages | None = None,
     ) -> tuple[Callable[..., tuple[jax.Array, Any]], Any]:
-        """Encodes one sentence a row. Returns a `beam_search.Step` and its empty cache.
+        """Encodes one sentence per row. Returns a `beam_search.Step` and its empty cache.
 
         As in GShard, a sentence's K beams share one sequence: position t of beam k lies at
         t * K + k, and a mask picks out each beam's ancestors. The cache is never reordered.
         """
-        memory_BTM, _ = self.encode(token_BT, real_BT, jnp.arange(token_BT.shape[1])[None])
+        position_1T = jnp.arange(token_BT.shape[1])[None]
+        memory_BTM, _ = self.encode(token_BT, real_BT, position_1T, languages=languages)
         decoder = CachedStack(self.decoder)
 
         def step(
@@ -98,6 +112,7 @@ class Seq2Seq(nnx.Module):
                 mask=mask_BKTK.reshape(*token_BK.shape, steps * beams),
                 memory_BTM=memory_BTM,
                 memory_mask=real_BT[:, None, :],
+                languages=languages,
             )
             y_BKM, cache = decoder(self.embedding(token_BK, position), context, cache)
             return self.embedding.logits(y_BKM), cache

@@ -31,6 +31,8 @@ def plan(
     """
     chips = Topology.parse(topology)
     summary = _summary(config, chips, mesh, compile)
+    if config.train.objective != "cross_entropy":
+        summary["warnings"].append("These figures are for cross-entropy, not for train.objective.")
     if rank:
         summary["ranking"] = ranking(config, chips)
     return summary

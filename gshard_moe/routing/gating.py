@@ -43,7 +43,7 @@ def topk_gating(
     Args:
       logits: [G,S,E]. Groups never interact, and all arithmetic is in float32.
       capacity: slots an expert has in a group.
-      k: choices a token. A lone one keeps its probability as its weight, as in Switch.
+      k: choices per token. A lone one keeps its probability as its weight, as in Switch.
       padding: [G,S], true where padded. Padding takes no slot and adds to no loss.
       normalize: whether a token's weights are scaled to sum to 1 before or after dropping.
       priority: who gets a slot first: the earliest token, or the one surest of its first choice.

@@ -117,6 +117,8 @@ class Checkpoints:
                 f"The vocabulary in {self.folder.parent} is not the one that checkpoint {step} "
                 "was trained with. Put the original SentencePiece model and vocabulary.json back."
             )
+        for item, tree in shapes.items():
+            self._check_names(step, info["checksums"].get(item, {}), _flatten(tree))
         found = {}
 
         def read() -> None:
@@ -142,9 +144,22 @@ class Checkpoints:
             for item, tree in shapes.items()
         }
 
+    def _check_names(self, step: int, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        """Another router may have other weights, which is no damage."""
+        if stored and (names := sorted(stored.keys() ^ wanted.keys())):
+            owner = "checkpoint" if names[0] in stored else "model"
+            raise UserError(
+                f"Checkpoint {step} in {self.folder.parent} does not fit this model: only the "
+                f"{owner} has {names[0]}. Use the router and the options that it was trained with."
+            )
+
 
 class CheckpointWriter(Checkpoints):
-    """Saves in the background, and keeps the latest few checkpoints, the best, and 0."""
+    """Saves in the background, and keeps the latest few checkpoints, the best, and 0.
+
+    Orbax's manager would lose two promises: a step is scored after it is saved, which the manager
+    cannot record, and a crash while one is deleted must not leave half of it under its name.
+    """
 
     def __init__(self, folder: epath.Path, keep: int) -> None:
         super().__init__(folder)

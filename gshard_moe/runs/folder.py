@@ -34,6 +34,7 @@ _FIXED_KEYS = (
     "model.moe_every",
     "model.activation",
     "model.routing.balance",
+    "model.routing.languages",
     "data.vocab.size",
     "data.vocab.target_size",
 )
@@ -45,6 +46,9 @@ class RunFolder:
         self.path = as_path(path)
         self.config_path = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def started(self) -> bool:
         """Whether a run is here. The config is written last, so then all its files are."""

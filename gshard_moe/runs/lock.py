@@ -1,7 +1,6 @@
 """One trainer to a workdir: by a file lock on a disk, and by a lease where there is none."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import threading
@@ -10,6 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import filelock
 from etils import epath
 
 from gshard_moe.cluster.processes import on_all, on_leader
@@ -38,7 +38,11 @@ def exclusive(folder: epath.Path) -> Iterator[Check]:
 
         on_leader(acquire)
         on_all(lambda: _check_visible(folder))
-        yield checks[0] if checks else lambda: None
+        yield checks[0] if checks else _never_lost
+
+
+def _never_lost() -> None:
+    pass
 
 
 def _check_visible(folder: epath.Path) -> None:
@@ -61,17 +65,13 @@ def _file_lock(path: Path) -> Iterator[Check]:
     created = [folder for folder in path.parents if not folder.exists()]
     path.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as held:
-        file = held.enter_context(path.open("a"))
-        check: Check = lambda: None  # noqa: E731
+        check: Check = _never_lost
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            held.enter_context(filelock.FileLock(path, timeout=0, fallback_to_soft=False))
+        except filelock.Timeout:
             raise _in_use(path.parent) from None
         except OSError:  # some cluster file systems have no locks
             check = held.enter_context(_lease(epath.Path(path)))
-        else:
-            if not os.fstat(file.fileno()).st_nlink:  # its holder removed it just now
-                raise _in_use(path.parent)
         try:
             yield check
         finally:

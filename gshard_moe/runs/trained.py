@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
+from flax import nnx
 from jax.sharding import Mesh
 
 from gshard_moe.cluster.processes import on_leader, require_same
 from gshard_moe.config import Config, Direction
+from gshard_moe.config.paths import PathName
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.layers.weights import split_weights, weight_axes
-from gshard_moe.models import VocabSizes, abstract_model
+from gshard_moe.models import Model, VocabSizes, abstract_model
 from gshard_moe.runs.checkpoints import Checkpoints, CheckpointWriter
 from gshard_moe.runs.files import reporting_write_errors
 from gshard_moe.runs.folder import RunFolder
@@ -34,7 +36,10 @@ def shardings(arrays: Any) -> Any:
 
 
 class TrainedModel:
-    """`directions` has the training pairs of each. `step` is the checkpoint of the weights."""
+    """A run's model, with its vocabulary and the weights of checkpoint `step`.
+
+    `directions` has the number of training pairs of each.
+    """
 
     def __init__(
         self,
@@ -58,11 +63,13 @@ class TrainedModel:
     @classmethod
     def load(
         cls,
-        run: RunFolder,
+        workdir: PathName,
         step: str | int = "latest",
         mesh: Mesh | MeshSizes = None,
         config: Config | None = None,
     ) -> Self:
+        """Opens a run folder at the step `latest`, `best` or a number."""
+        run = RunFolder(workdir)
         config = config or run.config()
         if not isinstance(mesh, Mesh):
             mesh = Placement.on_devices(config.model, config.sharding, mesh).mesh
@@ -74,6 +81,10 @@ class TrainedModel:
         vocabulary = Vocabulary.load(run.path)
         weights = _read(run, number, vocabulary, weight_shapes(config, vocabulary, mesh))
         return cls(config, vocabulary, run.directions(), mesh, weights, number)
+
+    def module(self) -> Model:
+        """The Flax module that holds these weights."""
+        return nnx.merge(self.graph, self.weights)
 
     def restore(self, run: RunFolder, step: int) -> None:
         """Takes the weights of another step, for which compiled programs still serve."""

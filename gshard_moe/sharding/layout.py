@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,22 +15,28 @@ from gshard_moe.sharding.annotations import current_mesh, keep_even, part_count
 
 Axes = Sequence[str | None]
 
-_current = jax.make_user_context((ShardingConfig(), None))  # with the part being traced
+
+class _Scope(NamedTuple):
+    layout: ShardingConfig
+    part: str | None = None  # of the model, while it is being traced
+
+
+_current = jax.make_user_context(_Scope(ShardingConfig()))
 
 
 def use_layout(layout: str | ShardingConfig) -> contextlib.AbstractContextManager[Any]:
     """Inside this context, logical axes follow `layout` and not the default, `gshard`."""
     config = ShardingConfig.checked({"layout": layout}) if isinstance(layout, str) else layout
-    return _current((config, None))
+    return _current(_Scope(config))
 
 
 def in_part(part: str) -> contextlib.AbstractContextManager[Any]:
     """Adds the rules that the layout has for the `encoder`, the `decoder` or the `embeddings`."""
-    return _current((current_layout(), part))
+    return _current(_Scope(current_layout(), part))
 
 
 def current_layout() -> ShardingConfig:
-    return _current.value[0]
+    return _current.value.layout
 
 
 def with_current_rules(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,14 +53,17 @@ def with_current_rules(function: Callable[..., Any]) -> Callable[..., Any]:
 def partition_spec(axes: Axes, mesh: Mesh | AbstractMesh, rules: Rules) -> PartitionSpec:
     """Resolves logical axes. Mesh axes that `mesh` lacks, or has once, split nothing."""
     names = tuple(filter(None, axes))
-    for name in set(names) - rules.keys():
-        raise UserError(f"Unknown logical axis '{name}'. {suggest(name, rules)}")
+    for name in names:
+        if name not in rules:
+            raise UserError(f"Unknown logical axis '{name}'. {suggest(name, rules)}")
     if reason := conflict(names, rules):
         raise UserError(f"In a tensor with axes {tuple(axes)}, {reason}.")
-    splitting = {axis for axis, size in mesh.shape.items() if size > 1}
-    return PartitionSpec(
-        *(tuple(a for a in (rules[n] if n else ()) if a in splitting) or None for n in axes)
-    )
+
+    def splitting(name: str | None) -> tuple[str, ...] | None:
+        wanted = rules[name] if name else ()
+        return tuple(axis for axis in wanted if mesh.shape.get(axis, 1) > 1) or None
+
+    return PartitionSpec(*map(splitting, axes))
 
 
 def mesh_axes(name: str) -> Any:
@@ -93,11 +102,10 @@ def manual(
     def region(*args: Any) -> jax.Array:
         if current_mesh().size <= 1:
             return function(*args)
-        specs: dict[str, Any] = {
-            "in_specs": tuple(map(_spec, in_axes)),
-            "out_specs": _spec(out_axes),
-        }
-        return jax.shard_map(function, **specs, check_vma=check)(*args)
+        in_specs = tuple(map(_spec, in_axes))
+        out_spec = _spec(out_axes)
+        on_devices = jax.shard_map(function, in_specs=in_specs, out_specs=out_spec, check_vma=check)
+        return on_devices(*args)
 
     return region
 
@@ -110,31 +118,40 @@ def recomputed_manual(
     JAX's own backward pass sums over every mesh axis that the region does not name, and so would
     mix the stages. This one runs `function` again, and sums only over the axes of the result.
     """
-    specs, out_spec = tuple(map(_spec, in_axes)), _spec(out_axes)
+    specs = tuple(map(_spec, in_axes))
+    out_spec = _spec(out_axes)
     region = jax.custom_vjp(manual(function, in_axes, out_axes, check=False))
 
-    def backward(args: tuple[jax.Array, ...], dy: jax.Array) -> tuple[jax.Array | None, ...]:
-        real = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.floating)]
+    def summed(grad: jax.Array, spec: PartitionSpec) -> jax.Array:
+        """Over the mesh axes that split the result but not this argument."""
+        axes = [axis for axis in _mesh_axes_of(out_spec) if axis not in _mesh_axes_of(spec)]
+        return jax.lax.psum(grad, tuple(axes))
 
-        def local(dy: jax.Array, *args: jax.Array) -> dict[int, jax.Array]:
-            grads, named = jax.vjp(function, *args)[1](dy), jax.tree.leaves(tuple(out_spec))
-            others = ([a for a in named if a not in jax.tree.leaves(tuple(s))] for s in specs)
-            return {
-                i: jax.lax.psum(grads[i], tuple(axes)) for i, axes in enumerate(others) if i in real
-            }
+    def backward(args: tuple[Any, ...], dy: jax.Array) -> tuple[jax.Array | None, ...]:
+        grad_specs = {i: specs[i] for i, x in enumerate(args) if _has_gradient(x)}
 
-        grads = jax.shard_map(
-            local,
-            in_specs=(out_spec, *specs),
-            out_specs={i: specs[i] for i in real},
-            check_vma=False,
-        )(dy, *args)
-        return tuple(map(grads.get, range(len(args))))
+        def local(dy: jax.Array, *args: Any) -> dict[int, jax.Array]:
+            _, pullback = jax.vjp(function, *args)
+            grads = pullback(dy)
+            return {i: summed(grads[i], spec) for i, spec in grad_specs.items()}
+
+        in_specs = (out_spec, *specs)
+        on_devices = jax.shard_map(local, in_specs=in_specs, out_specs=grad_specs, check_vma=False)
+        grads = on_devices(dy, *args)
+        return tuple(grads.get(i) for i in range(len(args)))
 
     region.defvjp(lambda *args: (region(*args), args), backward)
     return region
 
 
+def _has_gradient(x: jax.Array | None) -> bool:
+    return x is not None and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _mesh_axes_of(spec: PartitionSpec) -> list[str]:
+    return jax.tree.leaves(tuple(spec))
+
+
 def _spec(axes: Axes) -> PartitionSpec:
-    config, part = _current.value
-    return partition_spec(axes, current_mesh(), config.rules_of(part))
+    layout, part = _current.value
+    return partition_spec(axes, current_mesh(), layout.rules_of(part))

@@ -85,7 +85,7 @@ def make_mesh(
     spread: Mapping[str, int] | None = None,
     devices: Sequence[jax.Device] | None = None,
 ) -> Mesh:
-    """A mesh with Auto axes, laid along the physical topology. See `mesh_sizes`."""
+    """A mesh with Auto axes, laid along the physical topology. `sizes` is as the flag `--mesh`."""
     devices = devices or jax.devices()
     slices = len({getattr(d, "slice_index", 0) for d in devices if d.platform == "tpu"}) or 1
     full = mesh_sizes(sizes, len(devices), num_experts, spread, slices)

@@ -21,8 +21,10 @@ log = logging.getLogger(__name__)
 def divisors(model: ModelConfig) -> dict[str, int]:
     """For each mesh axis but `data`, the number that its size should divide."""
     stacks = (model.encoder_layers, model.decoder_layers)
+    # A stage takes whole periods of layers. A stack shorter than a period has single layers.
+    periods = [layers // model.moe_every or layers for layers in stacks]
     return {
-        "stage": math.gcd(*(layers // model.moe_every or layers for layers in stacks)),
+        "stage": math.gcd(*periods),
         "sequence": 8,  # rows are a multiple of that, as a rule
         "expert": model.num_experts,
         "model": math.gcd(model.heads, model.width, model.hidden, model.expert_width),
@@ -52,14 +54,15 @@ class Placement(NamedTuple):
     def warnings(self) -> Iterator[str]:
         """Where the mesh and the layout do not suit each other."""
         layout, sizes = self.layout, self.mesh.shape
-        for axis in (a for a, size in sizes.items() if size > 1 and a not in layout.mesh_axes):
+        unused = [axis for axis, size in sizes.items() if size > 1 and axis not in layout.mesh_axes]
+        for axis in unused:
             yield (
                 f"No rule of the layout '{layout.layout}' uses the mesh axis '{axis}', so its "
                 "devices repeat each other's work. Change --mesh or sharding.layout."
             )
         # Every layout has `data` and `expert`, whether or not the mesh has them.
         for axis in sorted(layout.own_axes - {"data", "expert"}):
-            if self.mesh.size > 1 == sizes.get(axis, 1):
+            if self.mesh.size > 1 and sizes.get(axis, 1) == 1:
                 yield f"The layout's rules for '{axis}' do nothing, as the mesh has {axis}=1."
 
     def count(self, name: str, part: str | None = None) -> int:
@@ -70,17 +73,18 @@ class Placement(NamedTuple):
     def microbatches(self, part: str) -> int:
         """Of the pipeline, or 1 without one."""
         stages = self.count("layer", part)
-        return self.layout.pipeline_microbatches or stages if stages > 1 else 1
+        if stages == 1:
+            return 1
+        return self.layout.pipeline_microbatches or stages
 
     def row_unit(self, group_rows: int) -> int:
         """A multiple of this many rows gives each device whole groups, in every microbatch."""
-        return math.lcm(
-            *(
-                self.microbatches(part) * rows * self.count(name, part)
-                for part in TENSORS
-                for name, rows in (("batch", 1), ("group", group_rows))
-            )
-        )
+        units = []
+        for part in TENSORS:
+            microbatches = self.microbatches(part)
+            units.append(microbatches * self.count("batch", part))
+            units.append(microbatches * self.count("group", part) * group_rows)
+        return math.lcm(*units)
 
     def sharding(self, axes: Axes, shape: Sequence[int], part: str | None = None) -> NamedSharding:
         """Where a stored array lies. A dimension that does not divide evenly stays whole."""
@@ -127,4 +131,6 @@ def dotted(path: Any) -> str:
 
 
 def _part(path: Any) -> str:
-    return path[0].key if path[0].key in TENSORS else "embeddings"
+    """The encoder, the decoder or the embeddings: whose rules a weight follows."""
+    name = path[0].key
+    return name if name in TENSORS else "embeddings"

@@ -24,6 +24,7 @@ from gshard_moe.sweep.gains import add_gains, resampled_bleu
 from gshard_moe.sweep.plot import gain_plot
 from gshard_moe.training.callbacks import Callback
 from gshard_moe.training.inputs import find_texts
+from gshard_moe.training.languages import with_languages_of
 from gshard_moe.training.loop import fit
 from gshard_moe.training.precision import settled
 from gshard_moe.training.trainer import Trainer
@@ -62,6 +63,7 @@ def run_sweep(
         n: config.updated(model=config.model.updated(num_experts=n)) for n in sorted(counts)
     }
     runs = {n: RunFolder(folder / (f"e{n}" if n > 1 else "dense")) for n in configs}
+    configs = {n: with_languages_of(configs[n], runs[n]) for n in configs}
     on_leader(lambda: _check_folders(folder, configs, runs))
     for count in configs:
         mesh_sizes(mesh, jax.device_count(), count)

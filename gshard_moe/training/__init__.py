@@ -1,1 +1,6 @@
-"""The loss, the optimizers, the compiled step, and the loop around it."""
+"""Training: the objective, the optimizer, the compiled step, the trainer and the loop."""
+
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
+from gshard_moe.training.objective import Batch, CrossEntropy, Objective, Outcome, Term
+
+__all__ = ["Batch", "CrossEntropy", "Objective", "Outcome", "Term", "Vocabulary"]

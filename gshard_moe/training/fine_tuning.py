@@ -13,6 +13,7 @@ from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.trained import TrainedModel, shardings, weight_shapes
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.training.inputs import find_texts
+from gshard_moe.training.languages import with_languages_of
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: MeshSize
     if started:
         return config
 
+    config = with_languages_of(config, source)
     source.require_same_model(config, but=["train.optimizer.name"])
     on_leader(run.check_new)
     corpus = leader_first(lambda: find_texts(config)).corpus

@@ -14,6 +14,7 @@ from gshard_moe.data.tokenizers.vocabulary import Vocabulary, build_vocabulary, 
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import HeldOut
 from gshard_moe.runs.folder import RunFolder
+from gshard_moe.training.languages import with_languages
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Texts(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    config: Config  # with the languages that its router sees
     sizes: dict[Direction, int]
     vocabulary: Vocabulary
     rows: TrainingRows
@@ -37,6 +39,7 @@ def prepare_inputs(config: Config, run: RunFolder, given: Vocabulary | None) -> 
     paths = {"train": True, "dev": True, "test": True, "vocab": {"model", "target_model"}}
     require_same("config", config.model_dump(mode="json", exclude={"data": paths}))  # type: ignore[arg-type]
     texts = leader_first(lambda: find_texts(config))  # finds every mistake before the long work
+    config = with_languages(config, texts.corpus.sizes)
 
     def vocabulary_files() -> dict[str, str]:
         if run.started():
@@ -71,13 +74,13 @@ def find_texts(config: Config) -> Texts:
 
 def _prepare(config: Config, vocabulary: Vocabulary, texts: Texts) -> Inputs:
     corpus, held_out, dev = texts
-    rows = TrainingRows(config.data, corpus, vocabulary, config.seed)
+    rows = TrainingRows(config.data, corpus, vocabulary, config.seed, config.model.routing)
     warnings = audit(config.data, config.train.steps, corpus, rows.parts, held_out)["warnings"]
     for text in warnings[:_MOST_WARNINGS]:
         log.warning("%s", text)
     if warnings[_MOST_WARNINGS:]:
         log.warning("`gshard-moe check` shows %d more findings.", len(warnings) - _MOST_WARNINGS)
-    return Inputs(corpus.sizes, vocabulary, rows, dev)
+    return Inputs(config, corpus.sizes, vocabulary, rows, dev)
 
 
 def _check_same_vocabulary(

@@ -1,27 +1,21 @@
-"""The training objective, as sums that microbatches and devices can add up."""
+"""From an objective's terms and the routers' statistics to the loss and the logged metrics."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import collections
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 
 from gshard_moe.config import RoutingConfig
-from gshard_moe.models import Model
+from gshard_moe.errors import UserError
 from gshard_moe.routing import RouterStats
+from gshard_moe.training.objective import Outcome, Term
 
-
-class Sums(NamedTuple):
-    cross_entropy: jax.Array
-    routers: dict[str, RouterStats]  # for each side, with an entry for each MoE layer
-
-
-def loss_sums(
-    model: Model, batch: Mapping[str, jax.Array], key_B: jax.Array | None, smoothing: float
-) -> Sums:
-    y_BLM, routers = model(batch, key_B)
-    real_BL = batch["target_segment"] > 0
-    return Sums(model.embedding.cross_entropy(y_BLM, batch["target"], real_BL, smoothing), routers)
+_TAKEN_NAMES = {
+    *("step", "loss", "balance_loss", "z_loss", "grad_norm", "learning_rate", "tokens", "finite"),
+    *("dropped_fraction", "max_load", "min_load", "dev_loss", "dev_bleu", "skipped_steps"),
+    *("tokens_per_second", "step_seconds", "input_wait_fraction", "utilisation"),
+}
 
 
 def token_counts(batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
@@ -29,32 +23,42 @@ def token_counts(batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
 
 
 def losses(
-    sums: Sums, tokens: Mapping[str, jax.Array], config: RoutingConfig
+    outcome: Outcome, tokens: Mapping[str, jax.Array], config: RoutingConfig
 ) -> dict[str, jax.Array]:
     """`loss` and its terms, per real token of the whole batch. Router losses add over layers."""
-    per_token = {side: 1 / jnp.maximum(count, 1) for side, count in tokens.items()}
-    entropy = sums.cross_entropy * per_token["target"]
-    balance = z = jnp.zeros(())
-    for side, stats in sums.routers.items():
-        balance += stats.balance_sum.sum() * per_token[side]
-        z += stats.z_sum.sum() * per_token[side]
+    if taken := sorted(_TAKEN_NAMES & outcome.terms.keys()):
+        raise UserError(f"A metric is already called '{taken[0]}'. Rename the objective's term.")
+    values: dict[str, jax.Array] = collections.defaultdict(lambda: jnp.zeros(()))
+    for name, term in *outcome.terms.items(), *_router_terms(outcome.routers, config):
+        if jnp.ndim(term.total):
+            raise UserError(f"The term '{name}' has the shape {term.total.shape}. Give its sum.")
+        per_token = term.total / jnp.maximum(tokens[term.side], 1)
+        values[name] += per_token
+        values["loss"] += term.weight * per_token
+    return {name: values[name] for name in ("loss", "balance_loss", "z_loss", *values)}
+
+
+def _router_terms(
+    routers: Mapping[str, RouterStats], config: RoutingConfig
+) -> Iterator[tuple[str, Term]]:
     balance_weight = config.balance_weight if config.balance == "loss" else 0
-    return {
-        "loss": entropy + balance_weight * balance + config.z_weight * z,
-        "cross_entropy": entropy,
-        "balance_loss": balance,
-        "z_loss": z,
-    }
+    for side in "source", "target":
+        if stats := routers.get(side):
+            yield "balance_loss", Term(stats.balance_sum.sum(), balance_weight, side)
+            yield "z_loss", Term(stats.z_sum.sum(), config.z_weight, side)
+            for name, sum_L in stats.loss_sums.items():
+                yield f"router/{name}", Term(sum_L.sum(), 1.0, side)
 
 
 def router_metrics(routers: Mapping[str, RouterStats]) -> dict[str, jax.Array]:
     """Over all layers: the share of choices that were dropped, and the extremes of the load."""
     if not routers:
         return {"dropped_fraction": jnp.zeros(())}
-    stats = jax.tree.map(lambda *sides: jnp.concatenate(sides), *routers.values())
-    relative = stats.load / jnp.maximum(stats.load.mean(-1, keepdims=True), 1e-9)  # 1 is even
+    load_LE = jnp.concatenate([stats.load for stats in routers.values()])
+    dropped_L = jnp.concatenate([stats.dropped for stats in routers.values()])
+    relative_LE = load_LE / jnp.maximum(load_LE.mean(-1, keepdims=True), 1e-9)  # 1 is even
     return {
-        "dropped_fraction": stats.dropped.sum() / jnp.maximum(stats.tried.sum(), 1),
-        "max_load": relative.max(),
-        "min_load": relative.min(),
+        "dropped_fraction": dropped_L.sum() / jnp.maximum(load_LE.sum(), 1),
+        "max_load": relative_LE.max(),
+        "min_load": relative_LE.min(),
     }

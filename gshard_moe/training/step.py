@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,19 +13,22 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from gshard_moe.config import Config, ModelConfig, OptimizerConfig
-from gshard_moe.data.batching.batches import FIELDS
+from gshard_moe.data.batching.batches import FIELDS, LANGUAGE_FIELDS
 from gshard_moe.kernels import choice
 from gshard_moe.kernels.update import global_norm
 from gshard_moe.layers.noise import hash_key, row_keys
 from gshard_moe.layers.weights import split_weights, weight_axes
 from gshard_moe.models import VocabSizes, abstract_model, build_model
 from gshard_moe.models.sizes import parameters
+from gshard_moe.routing import RouterStats
 from gshard_moe.sharding import use_layout
 from gshard_moe.sharding.placement import Placement
 from gshard_moe.training import loss
+from gshard_moe.training.objective import CrossEntropy, Objective
 from gshard_moe.training.optimizer import Optimizer, learning_rate
 
 Arrays = dict[str, jax.Array]
+Sums = tuple[Arrays, Mapping[str, RouterStats]]  # the losses and counts that microbatches add up
 
 
 class State(NamedTuple):
@@ -51,7 +54,10 @@ class TrainStep:
     A batch is [A,B,L]: A microbatches of B rows. Making this object allocates nothing.
     """
 
-    def __init__(self, config: Config, vocab: VocabSizes, mesh: Mesh) -> None:
+    def __init__(
+        self, config: Config, vocab: VocabSizes, mesh: Mesh, objective: Objective | None = None
+    ) -> None:
+        self.objective = objective or CrossEntropy(config.train)
         self.config, self.vocab, self.mesh = config, vocab, mesh
         with self._tracing():
             self.config = config = config.updated(model=choice.with_dtype(config.model))
@@ -104,22 +110,23 @@ class TrainStep:
         with self._tracing():
             return choice.summary(config.model, config.data.row_length, config.train.optimizer.name)
 
-    def lower(self) -> jax.stages.Lowered:
+    def lower(self, *frozen: Any) -> jax.stages.Lowered:
         replicated = self.placement.replicated
         # Pinned, or the compiler may return a sharded weight's update replicated.
         update = jax.jit(
             self._update, out_shardings=(self._shardings, replicated), donate_argnums=0
         )
         step = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
-        batch = dict.fromkeys(FIELDS, self.batch_shape)
+        fields = FIELDS + LANGUAGE_FIELDS if self.config.model.routing.languages else FIELDS
+        batch = dict.fromkeys(fields, self.batch_shape)
         with self._tracing():
-            return update.lower(self.state_shapes, batch, step)
+            return update.lower(self.state_shapes, batch, step, *frozen)
 
-    def compile(self) -> jax.stages.Compiled:
-        """`(state, batch, step) -> (state, metrics)`, which consumes the old state."""
+    def compile(self, *frozen: Any) -> jax.stages.Compiled:
+        """`(state, batch, step, *frozen) -> (state, metrics)`, which consumes the old state."""
         with self._tracing():
             options = choice.compiler_options(self.config.model.dtype)
-        return self.lower().compile(options)
+        return self.lower(*frozen).compile(options)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -127,19 +134,21 @@ class TrainStep:
         with jax.sharding.use_abstract_mesh(mesh), use_layout(self.config.sharding):
             yield
 
-    def _gradients(self, weights: Any, batch: Arrays, step: jax.Array) -> tuple[Any, loss.Sums]:
+    def _gradients(
+        self, weights: Any, batch: Arrays, step: jax.Array, frozen: Any
+    ) -> tuple[Any, Sums]:
         """Of the whole batch's loss."""
-        routing, smoothing = self.config.model.routing, self.config.train.label_smoothing
         tokens = loss.token_counts(batch)
         key = self._key(step)
 
-        def objective(weights: Any, rows: Arrays, row_B: jax.Array) -> tuple[jax.Array, loss.Sums]:
+        def share_of_loss(weights: Any, rows: Arrays, row_B: jax.Array) -> tuple[jax.Array, Sums]:
             model = nnx.merge(self.graph, weights)
-            sums = loss.loss_sums(model, rows, row_keys(key, row_B), smoothing)
-            return loss.losses(sums, tokens, routing)["loss"], sums
+            outcome = self.objective(model, rows, row_keys(key, row_B), frozen)
+            losses = loss.losses(outcome, tokens, self.config.model.routing)
+            return losses["loss"], (losses, outcome.routers)
 
-        def add(total: Any, microbatch: tuple[Arrays, jax.Array]) -> tuple[Any, loss.Sums]:
-            grads, sums = jax.grad(objective, has_aux=True)(weights, *microbatch)
+        def add(total: Any, microbatch: tuple[Arrays, jax.Array]) -> tuple[Any, Sums]:
+            grads, sums = jax.grad(share_of_loss, has_aux=True)(weights, *microbatch)
             total = grads if total is None else optax.tree.add(total, grads)
             return jax.lax.with_sharding_constraint(total, self._shardings.weights), sums
 
@@ -153,12 +162,14 @@ class TrainStep:
         """All randomness comes from the seed and the step. Step 0 makes the weights."""
         return jax.random.fold_in(hash_key(self.config.seed), step)
 
-    def _update(self, state: State, batch: Arrays, step: jax.Array) -> tuple[State, Arrays]:
+    def _update(
+        self, state: State, batch: Arrays, step: jax.Array, frozen: Any = None
+    ) -> tuple[State, Arrays]:
         train, tokens = self.config.train, loss.token_counts(batch)
-        grads, sums = self._gradients(state.weights, batch, step)
+        grads, (losses, routers) = self._gradients(state.weights, batch, step, frozen)
         metrics = {
-            **loss.losses(sums, tokens, self.config.model.routing),
-            **loss.router_metrics(sums.routers),
+            **losses,
+            **loss.router_metrics(routers),
             "tokens": jax.tree.reduce(jnp.add, tokens),
         }
         norm = global_norm(grads)
@@ -166,6 +177,6 @@ class TrainStep:
         finite = jnp.isfinite(metrics["loss"] + norm + rate)
         weights, moments = self.optimizer.update(*state, grads, norm, rate, step, finite)
         model = nnx.merge(self.graph, weights)
-        model.rebalance(jax.tree.map(lambda x: jnp.where(finite, x, 0), sums.routers))
+        model.rebalance(jax.tree.map(lambda x: jnp.where(finite, x, 0), routers))
         new = State(split_weights(model)[1], moments)
         return new, {**metrics, "grad_norm": norm, "learning_rate": rate, "finite": finite}

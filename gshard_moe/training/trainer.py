@@ -27,7 +27,9 @@ from gshard_moe.sharding.placement import Placement
 from gshard_moe.training.feed import feed
 from gshard_moe.training.fine_tuning import start_from
 from gshard_moe.training.inputs import prepare_inputs
+from gshard_moe.training.languages import with_languages_of
 from gshard_moe.training.meter import Meter
+from gshard_moe.training.objective import OBJECTIVES
 from gshard_moe.training.precision import settled
 from gshard_moe.training.step import Arrays, State, TrainStep
 from gshard_moe.training.validation import Validation
@@ -64,6 +66,8 @@ class Trainer:
         vocabulary: Vocabulary | None = None,
     ) -> None:
         self.run = run = RunFolder(workdir)
+        options = config.train.objective_options
+        objective = OBJECTIVES.call(config.train.objective, config.train, options=options)
         if init_from:
             config = start_from(RunFolder(init_from), config, run, mesh)
         devices = Placement.on_devices(config.model, config.sharding, mesh).mesh
@@ -71,10 +75,13 @@ class Trainer:
             cleanup.enter_context(reporting_write_errors(run.path))
             self._check_lock = cleanup.enter_context(exclusive(run.path))
             require_same("mesh", dict(devices.shape))
-            self.config = config = settled(config, run)
+            config = with_languages_of(settled(config, run), run)
             on_leader(lambda: run.check(config))
             self._inputs = inputs = prepare_inputs(config, run, vocabulary)
-            self._program = TrainStep(config, VocabSizes(*inputs.vocabulary.sizes), devices)
+            self.config = config = inputs.config
+            sizes = VocabSizes(*inputs.vocabulary.sizes)
+            self._program = TrainStep(config, sizes, devices, objective)
+            self._frozen = objective.load_frozen(inputs.vocabulary, devices)
             _describe(self._program)
 
             self._checkpoints = CheckpointWriter(run.checkpoints, config.train.keep_checkpoints)
@@ -106,7 +113,8 @@ class Trainer:
             raise UserError(f"The run is at its last step, {self.step}. Raise train.steps.")
         update, batches, meter, _ = self._running()
         meter.start_clock()
-        self.state, arrays = update(self.state, next(batches), np.int32(self.step + 1))
+        step = np.int32(self.step + 1)
+        self.state, arrays = update(self.state, next(batches), step, self._frozen)
         self.step += 1
         meter.add(self.step, arrays)
 
@@ -154,7 +162,7 @@ class Trainer:
 
     @functools.cached_property
     def _validation(self) -> Validation:
-        sizes, vocabulary, _, dev = self._inputs
+        _, sizes, vocabulary, _, dev = self._inputs
         if dev is None:
             raise UserError(
                 "There is nothing to validate on. Set data.dev, and train.eval_every to a number "
@@ -179,7 +187,7 @@ class Trainer:
     def _started(self) -> _Running:
         """Left until it is needed, so that opening a finished run writes nothing."""
         program, inputs = self._program, self._inputs
-        update = program.compile()
+        update = program.compile(self._frozen)
         metrics_log = None
         if is_leader():
             self.run.record_start(

@@ -97,17 +97,18 @@ def test_every_form_gives_the_same_token_ids(form, write):
     for i, (suffix, encoding) in enumerate(SAVINGS):
         name = f"é [{i}] {form}"
         if form == "text":
-            source = aligned(name, suffix, encoding, "\r\n")
+            path = aligned(name, suffix, encoding, "\r\n")
         else:
             content = (
                 FORMS[form](PAIRS)
                 if form in FORMS
                 else spreadsheet([("de", "en"), *PAIRS], delimiter="\t")
             )
-            source = write(
+            path = write(
                 name + suffix, content if form == "hub.parquet" else content.encode(encoding)
             )
-        np.testing.assert_equal(token_ids(source), expected)
+        unmarked = encoding if encoding == "utf-16-be" else None
+        np.testing.assert_equal(token_ids({"path": path, "encoding": unmarked}), expected)
 
 
 TEXT = st.text(st.sampled_from("ab ,;|\"'\\<&é中\x85\u2028\u2029\r"), max_size=8).map("x{}y".format)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gshard_moe.config import DataConfig
-from gshard_moe.data.audit.alignment import misaligned_stretches
+from gshard_moe.data.corpus.alignment import misaligned_stretches
 from gshard_moe.data.corpus.finding import training_corpus
 from gshard_moe.data.files.lines import read_lines
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary

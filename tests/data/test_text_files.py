@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from xopen import xopen
 
 from gshard_moe.data.files import download
 from gshard_moe.errors import UserError
@@ -48,6 +49,31 @@ def test_invalid_bytes_name_their_line(write, read):
         read("t.{lang}")
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+def test_an_encoding_is_never_guessed_and_a_mark_overrules_the_option(write, read, encoding):
+    write("t.de", "Grüße\nja\n".encode(encoding)), write("t.en", "é\nb\n".encode("utf-8-sig"))
+    table = write("t.csv.gz", "de,en\nGrüße,é\nja,b\n".encode(encoding))
+    for path in table.replace("csv.gz", "{lang}"), table:
+        with pytest.raises(UserError, match=r"line \d.*encoding: cp1252"):
+            read({"path": path})
+        assert read({"path": path, "encoding": encoding}) == {
+            "de-en": [("Grüße", "é"), ("ja", "b")]
+        }
+
+
+def test_a_stray_nul_is_named_and_does_not_make_a_file_utf_16(write, read):
+    write("t.de", b"ein Hund\x00 bellt"), write("t.en", "a\nb")
+    with pytest.raises(UserError, match=r"t\.de, line 1: a NUL"):
+        read("t.{lang}")
+
+
+def test_the_content_and_not_the_name_tells_the_compression(write, read, tmp_path):
+    (tmp_path / "t.de.gz").write_text("plain")
+    with xopen(tmp_path / "t.en.gz", "w", format="zst", threads=0) as file:
+        file.write("packed")
+    assert read("t.{lang}.gz") == {"de-en": [("plain", "packed")]}
+
+
 def test_files_in_an_archive(read, tmp_path):
     with zipfile.ZipFile(tmp_path / "moses.zip", "w") as archive:
         for suffix in "de", "en", "xml":
@@ -78,7 +104,7 @@ def server(tmp_path):
 def test_downloads_are_verified_and_kept(write, read, server, tmp_path):
     write("t.de", "a"), write("t.en", "b")
     source, right = {"path": server + "/t.{lang}"}, hashlib.sha256(b"a").hexdigest()
-    with pytest.raises(UserError, match=f"has SHA-256 {right}"):
+    with pytest.raises(UserError, match=f"but got {right}.*data.checksums"):
         read(source, checksums={"t.de": "0" * 64})
     with pytest.raises(UserError, match=r"no file http.*t\.fr"):
         read(source, "fr-en")
@@ -90,9 +116,9 @@ def test_downloads_are_verified_and_kept(write, read, server, tmp_path):
 def test_a_broken_download_is_tried_again_and_leaves_no_half(write, read, server, monkeypatch):
     write("ü t.de", "ganz"), write("ü t.en", "whole"), write("ü t.de.cut", "")
     source = {"path": server + "/ü t.{lang}"}
-    monkeypatch.setattr(download, "RETRY_SECONDS", ())
+    monkeypatch.setattr(download, "RETRIES", 0)
     with pytest.raises(UserError, match="Could not download"):
         read(source)
     write("ü t.de.cut", "")
-    monkeypatch.setattr(download, "RETRY_SECONDS", (0,))
+    monkeypatch.setattr(download, "RETRIES", 1)
     assert read(source) == {"de-en": [("ganz", "whole")]}

@@ -13,7 +13,7 @@ from tests.parity import DTYPES, assert_near, assert_parity, device_for, normal,
 
 def experts(count, width, hidden, dtype, gated=False):
     inputs = [weight(count, width, hidden, dtype=dtype, seed=seed) for seed in range(1 + gated)]
-    return (*inputs, weight(count, hidden, width, dtype=dtype))
+    return fused.Weights(inputs[0], weight(count, hidden, width, dtype=dtype), *inputs[1:])
 
 
 def cast(function):
@@ -73,7 +73,7 @@ def test_grouped_products(form, dtype, gated):
     )
     y, (dweights, dx) = assert_parity(form, cast(function), plain, weights, x, dtype=dtype)
     assert not y[-128:].any() and not dx[-128:].any()
-    assert not any(dw[1].any() for dw in dweights)
+    assert not any(dw[1].any() for dw in jax.tree.leaves(dweights))
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="an older interpreter lacks wgmma")

@@ -2,12 +2,12 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import grain
 import numpy as np
 
-from gshard_moe.config import DataConfig
+from gshard_moe.config import DataConfig, Direction, RoutingConfig
 from gshard_moe.data.batching.token_cache import CachedRows, cached_rows
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
@@ -16,6 +16,7 @@ from gshard_moe.errors import UserError
 log = logging.getLogger(__name__)
 
 Batch = dict[str, np.ndarray]
+Label = tuple[int, int, int]  # of a row: the decoder's first input, and the ids of its languages
 
 FIELDS = (
     "source",
@@ -26,6 +27,7 @@ FIELDS = (
     "target_position",
     "target_input",
 )
+LANGUAGE_FIELDS = ("source_language", "target_language")  # only for a router that uses them
 
 
 def to_batch(rows_B2L: np.ndarray, start_B: np.ndarray, ends: tuple[int, int]) -> Batch:
@@ -51,16 +53,18 @@ def to_batch(rows_B2L: np.ndarray, start_B: np.ndarray, ends: tuple[int, int]) -
 
 
 def in_batches(
-    packed: Sequence[tuple[int, np.ndarray]], rows: int, ends: tuple[int, int]
+    packed: Mapping[Direction, np.ndarray],
+    rows: int,
+    vocabulary: Vocabulary,
+    routing: RoutingConfig,
 ) -> list[Batch]:
-    """Packed rows, each part with its decoder's first input, as batches of one shape."""
-    start_R = np.concatenate([np.full(len(part), start) for start, part in packed])
-    rows_R2L = np.concatenate([part for _, part in packed])
-    extra = -len(start_R) % rows
-    whole = to_batch(
-        np.pad(rows_R2L, [(0, extra), (0, 0), (0, 0)]), np.pad(start_R, (0, extra)), ends
-    )
-    return [{k: v[i : i + rows] for k, v in whole.items()} for i in range(0, len(start_R), rows)]
+    """Each direction's packed rows, as batches of one shape."""
+    labels = [_label(d, vocabulary, routing) for d, own in packed.items() for _ in own]
+    extra = -len(labels) % rows
+    label_R3 = np.pad(labels, [(0, extra), (0, 0)])
+    rows_R2L = np.pad(np.concatenate(list(packed.values())), [(0, extra), (0, 0), (0, 0)])
+    whole = _labelled_batch(rows_R2L, label_R3, vocabulary.ends, bool(routing.languages))
+    return [{k: v[i : i + rows] for k, v in whole.items()} for i in range(0, len(labels), rows)]
 
 
 class TrainingRows:
@@ -70,7 +74,12 @@ class TrainingRows:
     """
 
     def __init__(
-        self, config: DataConfig, corpus: Corpus, vocabulary: Vocabulary, seed: int
+        self,
+        config: DataConfig,
+        corpus: Corpus,
+        vocabulary: Vocabulary,
+        seed: int,
+        routing: RoutingConfig | None = None,
     ) -> None:
         self.parts = parts = cached_rows(corpus, vocabulary, config.row_length)
         _report_skipped(corpus, parts, config.row_length)
@@ -79,27 +88,44 @@ class TrainingRows:
         streams, weights = [], []
         for bitext, part, share, own_seed in zip(corpus, parts, shares, seeds, strict=True):
             if share:
-                label = functools.partial(_with_start, vocabulary.start(bitext.direction.target))
+                label = functools.partial(_labelled, _label(bitext.direction, vocabulary, routing))
                 stream = grain.MapDataset.source(part).shuffle(int(own_seed)).repeat()
                 streams.append(stream.map(label))
                 weights.append(share * len(part) / part.counts["pairs"])  # shares count pairs
         self._mix = grain.MapDataset.mix(streams, weights)
         self._length = config.row_length
+        self._has_languages = bool(routing and routing.languages)
         self._ends = vocabulary.ends
 
     def load(self, numbers: np.ndarray) -> Batch:
         """The rows with these numbers, in the same shape. Number -1 is a row of padding."""
         rows_B2L = np.zeros((numbers.size, 2, self._length), np.int32)
-        start_B = np.zeros(numbers.size, np.int32)
+        label_B3 = np.zeros((numbers.size, 3), np.int32)
         for i, number in enumerate(numbers.ravel().tolist()):
             if number >= 0:
-                start_B[i], rows_B2L[i] = self._mix[number]
-        batch = to_batch(rows_B2L, start_B, self._ends)
+                label_B3[i], rows_B2L[i] = self._mix[number]
+        batch = _labelled_batch(rows_B2L, label_B3, self._ends, self._has_languages)
         return {name: array.reshape(*numbers.shape, -1) for name, array in batch.items()}
 
 
-def _with_start(start: int, row_2L: np.ndarray) -> tuple[int, np.ndarray]:
-    return start, row_2L
+def _label(direction: Direction, vocabulary: Vocabulary, routing: RoutingConfig | None) -> Label:
+    source, target = map(routing.language_id, direction) if routing else (0, 0)
+    return vocabulary.start(direction.target), source, target
+
+
+def _labelled(label: Label, row_2L: np.ndarray) -> tuple[Label, np.ndarray]:
+    return label, row_2L
+
+
+def _labelled_batch(
+    rows_B2L: np.ndarray, label_B3: np.ndarray, ends: tuple[int, int], has_languages: bool
+) -> Batch:
+    start_B, *languages = label_B3.T
+    batch = to_batch(rows_B2L, start_B, ends)
+    if has_languages:
+        for name, id_B in zip(LANGUAGE_FIELDS, languages, strict=True):
+            batch[name] = np.repeat(id_B[:, None], rows_B2L.shape[-1], axis=1).astype(np.int32)
+    return batch
 
 
 def _report_skipped(corpus: Corpus, parts: Sequence[CachedRows], length: int) -> None:

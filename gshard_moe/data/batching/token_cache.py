@@ -14,11 +14,10 @@ import joblib
 import numpy as np
 
 from gshard_moe.cache import cached, entry_path
-from gshard_moe.data.audit.alignment import misaligned_stretches
 from gshard_moe.data.batching.tokenizing import Chunk, Job, process
+from gshard_moe.data.corpus.alignment import misaligned_stretches
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
-from gshard_moe.data.files.lines import read_lines
 from gshard_moe.data.languages import scripts
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 
@@ -80,7 +79,7 @@ def _chunks(corpus: Sequence[Bitext], vocabulary: Vocabulary, length: int) -> It
         for bitext in corpus:
             direction = bitext.direction
             job = Job(vocabulary, direction, bitext.tag, length, tuple(map(scripts, direction)))
-            sides = [read_lines(file.path) for file in bitext.files[:2]]
+            sides = [file.read() for file in bitext.files[:2]]
             for _ in range(0, bitext.size, CHUNK_PAIRS):
                 texts = (list(itertools.islice(side, CHUNK_PAIRS)) for side in sides)
                 yield joblib.delayed(process)(job, *texts)

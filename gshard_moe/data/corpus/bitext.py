@@ -2,12 +2,10 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Iterator
 
 from gshard_moe.config import Direction
-from gshard_moe.data.files.lines import TextFile, read_lines
+from gshard_moe.data.files.lines import TextFile
 from gshard_moe.errors import UserError
 
 
@@ -33,7 +31,7 @@ class Bitext:
         return self.files[0].lines
 
     def lines(self) -> Iterator[tuple[str, ...]]:
-        return zip(*(read_lines(file.path) for file in self.files), strict=True)
+        return zip(*(file.read() for file in self.files), strict=True)
 
     def sample(self, count: int) -> Iterator[tuple[str, ...]]:
         """`count` lines, evenly spread. A bitext with fewer repeats its lines."""
@@ -42,16 +40,3 @@ class Bitext:
             if (wanted := -(-k * self.size // count)) > read:
                 line, read = next(itertools.islice(lines, wanted - read - 1, None)), wanted
             yield line
-
-
-class Reader(Protocol):
-    """One source of a config, in one format."""
-
-    def languages(self) -> set[str]:
-        """The codes that `xx` in a direction may stand for."""
-
-    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
-        """The files of a `Bitext`, for those of `directions` that the source has."""
-
-    def why_not(self, direction: Direction) -> str:
-        """Why `files` left out a direction."""

@@ -6,13 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from gshard_moe.config import DataConfig, Direction, Source
 from gshard_moe.config.data import ANY_LANGUAGE
-from gshard_moe.data.corpus.bitext import Bitext, Reader
+from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.files.lines import TextFile
 from gshard_moe.data.files.patterns import fill
-from gshard_moe.data.formats.monolingual import Monolingual
-from gshard_moe.data.formats.record_files import RecordFiles
-from gshard_moe.data.formats.text_files import TextFiles
+from gshard_moe.data.formats.sources import OpenSource, open_source
 from gshard_moe.data.languages import match
 from gshard_moe.errors import UserError
 
@@ -25,18 +23,18 @@ def training_corpus(config: DataConfig) -> Corpus:
             "data: {directions: [de-en], train: 'corpus/train.{lang}'}; "
             "for a language model, directions: [en]."
         )
-    readers = [_reader(config, source, "train") for source in config.train]
+    opened = [open_source(config, source, "train") for source in config.train]
     patterns = [Direction.parse(text) for text in config.directions]
     found: set[str] = set()
     if any(ANY_LANGUAGE in pattern for pattern in patterns):
-        found = _languages(readers, _named(config))
+        found = _languages(opened, config.named_languages)
     sides = [[found if name == ANY_LANGUAGE else [name] for name in p] for p in patterns]
     pairs = {Direction(a, b) for both in sides for a, b in itertools.product(*both) if a != b}
     candidates = expand(config.directions, pairs)
-    corpus = _bitexts(config.train, readers, candidates or patterns, "train")
+    corpus = _bitexts(config.train, opened, candidates or patterns, "train")
     for pattern in patterns:
         if not any(_matches(pattern, bitext.direction) for bitext in corpus):
-            reasons = "; ".join(reader.why_not(pattern) for reader in readers)
+            reasons = "; ".join(text.why_not(pattern) for text in opened)
             raise UserError(f"data.train has no text for {pattern}: {reasons}.")
     return Corpus(tuple(corpus), config.temperature)
 
@@ -44,8 +42,8 @@ def training_corpus(config: DataConfig) -> Corpus:
 def held_out_corpus(config: DataConfig, split: str, trained: Iterable[Direction]) -> list[Bitext]:
     """The dev or test text, for those directions that have some."""
     sources = getattr(config, split)
-    readers = [_reader(config, source, split) for source in sources]
-    return _bitexts(sources, readers, expand(config.directions, trained), split)
+    opened = [open_source(config, source, split) for source in sources]
+    return _bitexts(sources, opened, expand(config.directions, trained), split)
 
 
 def narrowed(config: DataConfig, directions: Sequence[Direction]) -> DataConfig:
@@ -54,7 +52,9 @@ def narrowed(config: DataConfig, directions: Sequence[Direction]) -> DataConfig:
 
     def serves(source: Source, split: str) -> bool:
         allowed = expand(source.directions, directions) if source.directions else directions
-        return bool(_reader(config, source, split).files([d for d in directions if d in allowed]))
+        return bool(
+            open_source(config, source, split).files([d for d in directions if d in allowed])
+        )
 
     kept = {
         split: [source for source in getattr(config, split) if serves(source, split)]
@@ -80,37 +80,15 @@ def _matches(pattern: Direction, direction: Direction) -> bool:
     )
 
 
-def _reader(config: DataConfig, source: Source, split: str) -> Reader:
-    if any(not Direction.parse(name).source for name in config.directions):
-        return Monolingual(source, config.checksums, split)
-    # Imported on demand: these libraries take a while to load.
-    if source.path == "cldr":
-        from gshard_moe.data.formats.cldr import Cldr
-
-        return Cldr(source.split or split)
-    if str(source).startswith("tfds:"):
-        from gshard_moe.data.formats.tfds import Tfds
-
-        return Tfds(source, split, _named(config))
-    if source.files or "{lang}" in str(source):
-        return TextFiles(source, config.checksums)
-    return RecordFiles(source, config.checksums, _named(config))
-
-
-def _named(config: DataConfig) -> set[str]:
-    return {name for text in config.directions for name in Direction.parse(text)} - {ANY_LANGUAGE}
-
-
-def _languages(readers: Sequence[Reader], named: set[str]) -> set[str]:
+def _languages(opened: Sequence[OpenSource], named: set[str]) -> set[str]:
     """What `xx` may stand for. A lone regional tag goes by the bare code that is used elsewhere."""
-    own = [reader.languages() for reader in readers]
+    own = [text.languages() for text in opened]
     bare = {tag for tags in own for tag in tags if "-" not in tag}
     found = set()
-    for reader, tags in zip(readers, own, strict=True):
+    for text, tags in zip(opened, own, strict=True):
         renamed = {}
-        for name in (
-            [] if isinstance(reader, TextFiles | Monolingual) else [*sorted(bare - tags), *named]
-        ):
+        names = [] if text.has_exact_names else [*sorted(bare - tags), *named]
+        for name in names:
             with contextlib.suppress(UserError):  # several regions, which each keep their tag
                 renamed[match(name, tags)] = name
         found |= {renamed.get(tag, tag) for tag in tags}
@@ -118,22 +96,22 @@ def _languages(readers: Sequence[Reader], named: set[str]) -> set[str]:
 
 
 def _bitexts(
-    sources: Sequence[Source], readers: list[Reader], directions: list[Direction], split: str
+    sources: Sequence[Source], opened: list[OpenSource], directions: list[Direction], split: str
 ) -> list[Bitext]:
     corpus = []
-    for source, reader in zip(sources, readers, strict=True):
+    for source, text in zip(sources, opened, strict=True):
         allowed = set(expand(source.directions, directions) if source.directions else directions)
         wanted = [direction for direction in directions if direction in allowed]
         if not wanted:
             continue
-        found = reader.files(wanted)
+        found = text.files(wanted)
         if not found:
             raise UserError(
-                f"data.{split} has no text for {wanted[0]} in {source}: "
-                f"{reader.why_not(wanted[0])}."
+                f"data.{split} has no text for {wanted[0]} in {source}: {text.why_not(wanted[0])}."
             )
         for direction, paths in found.items():
-            files, origin = tuple(map(TextFile.scan, paths)), fill(str(source), direction, "*")
+            files = tuple(TextFile.scan(path, text.encoding) for path in paths)
+            origin = fill(str(source), direction, "*")
             bitext = Bitext(direction, files, source.weight, source.tag, origin)
             if not bitext.size:
                 raise UserError(f"{paths[0]}, in data.{split}, is empty.")

@@ -1,15 +1,14 @@
 """Reading the bytes of plain and compressed files. The content names the compression."""
 
-import bz2
 import contextlib
-import gzip
-import lzma
+import math
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+from xopen import xopen
 
 from gshard_moe.errors import UserError
 
@@ -17,25 +16,22 @@ CHUNK_BYTES = 1 << 20
 # Text shrinks about 4 times. A file may expand this many times, or else to the given size.
 MOST_EXPANSION, ALWAYS_ALLOWED_BYTES = 200, 256 << 20
 
-SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
+SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
-_STREAMS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d(1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _CLUTTER = re.compile(r"(^|/)(__MACOSX/|\.|_about|(readme|licen[cs]e|info)(\.\w+)?$)|/$", re.I)
-_BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError)
 
 
 def read_chunks(path: Path, member: str | None = None) -> Iterator[bytes]:
     """A zip file gives `member`, or else the one file that it holds."""
-    with _explained(path), path.open("rb") as file, _unpacked(file, path, member) as stream:
-        most = max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * path.stat().st_size)
+    with _explained(path), path.open("rb") as named, _unpacked(named, path, member) as stream:
+        # A pipe has no size to compare with.
+        size = path.stat().st_size if path.is_file() else math.inf
+        most = max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * size)
         total = 0
         while chunk := stream.read(CHUNK_BYTES):
-            if (total := total + len(chunk)) > most and stream is not file:
+            total += len(chunk)
+            if total > most:
                 raise UserError(
                     f"{path} expands more than {MOST_EXPANSION} times, which real text does not. "
                     "If it is sound, unpack it first."
@@ -59,20 +55,22 @@ def only_member(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def _unpacked(file: Any, path: Path, member: str | None) -> Iterator[IO[bytes]]:
-    start = file.peek(10)
-    if start.startswith(_ZIP):
-        with zipfile.ZipFile(file) as archive, archive.open(member or only_member(path)) as stream:
-            yield stream
-    else:
-        opener = next((o for magic, o in _STREAMS.items() if re.match(magic, start)), None)
-        with opener(file) if opener else contextlib.nullcontext(file) as stream:
-            yield stream
+def _unpacked(named: IO[bytes], path: Path, member: str | None) -> Iterator[IO[bytes]]:
+    # Without a name, xopen goes by the content: a browser may have unpacked `a.gz` already.
+    with open(named.fileno(), "rb", closefd=False) as file:
+        if file.peek(4).startswith(_ZIP):
+            with zipfile.ZipFile(file) as archive:
+                yield archive.open(member or only_member(path))
+        else:
+            with xopen(file, "rb", threads=0) as stream:
+                yield stream
 
 
 @contextlib.contextmanager
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except _BROKEN as error:
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor raises its own kinds
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None

@@ -1,19 +1,12 @@
 """Local copies of URLs, objects in buckets, and members of zip files."""
 
-import hashlib
-import http.client
 import logging
 import os
 import re
-import shutil
-import ssl
-import string
-import time
-import urllib.error
 import urllib.parse
-import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 
@@ -24,15 +17,13 @@ from gshard_moe.errors import UserError
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = (1, 2, 4)
+RETRIES = 3
 
-_NETWORK_ERRORS = (
-    ssl.SSLError,
-    urllib.error.URLError,
-    http.client.HTTPException,
-    ConnectionError,
-    TimeoutError,
-)
+_WORTH_RETRYING = (408, 429)  # and the server's own errors
+
+
+class _Refused(Exception):
+    """An HTTP status that another try would not change. Pooch retries its own kinds of error."""
 
 
 def is_url(path: str) -> bool:
@@ -87,37 +78,49 @@ def _from_bucket(path: epath.Path) -> Path | None:
 
 def _from_url(url: str, checksums: Mapping[str, str]) -> Path | None:
     name = _file_name(url)
-    expected, waits = checksums.get(name), list(RETRY_SECONDS)
-    while True:
+    expected = checksums.get(name)
+    try:
+        entry = cached("downloads", [url, expected], lambda new: _fetch(url, new, name, expected))
+    except _Refused as refusal:
+        status, reason = refusal.args
+        if status == 404:
+            return None
+        raise _failure(url, reason) from None
+    return entry / name
+
+
+def _fetch(url: str, folder: Path, name: str, expected: str | None) -> None:
+    import pooch  # these take a while to load
+    import requests
+
+    # The file's own bytes, even if the server would rather call a `.gz` file an encoding.
+    over_http = pooch.HTTPDownloader(timeout=60, headers={"Accept-Encoding": "identity"})
+
+    def download(*arguments: Any) -> None:
         try:
-            return (
-                cached("downloads", [url, expected], lambda e: _fetch(url, e / name, expected))
-                / name
-            )
-        except _NETWORK_ERRORS as error:
-            status, reason = getattr(error, "code", 500), getattr(error, "reason", error)
-            if status == 404:
-                return None
-            if not waits or (status < 500 and status not in (408, 429)):
-                raise UserError(
-                    f"Could not download {url}: {reason}. "
-                    "Try again, or point the config at a local copy with --set."
-                ) from None
-            log.info("Could not download %s: %s. Trying again.", url, reason)
-            time.sleep(waits.pop(0))
+            over_http(*arguments)
+        except requests.HTTPError as error:
+            response: Any = error.response
+            if response.status_code < 500 and response.status_code not in _WORTH_RETRYING:
+                raise _Refused(response.status_code, response.reason) from None
+            raise
 
-
-def _fetch(url: str, target: Path, expected: str | None) -> None:
-    quoted = urllib.parse.quote(url, safe=string.punctuation)  # spaces and accents
-    with urllib.request.urlopen(quoted, timeout=60) as response, target.open("wb") as file:
-        log.info("Downloading %s", url)
-        shutil.copyfileobj(response, file)
-        if response.length:
-            raise http.client.IncompleteRead(b"", response.length)
-    with target.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-    if expected and found != expected.lower():
+    pooch.get_logger().setLevel(logging.WARNING)
+    files = pooch.Pooch(folder, "", {name: expected}, {name: url}, retry_if_failed=RETRIES)
+    try:
+        files.fetch(name, downloader=download)
+    except requests.RequestException as error:
+        raise _failure(url, error) from None
+    except ValueError as error:
+        reason = str(error).partition(". Deleted")[0]
         raise UserError(
-            f"{url} has SHA-256 {found}, but data.checksums expects {expected}. "
-            "If the file was meant to change, correct the checksum."
-        )
+            f"{url}: {reason}. If the file was meant to change, correct data.checksums."
+        ) from None
+    log.info("Downloaded %s", url)
+
+
+def _failure(url: str, reason: object) -> UserError:
+    return UserError(
+        f"Could not download {url}: {reason}. "
+        "Try again, or point the config at a local copy with --set."
+    )

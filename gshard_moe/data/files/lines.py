@@ -16,6 +16,10 @@ LONGEST_LINE = 1 << 20  # characters
 
 _BREAKS = "\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 _ANY_BREAK = re.compile(f"[\n{_BREAKS}]+")
+_REMEDY = (
+    "Save the file as UTF-8, or name a corpus's encoding in its source, as in "
+    "{path: FILE, encoding: cp1252}."
+)
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -30,11 +34,12 @@ def one_line(text: str) -> str:
     return (text if text.isprintable() else _ANY_BREAK.sub(" ", text).lstrip("\ufeff")).strip()
 
 
-def decode_text(chunks: Iterable[bytes], origin: object, default: str = "utf-8") -> Iterator[str]:
-    """Pieces of text in UTF-8, 16 or 32."""
+def decode_text(chunks: Iterable[bytes], origin: object, encoding: str | None) -> Iterator[str]:
+    """Pieces of text, in the encoding of any byte-order mark, else `encoding`, else UTF-8."""
     chunks = iter(chunks)
     first = next(chunks, b"")
-    encoding = _encoding(first) or default
+    marked = (name for mark, name in _MARKS.items() if first.startswith(mark))
+    encoding = next(marked, encoding or "utf-8")
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     for i, chunk in enumerate(itertools.chain([first], chunks, [b""])):
         try:
@@ -43,19 +48,21 @@ def decode_text(chunks: Iterable[bytes], origin: object, default: str = "utf-8")
             line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
             raise UserError(
                 f"{origin}, line {line}: byte {error.object[error.start]:#x} is not valid "
-                f"{encoding.upper()}. Convert the file, for example with iconv."
+                f"{encoding.upper()}. {_REMEDY}"
             ) from None
+        except UnicodeError as error:  # as from `utf-16`, which needs a mark
+            raise UserError(f"{origin} is not {encoding.upper()}: {error}. {_REMEDY}") from None
         if (nul := text.find("\0")) >= 0:
             line += text.count("\n", 0, nul)
-            raise UserError(f"{origin}, line {line}: a NUL byte is not text. Check the encoding.")
+            raise UserError(f"{origin}, line {line}: a NUL byte is not text. {_REMEDY}")
         line += text.count("\n")
         yield text if i else text.lstrip("\ufeff")
 
 
-def raw_lines(chunks: Iterable[bytes], origin: object) -> Iterator[list[str]]:
+def raw_lines(chunks: Iterable[bytes], origin: object, encoding: str | None) -> Iterator[list[str]]:
     """Lists of lines as they stand, without their ends."""
     rest, count, end = "", 0, None
-    for text in decode_text(chunks, origin):
+    for text in decode_text(chunks, origin, encoding):
         if not end:  # a file without any LF may be from an old Mac
             old_mac = "\n" not in text and (text.count("\r") > 9 or text.endswith("\r"))
             end = "\r" if old_mac else "\n"
@@ -73,44 +80,37 @@ def raw_lines(chunks: Iterable[bytes], origin: object) -> Iterator[list[str]]:
         yield [rest]
 
 
-def decode_lines(chunks: Iterable[bytes], origin: object) -> Iterator[str]:
-    return map(one_line, itertools.chain.from_iterable(raw_lines(chunks, origin)))
+def decode_lines(
+    chunks: Iterable[bytes], origin: object, encoding: str | None = None
+) -> Iterator[str]:
+    return map(one_line, itertools.chain.from_iterable(raw_lines(chunks, origin, encoding)))
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    return decode_lines(read_chunks(path), path)
-
-
-def _encoding(start: bytes) -> str | None:
-    for mark, name in _MARKS.items():
-        if start.startswith(mark):
-            return name
-    # UTF-16 without a mark: its spaces and line ends put zeros on one side.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if len(start) % 2 == 0 and max(even, odd) > len(start) / 200 and b"\0\0\0" not in start:
-        name = "utf-16-le" if odd > even else "utf-16-be"
-        if b"\n" not in start or "\n" in start.decode(name, "replace"):
-            return name
-    return None
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    return decode_lines(read_chunks(path), path, encoding)
 
 
 class TextFile(NamedTuple):
     path: Path
+    encoding: str | None
     lines: int
     digest: str  # of the text, so that it outlives moves, compression and encodings
 
     @classmethod
-    def scan(cls, path: Path) -> "TextFile":
+    def scan(cls, path: Path, encoding: str | None) -> "TextFile":
         """Reads the file through, unless the cache knows its path, size and time of change."""
 
         def measure() -> tuple[int, str]:
-            digest, count, lines = hashlib.sha256(), 0, read_lines(path)
+            digest, count, lines = hashlib.sha256(), 0, read_lines(path, encoding)
             while block := list(itertools.islice(lines, 1000)):
                 digest.update("\n".join([*block, ""]).encode())
                 count += len(block)
             return count, digest.hexdigest()
 
-        return cls(path, *cached_json("digests", file_stamp(path), measure))
+        return cls(path, encoding, *cached_json("digests", [file_stamp(path), encoding], measure))
+
+    def read(self) -> Iterator[str]:
+        return read_lines(self.path, self.encoding)
 
 
 def file_stamp(path: Path) -> tuple[str, int, int, int]:

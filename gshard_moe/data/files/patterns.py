@@ -17,7 +17,7 @@ PLACEHOLDER = re.compile(r"\{(lang|pair|src|tgt)\}")
 _CODE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})*"
 # Suffixes that stand beside a corpus, and are not its languages.
 _EXTENSIONS = re.compile(
-    "bak|bin|bpe|bz2|csv|gz|hyp|id[sx]|log|md|old|out|raw|ref|spm|tc|tm[px]|tok|tsv|txt|xml|xz|zip"
+    "bak|bin|bpe|bz2|csv|gz|hyp|id[sx]|log|md|old|out|raw|ref|spm|tc|tm[px]|tok|tsv|txt|xml|xz|zip|zst"
 )
 
 

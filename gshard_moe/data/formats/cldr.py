@@ -38,6 +38,9 @@ Phrase = Callable[[Locale], str]
 
 
 class Cldr:
+    encoding: str | None = None
+    has_exact_names = False
+
     def __init__(self, split: str) -> None:
         if split not in ("train", "dev", "test"):
             raise UserError(f"cldr has no split '{split}'. Choose from: train, dev, test.")
@@ -49,9 +52,13 @@ class Cldr:
     def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
         found: dict[Direction, list[Path]] = {}
         for direction in directions:
-            if set(direction) <= self.languages():
+            # A language model takes the targets of some pair.
+            partner = "de" if direction.target == "en" else "en"
+            pair = Direction(direction.source or partner, direction.target)
+            if set(pair) <= self.languages():
                 key = ["cldr", _VERSION, babel.__version__, self.split]
-                found |= extract(key, functools.partial(self._records, direction), [direction])
+                source, target = extract(key, functools.partial(self._records, pair), [pair])[pair]
+                found[direction] = [source if direction.source else target, target]
         return found
 
     def why_not(self, direction: Direction) -> str:

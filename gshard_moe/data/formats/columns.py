@@ -8,13 +8,16 @@ from gshard_moe.data.languages import is_language, own_name, spelled
 from gshard_moe.errors import UserError
 
 Record = Mapping[str, str]
+RowReader = Callable[[Sequence[Any]], Record]
 
 SAMPLE_ROWS = 50
+AMBIGUOUS_CODES = ("id", "no", "nr")  # Indonesian, Norwegian and Ndebele, or a row's number
 
-_AMBIGUOUS = ("id", "no", "nr")  # Indonesian, Norwegian and Ndebele, or a row's number
-_NESTED = ("translation", "translations")
-_SIDES = ("(source|src)", "(target|tgt|trg)")
-_LANGUAGE, _TEXT = "lang(uage)?(code|id)?", "(string|sentence|text|segment)?"
+# Patterns for names such as `sourceLang` and `tgt_text`.
+_SOURCE = "(source|src)"
+_TARGET = "(target|tgt|trg)"
+_LANGUAGE = "lang(uage)?(code|id)?"
+_TEXT = "(string|sentence|text|segment)?"
 
 
 class Hints(NamedTuple):
@@ -27,60 +30,30 @@ class Hints(NamedTuple):
     def by_number(self) -> bool:
         return bool(self.columns) and all(isinstance(c, int) for c in self.columns.values())
 
+    @property
+    def column_languages(self) -> set[str]:
+        return set(map(spelled, self.columns))
+
 
 def find_columns(
     names: Sequence[str], sample: Sequence[Sequence[Any]], hints: Hints
-) -> Callable[[Sequence[Any]], Record] | None:
+) -> RowReader | None:
     """A function from a row to its record, if these names say where the languages are."""
     if hints.columns:
-        tags, folded = [spelled(name) for name in names], [n.strip().casefold() for n in names]
-        places = {
-            spelled(language): column - 1 if isinstance(column, int) else _index(folded, column)
-            for language, column in hints.columns.items()
-        }
-        if hints.by_number and places.keys() <= set(tags):  # a file's own names are surer
-            places = {tag: tags.index(tag) for tag in places}
-        return _by_language(places) if all(0 <= i < len(names) for i in places.values()) else None
-
-    plain = [re.sub(r"[\W_]", "", name).casefold() for name in names]
-    a, x, b, y = found = [
-        next((i for i, name in enumerate(plain) if re.fullmatch(side + kind, name)), -1)
-        for side in _SIDES
-        for kind in (_LANGUAGE, _TEXT)
-    ]
-    if min(found) >= 0:
-        return lambda row: {
-            spelled(_text(row[a])): _text(row[x]),
-            spelled(_text(row[b])): _text(row[y]),
-        }
-
-    named = set(map(spelled, hints.languages))
-    columns = [
-        (spelled(n), i) for i, n in enumerate(names) if is_language(n) or spelled(n) in named
-    ]
-    columns = [
-        (tag, i)
-        for tag, i in columns
-        if tag in named
-        or not _is_identifier(tag, [row[i] for row in sample if i < len(row)], len(columns))
-    ]
-    if len(dict(columns)) < len(columns) > 2:
-        raise UserError(f"Two of the columns {', '.join(names)} have one language. {how_to_name()}")
-    return _by_language(dict(columns)) if len(dict(columns)) > 1 else None
+        return _as_configured(names, hints)
+    return _with_language_columns(names) or _named_for_languages(names, sample, hints)
 
 
 def is_header(row: Sequence[str], hints: Hints) -> bool:
     """Whether a row is plainly no text, in a table whose columns are given by number."""
-    labels = {own_name(language) for language in hints.columns}
-    return (
-        sum(
-            spelled(cell) in map(spelled, hints.columns)
-            or cell.strip().casefold() in labels
-            or bool(re.fullmatch(rf"({'|'.join(_SIDES)})[ _]?{_TEXT}", cell.strip().casefold()))
-            for cell in row
-        )
-        > 1
-    )
+    own_names = set(map(own_name, hints.columns))
+
+    def is_label(cell: str) -> bool:
+        name = cell.strip().casefold()
+        names_a_side = re.fullmatch(f"({_SOURCE}|{_TARGET})[ _]?{_TEXT}", name)
+        return bool(names_a_side) or name in own_names or spelled(cell) in hints.column_languages
+
+    return sum(map(is_label, row)) > 1
 
 
 def how_to_name(names: Sequence[str] = ()) -> str:
@@ -88,71 +61,81 @@ def how_to_name(names: Sequence[str] = ()) -> str:
     return f"Set the source's columns, as in {{path: FILE, columns: {example}}}."
 
 
-class ObjectReader:
-    """Turns objects into records. The texts may be in a nested `translation` object."""
-
-    def __init__(self, hints: Hints, sample: Sequence[Mapping[str, Any]]) -> None:
-        """`sample` has the first rows."""
-        self._hints, self._sample = hints, sample
-        self._known: dict[tuple[str, ...], Callable[[Sequence[Any]], Record] | None] = {}
-        if hints.by_number and sample:  # the order of keys may change from row to row
-            _, first = self._parts(sample[0])[0]
-            if not set(map(spelled, hints.columns)) <= set(map(spelled, first)):
-                raise UserError(f"Its columns have no order. {how_to_name(list(first))}")
-        for row in sample:
-            self._read(row)
-
-    def __call__(self, row: Mapping[str, Any]) -> Record:
-        if (record := self._read(row)) is None and not any(self._known.values()):
-            raise UserError(
-                f"No languages among the keys {', '.join(row)}. {how_to_name(list(row))}"
-            )
-        return record or {}
-
-    def _read(self, row: Mapping[str, Any]) -> Record | None:
-        for key, part in self._parts(row):
-            if part.keys() >= {"language", "translation"} and not isinstance(part["language"], str):
-                pairs = zip(part["language"], part["translation"], strict=True)
-                return {spelled(_text(language)): _text(text) for language, text in pairs}
-            if (shape := (key, *part)) not in self._known and len(self._known) < 100_000:
-                hints = self._hints._replace(
-                    languages=[*self._hints.languages, *(_AMBIGUOUS if key else ())]
-                )
-                if hints.by_number:
-                    own = {
-                        name: name for name in part if spelled(name) in map(spelled, hints.columns)
-                    }
-                    hints = hints._replace(columns=own if len(own) > 1 else {"": ""})
-                sample = [[other.get(name) for name in part] for other in (part, *self._sample)]
-                self._known[shape] = find_columns(list(part), sample, hints)
-            if read := self._known.get(shape):
-                return read(list(part.values()))
-        return None
-
-    @staticmethod
-    def _parts(row: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
-        nested = [(key, row[key]) for key in _NESTED if isinstance(row.get(key), dict)]
-        return nested or [("", row)]
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | dict):
+        raise UserError(f"{str(value)[:60]} is not a text.")
+    if isinstance(value, bytes):
+        return value.decode()
+    return "" if value is None else str(value)
 
 
-def _index(names: list[str], column: str) -> int:
-    return names.index(name) if (name := column.strip().casefold()) in names else -1
+def _as_configured(names: Sequence[str], hints: Hints) -> RowReader | None:
+    tags = [spelled(name) for name in names]
+    if hints.by_number and hints.column_languages <= set(tags):  # a file's own names are surer
+        return _by_place({tag: tags.index(tag) for tag in map(spelled, hints.columns)})
+    places = {}
+    for language, column in hints.columns.items():
+        place = _place_of(column, names)
+        if place is None:
+            return None
+        places[spelled(language)] = place
+    return _by_place(places)
 
 
-def _by_language(places: Mapping[str, int]) -> Callable[[Sequence[Any]], Record]:
-    return lambda row: {tag: _text(row[i]) for tag, i in places.items()}
+def _place_of(column: str | int, names: Sequence[str]) -> int | None:
+    if isinstance(column, int):
+        return column - 1 if column <= len(names) else None
+    folded = [name.strip().casefold() for name in names]
+    wanted = column.strip().casefold()
+    return folded.index(wanted) if wanted in folded else None
+
+
+def _with_language_columns(names: Sequence[str]) -> RowReader | None:
+    """For rows that name their own languages, as in `sourceLang` beside `sourceString`."""
+    plain = [re.sub(r"[\W_]", "", name).casefold() for name in names]
+
+    def first(pattern: str) -> int | None:
+        return next((i for i, name in enumerate(plain) if re.fullmatch(pattern, name)), None)
+
+    sides = []
+    for side in _SOURCE, _TARGET:
+        language, text = first(side + _LANGUAGE), first(side + _TEXT)
+        if language is None or text is None:
+            return None
+        sides.append((language, text))
+
+    def read(row: Sequence[Any]) -> Record:
+        return {spelled(as_text(row[language])): as_text(row[text]) for language, text in sides}
+
+    return read
+
+
+def _named_for_languages(
+    names: Sequence[str], sample: Sequence[Sequence[Any]], hints: Hints
+) -> RowReader | None:
+    """For columns such as `de` and `English`."""
+    wanted = set(map(spelled, hints.languages))
+    candidates = [i for i, name in enumerate(names) if is_language(name) or spelled(name) in wanted]
+    columns = []
+    for i in candidates:
+        tag = spelled(names[i])
+        values = [row[i] for row in sample if i < len(row)]
+        if tag in wanted or not _is_identifier(tag, values, len(candidates)):
+            columns.append((tag, i))
+    places = dict(columns)
+    if len(columns) > 2 and len(places) < len(columns):
+        raise UserError(f"Two of the columns {', '.join(names)} have one language. {how_to_name()}")
+    return _by_place(places) if len(places) > 1 else None
+
+
+def _by_place(places: Mapping[str, int]) -> RowReader:
+    return lambda row: {tag: as_text(row[i]) for tag, i in places.items()}
 
 
 def _is_identifier(tag: str, sample: Sequence[Any], candidates: int) -> bool:
     """Sentences have spaces. Without a third column, only digits rule out a list of words."""
     values = [str(value).strip() for value in sample if value not in ("", None)]
     pattern = r"\S+" if candidates > 2 else r"\S*\d\S*"
-    return tag in _AMBIGUOUS and all(re.fullmatch(pattern, value) for value in values)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, list | dict):
-        raise UserError(f"{str(value)[:60]} is not a text.")
-    return value.decode() if isinstance(value, bytes) else "" if value is None else str(value)
+    return tag in AMBIGUOUS_CODES and all(re.fullmatch(pattern, value) for value in values)

@@ -8,36 +8,20 @@ from typing import Any
 
 from gshard_moe.cache import cached
 from gshard_moe.data.files.archives import SUFFIXES, read_chunks
-from gshard_moe.data.files.lines import LONGEST_LINE, file_stamp, raw_lines
-from gshard_moe.data.formats.columns import SAMPLE_ROWS, Hints, ObjectReader, Record
+from gshard_moe.data.files.lines import file_stamp
+from gshard_moe.data.formats.columns import Record
+from gshard_moe.data.formats.object_rows import read_objects
+from gshard_moe.data.formats.readers import SourceFile, register_reader
 from gshard_moe.errors import UserError
 
 
-def read_jsonl(path: Path, hints: Hints) -> Iterator[Record]:
-    return read_objects(_json_rows(path), hints, f"{path}, line")
+@register_reader("jsonl")
+def read_jsonl(file: SourceFile) -> Iterator[Record]:
+    return read_objects(_json_rows(file), file.hints, f"{file.path}, line")
 
 
-def read_objects(rows: Iterator[tuple[int, Any]], hints: Hints, place: str) -> Iterator[Record]:
-    """`rows` are numbered, for messages."""
-    start = list(itertools.islice(rows, SAMPLE_ROWS))
-    read = None
-    for number, row in itertools.chain(start, rows):
-        try:
-            read = read or ObjectReader(hints, [row for _, row in start])
-            record = read(row)
-            text = "".join(record.values())
-            if "\0" in text or len(text.encode()) > 4 * LONGEST_LINE:
-                raise UserError("a text holds a NUL, or is far too long for a sentence.")
-        except UnicodeError:
-            raise UserError(f"{place} {number}: a text is not valid Unicode.") from None
-        except UserError as error:
-            raise UserError(f"{place} {number}: {error}") from None
-        yield record
-
-
-def _json_rows(path: Path) -> Iterator[tuple[int, Any]]:
-    lines = itertools.chain.from_iterable(raw_lines(read_chunks(path), path))
-    for number, line in enumerate(lines, 1):
+def _json_rows(file: SourceFile) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(file.lines(), 1):
         if not line.strip():
             continue
         try:
@@ -46,21 +30,23 @@ def _json_rows(path: Path) -> Iterator[tuple[int, Any]]:
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
             raise UserError(
-                f"{path}, line {number}: {reason}. Each line must be one JSON object."
+                f"{file.path}, line {number}: {reason}. Each line must be one JSON object."
             ) from None
         yield number, row
 
 
-def read_parquet(path: Path, hints: Hints) -> Iterator[Record]:
+@register_reader("parquet")
+def read_parquet(file: SourceFile) -> Iterator[Record]:
+    path = file.path
     try:
         import pyarrow.parquet
     except ImportError:
         raise UserError(f"{path} needs PyArrow. Install it: pip install '.[parquet]'") from None
     try:
-        with _seekable(path).open("rb") as file:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(4096)
+        with _seekable(path).open("rb") as stream:
+            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(4096)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            yield from read_objects(enumerate(rows, 1), hints, f"{path}, row")
+            yield from read_objects(enumerate(rows, 1), file.hints, f"{path}, row")
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"Cannot read {path}: {error}") from None
 

@@ -11,25 +11,21 @@ from gshard_moe.data.files import archives
 from gshard_moe.data.files.download import local_copy
 from gshard_moe.data.files.lines import file_stamp
 from gshard_moe.data.files.patterns import both_orders, fill, has_placeholder, matching, pairs_found
+from gshard_moe.data.formats import objects, tables, tmx  # noqa: F401  # they register their readers
 from gshard_moe.data.formats.columns import Hints, Record
-from gshard_moe.data.formats.objects import read_jsonl, read_parquet
+from gshard_moe.data.formats.readers import READERS, SourceFile
 from gshard_moe.data.formats.records import RecordReader
-from gshard_moe.data.formats.tables import read_csv, read_tsv
-from gshard_moe.data.formats.tmx import read_tmx
+from gshard_moe.data.languages import spelled
 from gshard_moe.errors import UserError
 
-_FORMATS = {
-    "tsv": read_tsv,
-    "csv": read_csv,
-    "jsonl": read_jsonl,
-    "parquet": read_parquet,
-    "tmx": read_tmx,
-}
 _ALIASES = {"tab": "tsv", "json": "jsonl", "ndjson": "jsonl"}
 
 
 class RecordFiles:
     """One file, shards named with `*`, or a file for each `{pair}`."""
+
+    encoding: str | None = None
+    has_exact_names = False
 
     def __init__(
         self, source: Source, checksums: Mapping[str, str], named: Collection[str]
@@ -81,31 +77,42 @@ class RecordFiles:
         if pair:
             columns = {fill(language, pair): column for language, column in columns.items()}
         hints = Hints(columns, self.named)
-        key = [list(map(file_stamp, paths)), self.source.format, hints]
-        return RecordReader(name, key, functools.partial(self._records, paths, hints))
+        formats = {path: self.source.format or _format(path) for path in paths}
+        versions = [READERS.version(name) for name in sorted(set(formats.values()))]
+        settings = self.source.format, self.source.options, self.source.encoding, hints
+        key = [list(map(file_stamp, paths)), settings, versions]
+        return RecordReader(name, key, functools.partial(self._records, formats, hints))
 
-    def _records(self, paths: list[Path], hints: Hints) -> Iterator[Record]:
-        for path in paths:
-            yield from _FORMATS[self.source.format or _format(path)](path, hints)
+    def _records(self, formats: Mapping[Path, str], hints: Hints) -> Iterator[Record]:
+        for path, name in formats.items():
+            file = SourceFile(path, self.source.encoding, hints)
+            for record in READERS.call(name, file, options=self.source.options):
+                if not (isinstance(record, dict) and set(map(type, record.values())) <= {str}):
+                    raise UserError(
+                        f"The reader '{name}' gave {repr(record)[:80]} for {path}. A record is a "
+                        "dict of texts, as in {'de': 'Hallo', 'en': 'Hello'}."
+                    )
+                yield {spelled(language): text for language, text in record.items()}
 
 
 def has_record_format(name: str) -> bool:
-    return _extension(name) in _FORMATS
+    return _extension(name) in READERS
 
 
 def _extension(name: str) -> str:
-    found = re.sub(r"\.(gz|bz2|xz|zip)$", "", name.lower()).rpartition(".")[2]
+    found = re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", name.lower()).rpartition(".")[2]
     return _ALIASES.get(found, found)
 
 
 def _format(path: Path) -> str:
     name = _extension(path.name)
-    if name not in _FORMATS and path.suffix.lower() == ".zip":
+    if name not in READERS and path.suffix.lower() == ".zip":
         name = _extension(archives.only_member(path))
-    if name not in _FORMATS:
+    if name not in READERS:
         raise UserError(
             f"Cannot tell the format of {path}. For line-aligned text write a pattern such as "
             f"corpus/train.{{lang}}; otherwise set the source's format to one of "
-            f"{', '.join(_FORMATS)}, as in {{path: FILE, format: tsv}}."
+            f"{', '.join(READERS.names())}, as in {{path: FILE, format: tsv}}. "
+            "A --plugin can add a format."
         )
     return name

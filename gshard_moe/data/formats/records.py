@@ -23,6 +23,9 @@ _BUFFERED_PAIRS = 200_000
 
 
 class RecordReader:
+    encoding: str | None = None
+    has_exact_names = False
+
     def __init__(self, name: str, key: Any, records: Callable[[], Iterable[Record]]) -> None:
         """`key` must change with the records."""
         self._name = name

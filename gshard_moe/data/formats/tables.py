@@ -3,19 +3,20 @@
 import csv
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gshard_moe.data.files.archives import read_chunks
-from gshard_moe.data.files.lines import LONGEST_LINE, raw_lines
+from gshard_moe.data.files.lines import LONGEST_LINE
 from gshard_moe.data.formats.columns import (
     SAMPLE_ROWS,
     Hints,
     Record,
+    RowReader,
     find_columns,
     how_to_name,
     is_header,
 )
+from gshard_moe.data.formats.readers import SourceFile, register_reader
 from gshard_moe.data.languages import is_language
 from gshard_moe.errors import UserError
 
@@ -27,18 +28,21 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _QUOTED_FIELD = re.compile(rf"(?<![^\t\n]){_QUOTED.pattern}(?![^\t\r\n])")
 
 
-def read_tsv(path: Path, hints: Hints) -> Iterator[Record]:
-    has_tabs = any("\t" in line for line in itertools.islice(_lines(path), SAMPLE_ROWS))
-    return _records(path, hints, "\t") if has_tabs else read_csv(path, hints)
+@register_reader("tsv")
+def read_tsv(file: SourceFile) -> Iterable[Record]:
+    has_tabs = any("\t" in line for line in itertools.islice(file.lines(), SAMPLE_ROWS))
+    return _records(file, "\t") if has_tabs else read_csv(file)
 
 
-def read_csv(path: Path, hints: Hints) -> Iterator[Record]:
-    return _records(path, hints, "\t;|,")  # in a tie, the comma is the likeliest to be text
+@register_reader("csv")
+def read_csv(file: SourceFile) -> Iterator[Record]:
+    return _records(file, "\t;|,")  # in a tie, the comma is the likeliest to be text
 
 
-def _records(path: Path, hints: Hints, delimiters: str) -> Iterator[Record]:
-    start = list(itertools.islice(_lines(path), 1000))
-    quoted = delimiters != "\t" or _quotes_fields(_lines(path))
+def _records(file: SourceFile, delimiters: str) -> Iterator[Record]:
+    path, hints = file.path, file.hints
+    start = list(itertools.islice(file.lines(), 1000))
+    quoted = delimiters != "\t" or _quotes_fields(file.lines())
     heads = {d: _head(start, path, d, quoted) for d in delimiters}
     # The right delimiter cuts the most rows into equally many cells.
     for delimiter in sorted(delimiters, key=lambda d: -_regularity(heads[d])):
@@ -55,7 +59,7 @@ def _records(path: Path, hints: Hints, delimiters: str) -> Iterator[Record]:
         )
 
     skip, width, read = found
-    for line, row in itertools.islice(_rows(_lines(path), path, delimiter, quoted), skip, None):
+    for line, row in itertools.islice(_rows(file.lines(), path, delimiter, quoted), skip, None):
         if len(row) != width:
             if any(cell.strip() for cell in row[width:]):
                 raise UserError(
@@ -66,9 +70,7 @@ def _records(path: Path, hints: Hints, delimiters: str) -> Iterator[Record]:
         yield read(row)
 
 
-def _header(
-    head: list[Row], hints: Hints
-) -> tuple[int, int, Callable[[Sequence[str]], Record]] | None:
+def _header(head: list[Row], hints: Hints) -> tuple[int, int, RowReader] | None:
     """How many rows come before the data, how wide they are, and how to read one."""
     rows = [row for _, row in head]
     for i, row in enumerate(rows[:_HEADER_ROWS]):
@@ -80,10 +82,6 @@ def _header(
     width = max(widths, key=widths.count, default=0)
     read = find_columns([""] * width, rows, hints) if hints.by_number else None
     return (0, width, read) if read else None
-
-
-def _lines(path: Path) -> Iterator[str]:
-    return itertools.chain.from_iterable(raw_lines(read_chunks(path), path))
 
 
 def _rows(lines: Iterator[str], path: Path, delimiter: str, quoted: bool) -> Iterator[Row]:

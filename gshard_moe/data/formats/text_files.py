@@ -10,9 +10,12 @@ from gshard_moe.errors import UserError
 
 
 class TextFiles:
+    has_exact_names = True
+
     def __init__(self, source: Source, checksums: Mapping[str, str]) -> None:
         self.source = source
         self.checksums = checksums
+        self.encoding = source.encoding
 
     def languages(self) -> set[str]:
         path = self.source.path

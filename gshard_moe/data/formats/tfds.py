@@ -5,16 +5,18 @@ import importlib
 import importlib.util
 import logging
 import pkgutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow_datasets as tfds
 
 from gshard_moe.cache import cached
-from gshard_moe.config import Source
+from gshard_moe.config import Direction, Source
+from gshard_moe.config.data import TFDS_PREFIX
 from gshard_moe.data.formats.columns import Hints, Record
-from gshard_moe.data.formats.objects import read_objects
+from gshard_moe.data.formats.monolingual import on_both_sides
+from gshard_moe.data.formats.object_rows import read_objects
 from gshard_moe.data.formats.records import RecordReader
 from gshard_moe.errors import UserError
 
@@ -26,7 +28,8 @@ _NEEDS_TENSORFLOW = "needs TensorFlow. Install the extra: pip install '.[tensorf
 
 class Tfds(RecordReader):
     def __init__(self, source: Source, split: str, named: Collection[str]) -> None:
-        self.name = str(source).removeprefix("tfds:")
+        self.source = source
+        self.name = str(source).removeprefix(TFDS_PREFIX)
         self.builder = _prepared(self.name, source.data_dir)
         splits = self.builder.info.splits
         self.split = source.split or next((s for s in _SPLIT_NAMES[split] if s in splits), split)
@@ -46,8 +49,35 @@ class Tfds(RecordReader):
             str(source), [str(self.builder.data_dir), self.split, stamps, self.hints], self._read
         )
 
-    def text_file(self, language: str) -> Path:
-        """For a language model: the lines of one text feature, in the cache."""
+    def _read(self) -> Iterator[Record]:
+        if len(self.hints.columns) == 1:
+            raise UserError(f"For translation, the columns of tfds:{self.name} need two languages.")
+        examples = enumerate(self._examples(), 1)
+        return read_objects(examples, self.hints, f"tfds:{self.name}, example")
+
+    def _examples(self) -> Iterable[Any]:
+        log.info("Reading tfds:%s, split %s", self.name, self.split)
+        if self.builder.info.file_format in tfds.core.FileFormat.with_random_access():
+            return self.builder.as_data_source(self.split)
+        if importlib.util.find_spec("tensorflow"):
+            return self.builder.as_dataset(self.split).as_numpy_iterator()
+        raise UserError(f"tfds:{self.name} is stored as TFRecord, which {_NEEDS_TENSORFLOW}.")
+
+
+class MonolingualTfds(Tfds):
+    """For a language model: the lines of one text feature, in the cache."""
+
+    def languages(self) -> set[str]:
+        return set()
+
+    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
+        return on_both_sides(self.source, directions, self._text_file)
+
+    def why_not(self, direction: Direction) -> str:
+        return "its language must be named in data.directions"
+
+    def _text_file(self, direction: Direction) -> Path:
+        language = direction.target
         features = self.builder.info.features
         texts = [name for name, kind in features.items() if isinstance(kind, tfds.features.Text)]
         given = self.hints.columns.get(language)
@@ -64,20 +94,6 @@ class Tfds(RecordReader):
 
         return cached("text", [self._key, name], write) / "text"
 
-    def _read(self) -> Iterator[Record]:
-        if len(self.hints.columns) == 1:
-            raise UserError(f"For translation, the columns of tfds:{self.name} need two languages.")
-        examples = enumerate(self._examples(), 1)
-        return read_objects(examples, self.hints, f"tfds:{self.name}, example")
-
-    def _examples(self) -> Iterable[Any]:
-        log.info("Reading tfds:%s, split %s", self.name, self.split)
-        if self.builder.info.file_format in tfds.core.FileFormat.with_random_access():
-            return self.builder.as_data_source(self.split)
-        if importlib.util.find_spec("tensorflow"):
-            return self.builder.as_dataset(self.split).as_numpy_iterator()
-        raise UserError(f"tfds:{self.name} is stored as TFRecord, which {_NEEDS_TENSORFLOW}.")
-
 
 def _register(name: str) -> None:
     """TFDS does not find WMT and its other older sets by name until their module is imported."""
@@ -90,6 +106,7 @@ def _register(name: str) -> None:
 @functools.cache
 def _prepared(name: str, data_dir: str | None) -> Any:
     # TFDS would otherwise look for datasets in Google's bucket and in community catalogues.
+    # It has no public switch for the bucket.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
     try:
         with tfds.core.visibility.set_availables_tmp(

@@ -10,7 +10,8 @@ from xml.parsers import expat
 
 from gshard_moe.data.files.archives import read_chunks
 from gshard_moe.data.files.lines import LONGEST_LINE, decode_text
-from gshard_moe.data.formats.columns import Hints, Record
+from gshard_moe.data.formats.columns import Record
+from gshard_moe.data.formats.readers import SourceFile, register_reader
 from gshard_moe.data.languages import spelled
 from gshard_moe.errors import UserError
 
@@ -18,11 +19,13 @@ _CODES = {"bpt", "ept", "it", "ph", "ut"}  # these hold the original's markup, n
 _DECLARED = re.compile(rb"\s*<\?xml[^>]*encoding=[\"']((?!utf-?16)[\w-]+)", re.IGNORECASE)
 
 
-def read_tmx(path: Path, hints: Hints) -> Iterator[Record]:
+@register_reader("tmx")
+def read_tmx(file: SourceFile) -> Iterator[Record]:
+    path = file.path
     chunks = read_chunks(path)
     first = next(chunks, b"")
     declared = _DECLARED.match(first)
-    encoding = declared[1].decode() if declared else "utf-8"
+    encoding = file.encoding or (declared[1].decode() if declared else "utf-8")
     try:
         b"a".decode(codecs.lookup(encoding).name, "ignore")
     except LookupError:

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gshard_moe.kernels.fused import Weights
 from gshard_moe.routing.dispatch import by_index
 from gshard_moe.routing.gating import queue_positions
 from gshard_moe.routing.record import Routing
 from gshard_moe.sharding import constrain, manual
 from gshard_moe.sharding.layout import if_even, recomputed_manual, shard_count, with_current_rules
 
-Weights = tuple[jax.Array, ...]  # of shape [E,M,H], but the last of [E,H,M]
 # (a shard's weights, rows sorted by expert, how many each expert has) -> their outputs
 Experts = Callable[[Weights, jax.Array, jax.Array], jax.Array]
 
@@ -27,7 +27,7 @@ _SLACK = 1.25  # room over an even load, so that one round is usually enough
 
 def serve_all(experts: Experts, weights: Weights, x_GSM: jax.Array, routing: Routing) -> jax.Array:
     """The weighted sum of each token's experts."""
-    (_, S, K), E = routing.expert.shape, len(weights[0])
+    (_, S, K), E = routing.expert.shape, len(weights.wi)
     shards = shard_count("expert") if if_even("expert", E) else 1
     if shards == 1:
         inputs = x_GSM[None], routing.expert[None], routing.weight[None]
@@ -49,18 +49,19 @@ def _on_shards(
     axes: tuple[str | None, str],
 ) -> jax.Array:
     """Each of P shards serves its own rows with its own experts."""
-    mlp = if_even("mlp", weights[0].shape[2])
+    mlp = if_even("mlp", weights.wi.shape[2])
 
-    def local(x: jax.Array, expert: jax.Array, weight: jax.Array, *own: jax.Array) -> jax.Array:
+    def local(x: jax.Array, expert: jax.Array, weight: jax.Array, *matrices: Any) -> jax.Array:
+        own = Weights(*matrices)
         x_NM, expert_NK, weight_NK = (a.reshape(-1, a.shape[-1]) for a in (x, expert, weight))
         serve = functools.partial(experts, own)
-        y_NM = by_index.through_sorted(serve, x_NM, expert_NK, weight_NK, len(own[0]))
+        y_NM = by_index.through_sorted(serve, x_NM, expert_NK, weight_NK, len(own.wi))
         return y_NM.reshape(1, *x.shape)  # one term of the sum over the hidden width's parts
 
     rows = (*axes, None, None)
-    in_axes = [*[rows] * 3, *[(axes[0], None, mlp)] * (len(weights) - 1), (axes[0], mlp, None)]
+    widening, narrowing = (axes[0], None, mlp), (axes[0], mlp, None)
     make = recomputed_manual if axes[0] else functools.partial(manual, check=False)
-    region = make(local, in_axes, (mlp, *rows))
+    region = make(local, [rows, rows, rows, widening, narrowing, widening], (mlp, *rows))
     return region(x_PGSM, expert_PGSK, weight_PGSK, *weights).sum(0)
 
 

@@ -1,0 +1,36 @@
+"""Giving slots to choices that a router has made in its own way."""
+
+import jax
+import jax.numpy as jnp
+
+from gshard_moe.routing.gating import queue_positions
+from gshard_moe.routing.record import RouterStats, Routing
+from gshard_moe.routing.router import Tokens
+
+
+def assign_slots(
+    tokens: Tokens, expert_GSK: jax.Array, weight_GSK: jax.Array, capacity: int | None
+) -> Routing:
+    """Serves all first choices in token order, then all second ones, while experts have room.
+
+    Expert -1 is no choice. The result has no balance loss and no z-loss.
+    """
+    E = tokens.logits_GSE.shape[-1]
+    asked_GSK = jnp.where(tokens.padding_GS[..., None], -1, expert_GSK).astype(jnp.int32)
+    slot_GSK = queue_positions(asked_GSK, E)
+    tried_GSK = asked_GSK >= 0
+    kept_GSK = tried_GSK & (slot_GSK < capacity) if capacity else tried_GSK
+    no_loss = jnp.zeros(())
+    return Routing(
+        expert=jnp.where(kept_GSK, asked_GSK, -1),
+        slot=jnp.where(kept_GSK, slot_GSK, -1),
+        weight=jnp.where(kept_GSK, weight_GSK, 0).astype(jnp.float32),
+        aux_loss=no_loss,
+        stats=RouterStats(
+            tokens=jnp.sum(~tokens.padding_GS, dtype=jnp.float32),
+            balance_sum=no_loss,
+            z_sum=no_loss,
+            load=jax.nn.one_hot(asked_GSK, E).sum((0, 1, 2)),
+            dropped=jnp.sum(tried_GSK & ~kept_GSK, dtype=jnp.float32),
+        ),
+    )
