@@ -1,17 +1,32 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Without --no-loadscope-reorder, xdist undoes the order that tests/conftest.py gives the files.
+PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: quickstart test test-tpu gpu-check lint
+.PHONY: quickstart test test-all test-jax test-tpu gpu-check lint
 
 quickstart: $(VENV)/installed
 	$(BIN)/gshard-moe train --config=quickstart --workdir=runs/quickstart
 	$(BIN)/gshard-moe eval --workdir=runs/quickstart
 	$(BIN)/gshard-moe report --workdir=runs/quickstart
 
-# Without --no-loadscope-reorder, xdist undoes the order that tests/conftest.py gives the files.
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow and not tpu'
+
+test-all: $(VENV)/installed-dev
+	$(PYTEST)
+
+# One test of each kind that a new JAX is likely to break.
+test-jax: $(VENV)/installed-dev
+	$(PYTEST) tests/kernels tests/routing tests/sharding tests/hardware tests/layers/test_moe.py \
+		tests/planning/test_gpu_compiler.py tests/test_plugins.py \
+		tests/cluster/test_processes.py::test_a_signal_to_one_saves_all_and_a_death_ends_all \
+		tests/evaluation/test_scores.py::test_mecab_is_used_or_asked_for \
+		tests/planning/test_tpu_presets.py::test_fused_attention_is_a_kernel_that_one_must_ask_for \
+		tests/training/test_layouts.py::test_own_rules_for_each_part_without_a_capacity \
+		'tests/released/test_runs.py::test_on_one_device[muon]' \
+		'tests/released/test_runs.py::test_on_eight_devices[adamw-resume_and_score]'
 
 test-tpu: $(VENV)/installed-tpu
 	$(BIN)/pytest -q -m tpu

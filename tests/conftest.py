@@ -1,6 +1,7 @@
 """Tests see 8 virtual devices, and share one cache and one trained run among all workers."""
 
 import fcntl
+import gc
 import logging
 import os
 import shutil
@@ -20,6 +21,9 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.update(QUICK)  # for XLA, and for the processes that tests start
 jax.config.update("jax_disable_most_optimizations", True)
+
+# Tracing makes millions of objects that stay in JAX's caches, and each collection visits them all.
+gc.set_threshold(100_000, 20, 100)
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("quick")

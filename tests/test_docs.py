@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from gshard_moe import load_config
 from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
 from tests.commands import metrics
@@ -35,6 +37,7 @@ def run_python(page, folder, env=None):
     return subprocess.check_output(program, cwd=folder, env=env, text=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_the_python_guide(tmp_path):
     shown = run_python("python.md", tmp_path, as_for_users())
     assert re.findall(r"^(\d+) \d", shown, re.MULTILINE) == ["10", "20", "30", "40", "50"]
@@ -43,12 +46,14 @@ def test_the_python_guide(tmp_path):
     assert len(metrics(tmp_path / "runs/b")) == 20
 
 
+@pytest.mark.slow
 def test_the_guide_to_extending(tmp_path):
     assert run_python("extending.md", tmp_path) == "['cat']\n"
     last = metrics(tmp_path / "runs/mine")[-1]
     assert last["size"] > 0 and last["max_load"] == 8
 
 
+@pytest.mark.slow
 def test_the_tutorial(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("corpus").mkdir()

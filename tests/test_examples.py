@@ -26,6 +26,7 @@ def test_examples_are_short(path):
     assert len(path.read_text().splitlines()) < 60
 
 
+@pytest.mark.slow
 def test_the_model_learns_with_one_expert_on_each_device():
     program = [sys.executable, EXAMPLES / "own_model.py"]
     shown = subprocess.check_output(program, text=True, timeout=600)
@@ -34,6 +35,7 @@ def test_the_model_learns_with_one_expert_on_each_device():
     assert "all-to-alls in a step: 4" in shown and "(1, 32, 64)" in shown
 
 
+@pytest.mark.slow
 def test_the_router_trains_on_a_mesh_resumes_and_translates(tmp_path, caplog, refusal):
     run, plugin = tmp_path / "run", f"--plugin={EXAMPLES / 'own_router.py'}"
     router = "model.routing={router: by_language, options: {penalty: 0.5}}"
@@ -65,6 +67,7 @@ def test_the_router_trains_on_a_mesh_resumes_and_translates(tmp_path, caplog, re
     assert "router 'by_language' is not registered" in done.stderr and "--plugin" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_objective_adds_a_teachers_term(trained, tmp_path):
     gshard_moe.load_plugin(EXAMPLES / "own_objective.py")
     objective = "train.objective=distill", f"train.objective_options.teacher={trained}"

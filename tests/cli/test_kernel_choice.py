@@ -9,6 +9,8 @@ from gshard_moe.kernels.choice import fastest_dtype
 from gshard_moe.runs.folder import RunFolder
 from tests.commands import command, metrics, settings
 
+pytestmark = pytest.mark.slow
+
 
 def train(folder, *flags, **variables):
     """Returns the log, and the kernels that the run folder records."""

@@ -60,6 +60,7 @@ def test_a_finished_run_is_left_alone(run_copy):
     assert {path: path.stat().st_mtime_ns for path in before} == before
 
 
+@pytest.mark.slow
 def test_many_to_many_on_a_mesh_answers_in_the_language_asked_for(tmp_path, refusal):
     for language, words in {"de": "eins zwei", "en": "one two", "fr": "un deux"}.items():
         (tmp_path / f"t.{language}").write_text(words.replace(" ", "\n"))

@@ -11,6 +11,8 @@ from tests.cluster.running import await_steps, finish, saved_arrays, train
 from tests.commands import metrics
 from tests.small import assert_trees_close
 
+pytestmark = pytest.mark.slow
+
 KILLS = int(os.environ.get("GSHARD_MOE_TEST_KILLS", "2"))
 STEPS = 40 * (KILLS + 1)
 

@@ -10,6 +10,7 @@ from tests.commands import metrics
 from tests.small import assert_trees_close
 
 
+@pytest.mark.slow
 def test_a_run_that_moves_between_meshes_and_processes_equals_one_process(launch, tmp_path):
     alone, moved = tmp_path / "alone", tmp_path / "moved"
     finish(launch(*train(alone, 16)))
@@ -24,6 +25,7 @@ def test_a_run_that_moves_between_meshes_and_processes_equals_one_process(launch
     assert_trees_close(saved_arrays(moved, 16), saved_arrays(alone, 16))
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_saves_all_and_a_death_ends_all(launch, tmp_path):
     leader, other = processes = launch(
         *train(tmp_path, 10**6), "--set=train.checkpoint_every=999999", count=2
@@ -41,11 +43,13 @@ def test_a_signal_to_one_saves_all_and_a_death_ends_all(launch, tmp_path):
     assert leader.returncode not in (0, 143)
 
 
+@pytest.mark.slow
 def test_a_mistake_that_the_leader_finds_ends_all(launch, tmp_path):
     processes = launch(*train(tmp_path / "run", 4), "--set=data.train=missing.{lang}", count=2)
     assert all("missing.de" in log and "Traceback" not in log for _, log in finish(processes, 2))
 
 
+@pytest.mark.slow
 def test_decoding_few_and_unequal_sentences_equals_one_process(launch, run_copy, tmp_path):
     text = "3 Meter\n\nDonnerstag, 14. September 2017\n"
     [alone] = launch("translate", f"--workdir={run_copy}", stdin=subprocess.PIPE)
@@ -62,6 +66,7 @@ def test_decoding_few_and_unequal_sentences_equals_one_process(launch, run_copy,
     assert (run_copy / entry["hypotheses"]).read_text() == expected.splitlines(True)[0]
 
 
+@pytest.mark.slow
 def test_a_signal_in_a_later_run_of_a_sweep_stops_all(launch, tmp_path):
     flags = ["--num_experts=2", "--set=decode.max_length=2", *train(tmp_path, 30)[1:]]
     leader, other = processes = launch("sweep", *flags, count=2)

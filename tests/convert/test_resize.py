@@ -21,6 +21,7 @@ def resize(source, output, experts, *flags):
     return output
 
 
+@pytest.mark.slow
 def test_growing_to_a_multiple_keeps_most_outputs_and_can_be_pruned_again(trained, tmp_path):
     grown = resize(trained, tmp_path / "grown", 24)
     old, new = log_probabilities(trained), log_probabilities(grown)
@@ -29,6 +30,7 @@ def test_growing_to_a_multiple_keeps_most_outputs_and_can_be_pruned_again(traine
     assert all((found.argmax(1) == old.argmax(1)).mean() > 0.95 for found in (new, again))
 
 
+@pytest.mark.slow
 def test_pruning_keeps_the_experts_that_the_languages_use(trained, tmp_path):
     pairs = {"de": ("Montag, 1. Mai", "Monday, May 1"), "fr": ("77 777 euros", "77777 euros")}
     for language, pair in pairs.items():  # unlike texts, so that their experts differ

@@ -17,6 +17,7 @@ SAMPLES = {
 }
 
 
+@pytest.mark.slow
 def test_the_samples_train_together(corpora, tmp_path):
     sources = [{"path": str(corpora / "formats" / k), **v} for k, (_, v) in SAMPLES.items()]
     corpus = training_corpus(DataConfig(train=sources, directions="xx-en"))

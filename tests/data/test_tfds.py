@@ -87,6 +87,7 @@ def test_the_usual_sets_resolve_and_name_the_extra(name, tmp_path, read):
         read({"path": f"tfds:{name}", "data_dir": str(tmp_path)})
 
 
+@pytest.mark.slow
 def test_trains_without_tensorflow(tmp_path):
     source = prepare("pets", *SCHEMAS["by_language"], tmp_path / "data")
     # Commands import from their working directory first, so this hides an installed TensorFlow.

@@ -22,6 +22,7 @@ def pairs(translator):
     return [p for p in lines if len(translator.vocabulary.encode_source(p[:1], "en")[0]) <= 16]
 
 
+@pytest.mark.slow
 def test_batch_size_order_and_devices_change_no_translation(trained, translator, pairs):
     sources = [source for source, _ in pairs]
     assert translator.model.mesh.size == 8 and len(sources) > 64

@@ -10,6 +10,7 @@ from gshard_moe.evaluation.held_out import resource_tiers
 from gshard_moe.evaluation.scores import Scorer
 
 
+@pytest.mark.slow
 def test_reproduces_wmt22(corpora):
     folder = corpora / "wmt22"
     rows = list(

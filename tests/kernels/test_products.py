@@ -52,10 +52,10 @@ def test_the_picked_form_of_experts_with_slots(gated):
 
 
 def test_the_grouped_reference_serves_each_row_by_its_expert():
-    (wi, wo), x = experts(3, 6, 8, "float32"), normal(12, 6)
+    (wi, wo, _), x = experts(3, 6, 8, "float32"), normal(12, 6)
     y = [np.maximum(x[i] @ wi[e], 0) @ wo[e] for i, e in enumerate([0] * 7 + [2] * 3)]
     with jax.default_matmul_precision("highest"):
-        found = grouped.reference((wi, wo), x, jnp.int32([7, 0, 3]))
+        found = grouped.reference(fused.Weights(wi, wo), x, jnp.int32([7, 0, 3]))
     assert_near(found, np.pad(y, [(0, 2), (0, 0)]), 1e-6)
 
 

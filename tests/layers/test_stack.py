@@ -20,6 +20,7 @@ def all_to_alls(collectives):
 
 
 @pytest.mark.parametrize(("remat", "count"), [("true", 12), ("exchanges", 8), ("products", 8)])
+@pytest.mark.slow
 def test_a_remat_policy_changes_no_gradient_and_may_spare_all_to_alls(remat, count):
     found, collectives = step("expert=8", MODEL, f"model.remat={remat}")
     small.assert_trees_close(found, step("expert=8", MODEL)[0], 2e-6)
@@ -33,6 +34,7 @@ def test_a_remat_policy_changes_no_gradient_and_may_spare_all_to_alls(remat, cou
         ("stage=2,expert=4", ("sharding.layout=pipeline", "model.routing.dispatch=einsum")),
     ],
 )
+@pytest.mark.slow
 def test_chunks_are_kept_too(monkeypatch, mesh, more):
     overrides = MODEL, *more
     expected, whole = step(mesh, *overrides)
@@ -44,6 +46,7 @@ def test_chunks_are_kept_too(monkeypatch, mesh, more):
     assert all_to_alls(collectives) == all_to_alls(whole) + 8  # the second chunk's
 
 
+@pytest.mark.slow
 def test_each_policy_repeats_fewer_products_than_the_last():
     def products(remat):
         text = program("expert=8", MODEL, f"model.remat={remat}").lower().as_text()

@@ -18,6 +18,7 @@ SMALL = settings(
 
 @needs_compiler
 @pytest.mark.parametrize("topology", ["h100:8", "a100:4"])
+@pytest.mark.slow
 def test_every_all_to_all_overlaps_a_product(topology):
     flags = "--config=tiny_lm", f"--topology={topology}", "--compile", "--json"
     summary = json.loads(command("plan", *flags, *SMALL).stdout)
@@ -27,6 +28,7 @@ def test_every_all_to_all_overlaps_a_product(topology):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_the_grouped_kernels_compile_for_an_h100(tmp_path):
     flags = "--config=tiny_lm", "--topology=h100:8", "--compile", "--json"
     dropless = settings("model.routing.capacity_factor=null")

@@ -70,6 +70,7 @@ def test_every_preset_that_names_a_tpu_is_listed():
 
 
 @pytest.mark.parametrize("name", TOPOLOGIES)
+@pytest.mark.slow
 def test_a_preset_lowers_to_plain_xla_with_no_options(name):
     program = tpu_program(name)
     assert custom_calls(program) == set()
@@ -108,6 +109,7 @@ def test_fused_attention_is_a_kernel_that_one_must_ask_for():
         ("gpt_300m", "data=8", [], {"all-reduce"}),
     ],
 )
+@pytest.mark.slow
 def test_the_collectives_of_a_tpus_forms_on_a_cpu_mesh(monkeypatch, name, mesh, sizes, kinds):
     monkeypatch.setattr(choice, "target_platform", lambda: "tpu")
     program = TrainStep(load_config(name, [*SHRUNK, *sizes]), small.VOCAB, make_mesh(mesh))

@@ -28,6 +28,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("run", RESULTS)
+@pytest.mark.slow
 def test_on_one_device(run, common, request):
     actions = ["decode", "resume_and_score"]
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
@@ -45,6 +46,7 @@ def test_on_one_device(run, common, request):
 
 @pytest.mark.parametrize("action", ["decode", "resume_and_score", "resize"])
 @pytest.mark.parametrize("run", RESULTS)
+@pytest.mark.slow
 def test_on_eight_devices(run, action):
     assert_same(observe(run, action), RESULTS[run][action])
 

@@ -14,6 +14,8 @@ from gshard_moe.sweep.runner import dense_baseline
 from tests.commands import command, metrics, settings
 from tests.stored import call, contents, log_probabilities, weights
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["model.encoder_layers=1", "model.decoder_layers=1", "model.moe_every=1"]
 SMALL += ["model.activation=swiglu", "decode.max_length=12", "train.eval_every=0"]
 SMALL += ["train.checkpoint_every=150", "train.optimizer.schedule=linear"]

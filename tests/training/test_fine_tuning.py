@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 
 from gshard_moe import Translator
 from tests.commands import command, metrics, settings
 from tests.stored import contents, weights
 
 
+@pytest.mark.slow
 def test_new_text_and_a_new_target_language(trained, tmp_path, refusal):
     (tmp_path / "t.de").write_text("vor 12 Tagen\n3 Meter\n")
     (tmp_path / "t.en").write_text("12 days back\n3 meters\n")

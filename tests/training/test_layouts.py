@@ -38,6 +38,7 @@ def assert_as_on_one_device(mesh, *overrides, model=MODEL):
 
 
 @pytest.mark.parametrize(("layout", "mesh", "share", "kinds"), TABLE)
+@pytest.mark.slow
 def test_gradients_collectives_and_memory(layout, mesh, share, kinds):
     choice = f"sharding.layout={layout}"
     collectives = assert_as_on_one_device(mesh, choice)
@@ -53,6 +54,7 @@ def test_the_table_has_every_layout_and_three_nested_ones():
     assert {row[0] for row in TABLE} == LAYOUTS.keys() and len(TABLE) >= len(LAYOUTS) + 3
 
 
+@pytest.mark.slow
 def test_own_rules_for_each_part_without_a_capacity():
     rules = (
         "sharding.encoder={weight_embed: [data, expert], mlp: null, heads: null}",
@@ -72,6 +74,7 @@ def test_own_rules_for_each_part_without_a_capacity():
     assert found == [(2, 4, 16), (1, 16, 16), (32, 16)]
 
 
+@pytest.mark.slow
 def test_axes_that_divide_neither_the_vocabulary_nor_the_layers():
     overrides = "sharding.layout=pipeline", "sharding.rules.vocab=stage", "model.remat=true"
     assert_as_on_one_device("stage=3", *overrides)
@@ -136,6 +139,7 @@ def test_no_layer_names_a_layout_or_a_mesh_axis():
     assert not [path for path in files if re.search(f"[\"']({names})[\"']", path.read_text())]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_through_every_layout(tmp_path):
     state = program(None, *MODEL).initial_state()
     state = state._replace(
@@ -151,6 +155,7 @@ def test_a_checkpoint_moves_through_every_layout(tmp_path):
     small.assert_trees_close(state, expected, 0)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_translates_in_another_layout(run_copy):
     overrides = settings("sharding={layout: sequence, rules: {layer: stage}}")
     call(

@@ -49,6 +49,7 @@ def step(mesh, *overrides):
 
 @pytest.mark.parametrize("dispatch", ["einsum", "index"])
 @pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.slow
 def test_a_mesh_gives_the_gradients_of_one_device_and_moves_only_tokens(mesh, dispatch):
     (grads, metrics), collectives = step(mesh, f"model.routing.dispatch={dispatch}")
     expected, none = step(None)
@@ -64,10 +65,12 @@ def test_a_mesh_gives_the_gradients_of_one_device_and_moves_only_tokens(mesh, di
 
 
 @pytest.mark.parametrize("change", ["train.microbatches=4", "model.remat=true"])
+@pytest.mark.slow
 def test_saving_memory_changes_no_gradient_or_metric(change):
     small.assert_trees_close(step(None, change)[0], step(None)[0], 2e-6)
 
 
+@pytest.mark.slow
 def test_a_batch_with_fewer_groups_than_devices_is_padded():
     few = "model.routing.group_size=128"
     small.assert_trees_close(step("expert=8", few)[0], step(None, few)[0], 2e-6)
@@ -94,6 +97,7 @@ def test_a_step_that_is_not_finite_changes_nothing():
     small.assert_trees_close(after, before, 0)
 
 
+@pytest.mark.slow
 def test_balancing_by_bias_moves_only_the_bias_and_adds_no_loss():
     overrides = "model.routing.balance=bias", "model.routing.z_weight=0", "train.microbatches=2"
     under_test = program("expert=8", *overrides, "train.optimizer.weight_decay=0.1")
