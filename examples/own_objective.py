@@ -27,6 +27,8 @@ class Distill(Objective):
         teacher = gshard_moe.TrainedModel.load(self.teacher, mesh=mesh)
         if teacher.vocabulary.digest != vocabulary.digest:
             raise gshard_moe.UserError("The student needs the teacher's vocabulary.")
+        if teacher.config.model.routing.languages:
+            raise gshard_moe.UserError("This example cannot tell a teacher's router the languages.")
         return teacher.module()
 
     def __call__(self, model: Model, batch: Batch, key_B: jax.Array, frozen: Model) -> Outcome:

@@ -19,9 +19,11 @@ class Damaged(RunError):
 class Stopped(Exception):
     """A run that saved and ended because of a signal; commands exit 128 plus its number."""
 
-    def __init__(self, signal: int, message: str) -> None:
+    def __init__(self, signal: int, message: str, finished: bool = False) -> None:
+        """`finished` says that the signal came too late to cut anything short."""
         super().__init__(message)
         self.signal = signal
+        self.finished = finished
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -19,8 +19,6 @@ from gshard_moe.errors import UserError, suggest
 
 ENTRY_POINT_GROUP = "gshard_moe.plugins"
 
-_THIS_PROCESS = uuid.uuid4().hex
-
 Part = TypeVar("Part", bound=Callable[..., Any])
 
 
@@ -30,6 +28,7 @@ class Registry(Generic[Part]):
     def __init__(self, kind: str) -> None:
         self._kind = kind
         self._parts: dict[str, Part] = {}
+        self._versions: dict[str, str] = {}
 
     def register(self, name: str) -> Callable[[Part], Part]:
         """A decorator. A part may replace itself, as when a notebook runs a cell again."""
@@ -41,6 +40,7 @@ class Registry(Generic[Part]):
             if owner != _full_name(part):
                 raise UserError(f"The {self._kind} '{name}' is {owner}. Choose another name.")
             self._parts[name] = part
+            self._versions[name] = _source_digest(part)  # now, as its file may be edited later
             return part
 
         return add
@@ -54,20 +54,20 @@ class Registry(Generic[Part]):
         return name in self._parts
 
     def __getitem__(self, name: str) -> Part:
+        self._require(name)
+        return self._parts[name]
+
+    def _require(self, name: str) -> None:
         if name not in self:
             raise UserError(
                 f"The {self._kind} '{name}' is not registered. If it is a plug-in, give "
                 f"--plugin=FILE.py, import it, or install its package. {suggest(name, self._parts)}"
             )
-        return self._parts[name]
 
     def version(self, name: str) -> str:
         """Changes with the file or the notebook cell that defines a part, for keys of the cache."""
-        try:
-            lines, _ = inspect.findsource(self[name])
-        except (OSError, TypeError):  # as under `python -c`
-            return _THIS_PROCESS
-        return hashlib.sha256("".join(lines).encode()).hexdigest()
+        self._require(name)
+        return self._versions[name]
 
     def call(self, name: str, *arguments: Any, options: Mapping[str, Any]) -> Any:
         """Calls a part with `arguments`, and with the `options` that a config gives it."""
@@ -80,21 +80,15 @@ class Registry(Generic[Part]):
 
 
 def load_plugin(path: str | os.PathLike[str]) -> None:
-    """Runs a Python file once, so that it registers its parts. This is the flag `--plugin`."""
+    """Runs a Python file, so that it registers its parts. This is the flag `--plugin`."""
     file = Path(path).expanduser().resolve()
     folder_digest = hashlib.sha256(os.fsencode(file.parent)).hexdigest()[:8]
     name = f"{file.stem}_{folder_digest}"  # so that it hides no installed module
     spec = importlib.util.spec_from_file_location(name, file)
     if not (file.is_file() and spec and spec.loader):
         raise UserError(f"No Python file {path}. A plug-in's name ends in .py.")
-    if name in sys.modules:
-        return
     sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(sys.modules[name])
-    except BaseException:
-        del sys.modules[name]
-        raise
+    spec.loader.exec_module(sys.modules[name])
 
 
 @functools.cache
@@ -108,6 +102,14 @@ def _check_call(part: Any, arguments: tuple[Any, ...], options: Mapping[str, Any
         inspect.signature(part.__init__).bind(None, *arguments, **options)
     else:
         inspect.signature(part).bind(*arguments, **options)
+
+
+def _source_digest(part: Any) -> str:
+    try:
+        lines, _ = inspect.findsource(part)
+    except (OSError, TypeError):  # as under `python -c`
+        return uuid.uuid4().hex
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
 def _full_name(part: Any) -> str:

@@ -68,6 +68,25 @@ def test_the_router_trains_on_a_mesh_resumes_and_translates(tmp_path, caplog, re
 
 
 @pytest.mark.slow
+def test_a_sweep_scores_the_router_with_its_languages_at_its_best_step(tmp_path):
+    gshard_moe.load_plugin(EXAMPLES / "own_router.py")
+    for language, text in {"de": "ja\nnein\n", "en": "yes\nno\n"}.items():
+        (tmp_path / f"t.{language}").write_text(text)
+    texts = [f"data.{split}={tmp_path}/t.{{lang}}" for split in ("train", "dev", "test")]
+    frozen = "train={steps: 9, eval_every: 1, patience: 1, optimizer: {learning_rate: 1e-30}}"
+    overrides = [
+        *SMALL,
+        *texts,
+        frozen,
+        "data.directions=de-en",
+        "model.routing.router=by_language",
+    ]
+    summary = gshard_moe.run_sweep(gshard_moe.load_config("tiny", overrides), tmp_path / "all", 8)
+    assert [run["step"] for run in summary["runs"]] == [1, 1]
+    assert len(metrics(tmp_path / "all/e8")) == 2 and (tmp_path / "all/e8/eval/1/test").is_dir()
+
+
+@pytest.mark.slow
 def test_the_objective_adds_a_teachers_term(trained, tmp_path):
     gshard_moe.load_plugin(EXAMPLES / "own_objective.py")
     objective = "train.objective=distill", f"train.objective_options.teacher={trained}"

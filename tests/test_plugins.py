@@ -11,10 +11,11 @@ from gshard_moe import UserError, plugins
 from gshard_moe.config import DataConfig, RoutingConfig
 from gshard_moe.data.corpus.finding import training_corpus
 from gshard_moe.layers import MoE
-from gshard_moe.routing import Languages, Router, assign_slots
+from gshard_moe.routing import Languages, Router, TopK, assign_slots
 from gshard_moe.sharding import make_mesh
 from gshard_moe.training import Outcome, Term
 from gshard_moe.training.loss import losses
+from tests.training.test_step import program
 
 READER = """
 import gshard_moe
@@ -72,17 +73,52 @@ def test_an_entry_point_is_loaded_when_its_part_is_asked_for(tmp_path, monkeypat
 
 
 def test_an_edited_reader_reads_again_and_its_records_are_checked(tmp_path):
-    (tmp_path / "t.edited").touch()
+    plugin, corpus = tmp_path / "plugin.py", tmp_path / "t.edited"
 
-    def run_cell(record):
-        (path := tmp_path / "cell.py").write_text(READER.format(name="edited", record=record))
-        exec(compile(path.read_text(), str(path), "exec"), {"__name__": __name__})
-        return pairs(tmp_path / "t.edited")
+    corpus.touch()
 
-    assert run_cell({"de": "a", "en": "b"}) == [("a", "b")]
-    assert run_cell({"de": "new", "en": "b"}) == [("new", "b")]
+    def write(record):
+        plugin.write_text(READER.format(name="edited", record=record))
+
+    write({"de": "a", "en": "b"})
+    gshard_moe.load_plugin(plugin)
+    write({"de": "new", "en": "b"})
+    assert pairs(corpus) == [("a", "b")]  # which must not be cached as the new code's result
+    gshard_moe.load_plugin(plugin)
+    assert pairs(corpus) == [("new", "b")]
+    write(("a", "b"))
+    gshard_moe.load_plugin(plugin)
     with pytest.raises(UserError, match="A record is a dict of texts"):
-        run_cell(("a", "b"))
+        pairs(corpus)
+
+
+def test_a_router_that_is_defined_again_replaces_the_old_one():
+    for _ in range(2):
+
+        @gshard_moe.register_router("again")
+        class Again(TopK):
+            pass
+
+        step = program(None, "model.routing.router=again")
+        model = nnx.merge(step.graph, step.state_shapes.weights)
+        assert type(model.decoder.repeats[0].blocks[-1].feed_forward.router) is Again
+
+
+def test_a_choice_of_a_missing_expert_counts_as_dropped():
+    config = RoutingConfig(router="expert_for_target", top_k=1)
+    layer = MoE(6, 10, 4, routing=config, rngs=nnx.Rngs(0))
+    y_LM, stats = layer(jnp.ones((3, 6)), languages=Languages(0, jnp.array([3, 4, -1])))
+    assert np.asarray(y_LM).any(1).tolist() == [True, False, False] and stats.dropped == 1
+
+
+def test_state_that_training_would_spoil_is_refused():
+    @gshard_moe.register_router("stateful")
+    class Stateful(TopK):
+        def __init__(self, spec, rngs):
+            self.projection = nnx.Variable(jnp.ones(2))
+
+    with pytest.raises(UserError, match=r"Stateful\.projection is no float32 nnx\.Param"):
+        MoE(6, 10, 4, routing=RoutingConfig(router="stateful"), rngs=nnx.Rngs(0))
 
 
 @pytest.mark.parametrize(

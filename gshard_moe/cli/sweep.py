@@ -62,14 +62,14 @@ def _show(summary: dict[str, Any]) -> None:
 
     runs = summary["runs"]
     print_table(
-        f"{summary['steps']:,} steps",
-        ["experts", "parameters", "active", "tokens/s", "minutes", "dev loss"],
+        "Runs",
+        ["experts", "step", "parameters", "active", "tokens/s", "minutes", "dev loss"],
         [
             [
                 name(run),
                 *(
                     f"{run[k]:,.0f}"
-                    for k in ("parameters", "active_parameters", "tokens_per_second")
+                    for k in ("step", "parameters", "active_parameters", "tokens_per_second")
                 ),
                 f"{run['train_seconds'] / 60:.1f}",
                 f"{run['dev_loss']:.3f}" if run["dev_loss"] else "",

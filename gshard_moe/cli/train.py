@@ -14,7 +14,7 @@ import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
 from gshard_moe.cli.progress import showing_progress
-from gshard_moe.errors import UserError
+from gshard_moe.errors import Stopped, UserError
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,10 @@ def run(values: flags.Flags) -> None:
     else:
         raise UserError("Give a --config, such as tiny, or the --workdir of a run to resume.")
     with running_jax(values), showing_progress(config.train.steps) as progress:
-        gshard_moe.train(
-            config,
-            folder.path,
-            [progress],
-            mesh=values.mesh,
-            init_from=values.init_from,
-            profile=values.profile,
-        )
+        options = {"mesh": values.mesh, "init_from": values.init_from, "profile": values.profile}
+        try:
+            gshard_moe.train(config, folder.path, [progress], **options)
+        except Stopped as stop:
+            if not stop.finished:  # a scheduler would otherwise restart a finished job
+                raise
     log.info("The run is in %s", folder.path)

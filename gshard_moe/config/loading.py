@@ -34,7 +34,7 @@ def presets() -> list[str]:
 def load_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """Reads a YAML file or a preset, then applies overrides such as `model.width=256`."""
     changes: Tree = {}
-    for override in overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         changes = _merge(changes, _parse_override(override))
     tree = _inherit(_read(os.fspath(name), os.getcwd(), ()), _anchor(changes, os.getcwd()))
     return Config.checked(tree)

@@ -15,6 +15,7 @@ from gshard_moe.config.data import DataConfig, Direction
 from gshard_moe.config.model import ModelConfig
 from gshard_moe.config.section import NO_OPTIONS, Fraction, Options, Section
 from gshard_moe.config.sharding import ShardingConfig
+from gshard_moe.errors import UserError
 
 
 class OptimizerConfig(Section):
@@ -114,3 +115,8 @@ class Config(Section):
                 f"model.routing.group_size to {min(legal, key=lambda n: abs(n - size))}"
             )
         return self
+
+
+def require_config(value: object) -> None:
+    if not isinstance(value, Config):
+        raise UserError(f"Expected a Config, as `load_config` returns; got {repr(value)[:80]}.")

@@ -50,6 +50,8 @@ def resize(
     """
     source, target = RunFolder(workdir), RunFolder(output)
     before, after = source.config().model.num_experts, num_experts
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    keep_langs = keep_langs.split(",") if isinstance(keep_langs, str) else keep_langs
     config = load_config(source.config_path, [*overrides, f"model.num_experts={after}"])
     _check_counts(before, after, bool(keep_langs))
     free = _NEW_WITH_EXPERTS if before == 1 else ()
@@ -64,6 +66,11 @@ def resize(
 
     larger = config.model.updated(num_experts=max(before, after))
     old = TrainedModel.load(source, step, Placement.on_devices(larger, config.sharding, mesh).mesh)
+    if before > 1 and config.model.routing.router != "top_k":
+        log.warning(
+            "Experts get new numbers. The router '%s' follows them only if it uses the logits.",
+            config.model.routing.router,
+        )
     convert: dict[str, Callable[[Layer, Layer], Layer]]
     if after < before:
         convert = {

@@ -13,7 +13,7 @@ from gshard_moe.layers import noise
 from gshard_moe.layers.exchange import serve_slots
 from gshard_moe.layers.feed_forward import Activation, FeedForward, Matrices
 from gshard_moe.layers.groups import Groups
-from gshard_moe.layers.weights import replicate_by_default, weight
+from gshard_moe.layers.weights import adopt_weights, weight
 from gshard_moe.routing import RouterStats, Routing, expert_capacity
 from gshard_moe.routing.dispatch.dropless import serve_all
 from gshard_moe.routing.record import StatsWithLosses
@@ -60,7 +60,7 @@ class MoE(Matrices):
         )
         spec = RouterSpec(width, num_experts, config)
         self.router: Router = ROUTERS.call(config.router, spec, rngs, options=config.options)
-        replicate_by_default(self.router)
+        adopt_weights(self.router)
 
     def __call__(
         self,

@@ -3,8 +3,10 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
+from gshard_moe.errors import UserError
 from gshard_moe.sharding.layout import Axes
 
 
@@ -16,10 +18,18 @@ def weight(rngs: nnx.Rngs, shape: tuple[int, ...], axes: Axes, fan_in: int) -> n
     return nnx.Param(value, logical_axes=tuple(axes))
 
 
-def replicate_by_default(module: nnx.Module) -> None:
-    """Lets a plug-in use plain Flax parameters, which name no logical axes."""
-    for _, node in nnx.iter_graph(module):
-        if isinstance(node, nnx.Variable) and "logical_axes" not in node.get_metadata():
+def adopt_weights(module: nnx.Module) -> None:
+    """Lets a router use plain Flax parameters. They name no logical axes, and are replicated."""
+    for path, node in nnx.iter_graph(module):
+        if not isinstance(node, nnx.Variable):
+            continue
+        if not (isinstance(node, nnx.Param) and node.dtype == jnp.float32):
+            raise UserError(
+                f"{type(module).__name__}.{'.'.join(map(str, path))} is no float32 nnx.Param, and "
+                "all of a router's state is trained. Read a fixed one through stop_gradient, and "
+                "draw random numbers with tokens.uniform."
+            )
+        if "logical_axes" not in node.get_metadata():
             node.set_metadata(logical_axes=(None,) * node.ndim)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from gshard_moe.config import Config
+from gshard_moe.config.run import require_config
 from gshard_moe.errors import UserError
 from gshard_moe.hardware.chips import GIB
 from gshard_moe.models.sizes import idle_parameters, step_flops
@@ -29,6 +30,7 @@ def plan(
 
     `compile` asks the chips' compiler, and `rank` also ranks every legal mesh and layout.
     """
+    require_config(config)
     chips = Topology.parse(topology)
     summary = _summary(config, chips, mesh, compile)
     if config.train.objective != "cross_entropy":

@@ -42,7 +42,7 @@ def about_routers(loads: Mapping[str, np.ndarray], routing: RoutingConfig) -> It
 
 
 def about_training(lines: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    if lines and (dropped := lines[-1]["dropped_fraction"] or 0) > _MOST_DROPPED:
+    if lines and (dropped := lines[-1].get("dropped_fraction") or 0) > _MOST_DROPPED:
         yield (
             f"At the last logged step, {dropped:.0%} of the choices found their expert full. "
             "Raise model.routing.capacity_factor or model.routing.group_size."

@@ -13,13 +13,16 @@ def assign_slots(
 ) -> Routing:
     """Serves all first choices in token order, then all second ones, while experts have room.
 
-    Expert -1 is no choice. The result has no balance loss and no z-loss.
+    Expert -1 is no choice, and one that does not exist counts as dropped.
+    The result has no balance loss and no z-loss.
     """
     E = tokens.logits_GSE.shape[-1]
-    asked_GSK = jnp.where(tokens.padding_GS[..., None], -1, expert_GSK).astype(jnp.int32)
+    tried_GSK = (expert_GSK >= 0) & ~tokens.padding_GS[..., None]
+    asked_GSK = jnp.where(tried_GSK & (expert_GSK < E), expert_GSK, -1).astype(jnp.int32)
     slot_GSK = queue_positions(asked_GSK, E)
-    tried_GSK = asked_GSK >= 0
-    kept_GSK = tried_GSK & (slot_GSK < capacity) if capacity else tried_GSK
+    kept_GSK = asked_GSK >= 0
+    if capacity:
+        kept_GSK &= slot_GSK < capacity
     no_loss = jnp.zeros(())
     return Routing(
         expert=jnp.where(kept_GSK, asked_GSK, -1),

@@ -10,6 +10,7 @@ from etils import epath
 from gshard_moe.cluster.processes import is_leader, leader_first, on_all, on_leader
 from gshard_moe.config import Config, changed_keys
 from gshard_moe.config.paths import PathName, as_path
+from gshard_moe.config.run import require_config
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import Stopped, UserError
 from gshard_moe.evaluation.checkpoints import Evaluation, check_split
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 _HARMLESS_KEYS = (
     *("decode.", "eval.", "sharding.", "data.dev", "data.test", "train.eval_"),
-    *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "train.patience"),
     *("model.remat", "model.fused_attention"),
 )
 
@@ -41,7 +42,7 @@ _HARMLESS_KEYS = (
 def run_sweep(
     config: Config,
     workdir: PathName,
-    num_experts: Collection[int] = (8, 32),
+    num_experts: Collection[int] | int = (8, 32),
     callbacks: Sequence[Callback] = (),
     *,
     split: str = "test",
@@ -49,12 +50,14 @@ def run_sweep(
 ) -> dict[str, Any]:
     """Trains and scores a dense model and each expert count. Returns what `sweep --json` prints.
 
-    Each run has a folder of its own in `workdir`, and calls the `callbacks`.
+    Each run has a folder of its own in `workdir`, and calls the `callbacks`. With `train.patience`,
+    each is scored at its best step.
     """
     check_split(split)
-    counts = set(num_experts) - {1}
+    require_config(config)
+    counts = ({num_experts} if isinstance(num_experts, int) else set(num_experts)) - {1}
     if not counts or min(counts) < 2:
-        raise UserError(f"A sweep needs expert counts of 2 or more; got {list(num_experts)}.")
+        raise UserError(f"A sweep needs expert counts of 2 or more; got {num_experts}.")
     folder = as_path(workdir)
     if not config.model.encoder_layers:
         raise UserError("A sweep compares BLEU. Train language models with `train --num_experts`.")
@@ -79,7 +82,9 @@ def run_sweep(
         if stop:
             raise Stopped(stop, f"Finished {run.path} and stopped. The same command resumes.")
         on_all()
-        evaluation = Evaluation(run, configs[count], split, mesh)
+        evaluation = Evaluation(run, with_languages_of(configs[count], run), split, mesh)
+        if config.train.patience:  # its last steps made it no better
+            [step] = evaluation.steps("best")
         summary, translations = evaluation.score(step, reuse=True)
         samples.append(resampled_bleu(evaluation.held_out, translations))
         entries.append(_entry(run, summary))
@@ -159,10 +164,11 @@ def _entry(run: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
     return {
         "num_experts": model.num_experts,
         "workdir": str(run.path),
+        "step": summary["step"],
         "parameters": total,
         "active_parameters": total - idle_parameters(model),
         "train_seconds": sum(seconds),
         "tokens_per_second": tokens / sum(seconds),
-        "dev_loss": lines[-1].get("dev_loss"),
+        "dev_loss": Checkpoints(run.checkpoints).scores(summary["step"]).get("dev_loss"),
         **{key: summary[key] for key in ("mean_bleu", "mean_chrf", "tiers", "directions")},
     }

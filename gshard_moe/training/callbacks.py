@@ -1,12 +1,15 @@
 """What watches a run: logging, checkpoints, validation, early stopping, and a user's callbacks.
 
-A callback takes the step and its metrics. It may add to the metrics, and returns True to end the
-run.
+A callback takes the step and its metrics. Later callbacks see what it adds to the metrics, and
+it returns True to end the run.
 """
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
+
+from gshard_moe.cluster.processes import on_all
 from gshard_moe.training.patience import Patience
 from gshard_moe.training.trainer import Metrics, Trainer
 
@@ -58,5 +61,22 @@ def hooks(trainer: Trainer, patience: Patience, callbacks: Iterable[Callback]) -
         Hook(saves, save),
         Hook(validates, validate),
         Hook(validates, patience),
-        *(Hook(logs, callback) for callback in callbacks),
+        Hook(logs, _agreed(callbacks)),
     ]
+
+
+def _agreed(callbacks: Iterable[Callback] | Callback) -> Callback:
+    """A user's callbacks as one, whose True or error in any process reaches all processes."""
+    listed = [callbacks] if callable(callbacks) else list(callbacks)
+
+    def call_all(step: int, metrics: Metrics) -> bool:
+        answers = [callback(step, metrics) for callback in listed]
+        return any(map(_is_true, answers))
+
+    return lambda step, metrics: on_all(lambda: call_all(step, metrics), any)
+
+
+def _is_true(answer: object) -> bool:
+    """Not just truthy, as is the count that `lambda step, metrics: file.write(...)` returns."""
+    is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
+    return is_boolean and bool(answer)

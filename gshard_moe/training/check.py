@@ -3,6 +3,7 @@
 from typing import Any
 
 from gshard_moe.config import Config
+from gshard_moe.config.run import require_config
 from gshard_moe.data.audit.summary import audit
 from gshard_moe.data.batching.token_cache import cached_rows
 from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
@@ -11,6 +12,7 @@ from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 
 def check(config: Config) -> dict[str, Any]:
     """Sizes, leaks, misalignment and other findings about the corpus, as `check --json` prints."""
+    require_config(config)
     data = config.data
     corpus = training_corpus(data)
     held_out = {split: held_out_corpus(data, split, corpus.sizes) for split in ("dev", "test")}

@@ -3,10 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 
-import jax
-import numpy as np
-
-from gshard_moe.cluster.processes import on_all, on_leader
+from gshard_moe.cluster.processes import on_leader
 from gshard_moe.config import Config
 from gshard_moe.config.paths import PathName
 from gshard_moe.errors import Stopped
@@ -36,7 +33,9 @@ def train(
     the run. Ctrl-C or SIGTERM saves, and raises `Stopped`.
     """
     with Trainer(config, workdir, mesh=mesh, init_from=init_from) as trainer:
-        fit(trainer, callbacks, profile)
+        late_signal = fit(trainer, callbacks, profile)
+    if late_signal:  # or a script would go on to its next run
+        raise Stopped(late_signal, f"Finished {trainer.run.path} and stopped.", finished=True)
     return trainer.step
 
 
@@ -72,16 +71,10 @@ def fit(trainer: Trainer, callbacks: Sequence[Callback], profile: bool = False) 
 
 
 def _call(due: Sequence[Hook], trainer: Trainer) -> bool:
-    """Whether a callback in any process asks to end the run."""
+    """Whether one of them ends the run. All are called in any case."""
     metrics = trainer.metrics()
     answers = [hook.callback(trainer.step, metrics) for hook in due]
-    ends = any(map(_is_true, answers))
-    return on_all(lambda: ends, any)
-
-
-def _is_true(answer: object) -> bool:
-    """Not just truthy, as is the count that `lambda step, metrics: file.write(...)` returns."""
-    return isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
+    return any(answers)
 
 
 def _stop(trainer: Trainer, signal: int) -> None:

@@ -56,9 +56,11 @@ def router_metrics(routers: Mapping[str, RouterStats]) -> dict[str, jax.Array]:
         return {"dropped_fraction": jnp.zeros(())}
     load_LE = jnp.concatenate([stats.load for stats in routers.values()])
     dropped_L = jnp.concatenate([stats.dropped for stats in routers.values()])
+    # A choice of an expert that does not exist is dropped without adding to any load.
+    choices = jnp.maximum(load_LE.sum(), dropped_L.sum())
     relative_LE = load_LE / jnp.maximum(load_LE.mean(-1, keepdims=True), 1e-9)  # 1 is even
     return {
-        "dropped_fraction": dropped_L.sum() / jnp.maximum(load_LE.sum(), 1),
+        "dropped_fraction": dropped_L.sum() / jnp.maximum(choices, 1),
         "max_load": relative_LE.max(),
         "min_load": relative_LE.min(),
     }

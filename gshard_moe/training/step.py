@@ -21,6 +21,7 @@ from gshard_moe.layers.weights import split_weights, weight_axes
 from gshard_moe.models import VocabSizes, abstract_model, build_model
 from gshard_moe.models.sizes import parameters
 from gshard_moe.routing import RouterStats
+from gshard_moe.routing.router import ROUTERS
 from gshard_moe.sharding import use_layout
 from gshard_moe.sharding.placement import Placement
 from gshard_moe.training import loss
@@ -38,9 +39,12 @@ class State(NamedTuple):
 
 @functools.lru_cache(4)  # `plan` tries hundreds of meshes
 def _abstract(
-    config: ModelConfig, vocab: VocabSizes, settings: OptimizerConfig
+    config: ModelConfig, vocab: VocabSizes, settings: OptimizerConfig, router: object
 ) -> tuple[nnx.GraphDef, Optimizer, State, State]:
-    """What no mesh changes. The states hold shapes, and logical axes."""
+    """What no mesh changes. The states hold shapes, and logical axes.
+
+    `router` is only a key of the cache: a notebook may register a new class under an old name.
+    """
     model = abstract_model(config, vocab)
     (graph, weights), axes = split_weights(model), weight_axes(model)
     optimizer = Optimizer(settings, axes, config.dtype)
@@ -62,8 +66,9 @@ class TrainStep:
         with self._tracing():
             self.config = config = config.updated(model=choice.with_dtype(config.model))
         self.placement = placement = Placement(mesh, config.sharding)
+        router = ROUTERS[config.model.routing.router] if config.model.num_experts > 1 else None
         self.graph, self.optimizer, shapes, axes = _abstract(
-            config.model, vocab, config.train.optimizer
+            config.model, vocab, config.train.optimizer, router
         )
         self.parameters = parameters(shapes.weights)
         self.state_shapes = State(*map(placement.place, shapes, axes))

@@ -12,6 +12,7 @@ import numpy as np
 from gshard_moe.cluster.processes import is_leader, on_all, on_leader, require_same
 from gshard_moe.config import Config
 from gshard_moe.config.paths import PathName
+from gshard_moe.config.run import require_config
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.models import VocabSizes
@@ -65,6 +66,7 @@ class Trainer:
         init_from: PathName | None = None,
         vocabulary: Vocabulary | None = None,
     ) -> None:
+        require_config(config)
         self.run = run = RunFolder(workdir)
         options = config.train.objective_options
         objective = OBJECTIVES.call(config.train.objective, config.train, options=options)
@@ -97,6 +99,10 @@ class Trainer:
     def __exit__(self, *error: Any) -> None:
         self._closed = True
         self._cleanup.__exit__(*error)
+
+    def close(self) -> None:
+        """Waits for the last save and frees the folder, as the end of a `with` block does."""
+        self.__exit__(None, None, None)
 
     def compile(self) -> None:
         """Compiles the step and records the start of the run. The first step would do so too."""

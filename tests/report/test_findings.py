@@ -27,3 +27,7 @@ def test_routers(load, expected):
 def test_dropping():
     assert not list(findings.about_training([{"dropped_fraction": x} for x in (0.5, 0.01)]))
     assert "50% of the choices" in next(findings.about_training([{"dropped_fraction": 0.5}]))
+
+
+def test_an_own_loop_may_log_only_its_own_metrics():
+    assert not list(findings.about_training([{"step": 1, "mine": 2.0}]))

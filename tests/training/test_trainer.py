@@ -3,6 +3,7 @@
 import io
 import signal
 
+import jax.numpy as jnp
 import pytest
 
 import gshard_moe
@@ -47,7 +48,11 @@ def test_callbacks_get_each_logged_step_once_with_its_dev_scores(unbroken):
 
 
 def test_only_true_ends_a_run_which_then_resumes_exactly(unbroken, tmp_path):
-    callbacks = [lambda step, found: io.StringIO().write("text"), lambda step, found: step == 6]
+    callbacks = [
+        lambda step, found: io.StringIO().write("text"),
+        lambda step, found: jnp.ones(2),
+        lambda step, found: jnp.int32(step) == 6,
+    ]
     assert gshard_moe.train(small(), tmp_path, callbacks) == 6
     assert saved(tmp_path) == [4, 5, 6]
     assert gshard_moe.train(small(), str(tmp_path)) == 12
@@ -62,14 +67,32 @@ def test_a_failing_callback_leaves_no_handler_and_no_lock(tmp_path):
     with pytest.raises(ZeroDivisionError):
         gshard_moe.train(small(), tmp_path, [lambda step, found: 1 / (step - 6)])
     assert handlers() == before
-    with Trainer(small(), tmp_path) as trainer:
+    for _ in range(2):
+        trainer = Trainer(small(), tmp_path)
         assert trainer.step == 5
+        trainer.close()
 
 
 def test_an_interrupt_saves_and_raises(tmp_path):
     with pytest.raises(gshard_moe.Stopped, match="Saved step 3"):
         gshard_moe.train(small(), tmp_path, [lambda *_: signal.raise_signal(signal.SIGINT)])
     assert saved(tmp_path) == [3]
+
+
+def test_a_signal_at_the_last_step_is_not_lost(tmp_path):
+    def terminate(step, found):
+        if step == 12:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(gshard_moe.Stopped) as stop:
+        gshard_moe.train(small(), tmp_path, terminate)
+    assert (stop.value.signal, stop.value.finished, saved(tmp_path)[-1]) == (15, True, 12)
+
+
+def test_one_override_needs_no_list_and_a_name_is_no_config(tmp_path):
+    assert gshard_moe.load_config("tiny", "train.steps=5").train.steps == 5
+    with pytest.raises(UserError, match="as `load_config` returns; got 'tiny'"):
+        gshard_moe.train("tiny", tmp_path)
 
 
 def test_an_own_loop_equals_ours(unbroken, tmp_path):

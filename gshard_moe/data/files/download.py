@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import ssl
 import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
@@ -93,8 +94,17 @@ def _fetch(url: str, folder: Path, name: str, expected: str | None) -> None:
     import pooch  # these take a while to load
     import requests
 
-    # The file's own bytes, even if the server would rather call a `.gz` file an encoding.
-    over_http = pooch.HTTPDownloader(timeout=60, headers={"Accept-Encoding": "identity"})
+    def announce(response: requests.Response, **_: Any) -> None:
+        if response.status_code == 200:
+            log.info("Downloading %s", url)
+
+    trusted = ssl.get_default_verify_paths()  # the system's authorities, such as a company's own
+    over_http = pooch.HTTPDownloader(
+        timeout=60,
+        headers={"Accept-Encoding": "identity"},  # the bytes that the checksum is of
+        verify=trusted.cafile or trusted.capath or True,
+        hooks={"response": announce},
+    )
 
     def download(*arguments: Any) -> None:
         try:
@@ -116,7 +126,6 @@ def _fetch(url: str, folder: Path, name: str, expected: str | None) -> None:
         raise UserError(
             f"{url}: {reason}. If the file was meant to change, correct data.checksums."
         ) from None
-    log.info("Downloaded %s", url)
 
 
 def _failure(url: str, reason: object) -> UserError:

@@ -14,7 +14,7 @@ class MonolingualFiles:
     has_exact_names = True
 
     def __init__(self, source: Source, checksums: Mapping[str, str]) -> None:
-        if source.format or source.references or has_record_format(str(source)):
+        if source.format or source.options or source.references or has_record_format(str(source)):
             raise UserError(f"A language model reads plain text or TFDS, and {source} is neither.")
         self.source = source
         self.checksums = checksums

@@ -87,12 +87,16 @@ class RecordFiles:
         for path, name in formats.items():
             file = SourceFile(path, self.source.encoding, hints)
             for record in READERS.call(name, file, options=self.source.options):
-                if not (isinstance(record, dict) and set(map(type, record.values())) <= {str}):
+                if not _is_record(record):
                     raise UserError(
                         f"The reader '{name}' gave {repr(record)[:80]} for {path}. A record is a "
                         "dict of texts, as in {'de': 'Hallo', 'en': 'Hello'}."
                     )
                 yield {spelled(language): text for language, text in record.items()}
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(text, str) for text in value.values())
 
 
 def has_record_format(name: str) -> bool:
