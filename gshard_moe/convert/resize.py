@@ -22,9 +22,9 @@ from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import VocabSizes, build_model
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.trained import TrainedModel, shardings, weight_shapes
+from gshard_moe.runs.trained import TrainedModel, model_outline
 from gshard_moe.sharding.mesh import MeshSizes
-from gshard_moe.sharding.placement import Placement
+from gshard_moe.sharding.placement import Placement, shardings
 from gshard_moe.training.languages import with_languages
 
 log = logging.getLogger(__name__)
@@ -89,9 +89,9 @@ def resize(
         stacks = {k: convert[_SIDES[k]] for k in weights if _SIDES.get(k) in convert}
         return weights | {k: _each_moe(f, fresh[k], weights[k]) for k, f in stacks.items()}
 
-    shapes = weight_shapes(config, old.vocabulary, old.mesh)
+    graph, shapes = model_outline(config, old.vocabulary, old.mesh)
     weights = jax.jit(converted, out_shardings=shardings(shapes))(old.weights)
-    new = TrainedModel(config, old.vocabulary, directions, old.mesh, weights)
+    new = TrainedModel(config, old.vocabulary, directions, old.mesh, graph, weights)
     new.save_as(target, command="resize", workdir=str(source.path), steps=[old.step])
 
 

@@ -16,9 +16,7 @@ class Weights(NamedTuple):
 
     wi: jax.Array  # [M,H]
     wo: jax.Array  # [H,M]
-    wv: jax.Array | None = (
-        None  # [M,H]: the linear half of SwiGLU. Without it, the layer has a ReLU
-    )
+    wv: jax.Array | None = None  # [M,H]: the linear half of SwiGLU, or None for a ReLU
 
 
 class Products(NamedTuple):

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from gshard_moe.routing.gating import queue_positions
+from gshard_moe.routing.gating import count_choices, queue_positions
 from gshard_moe.routing.record import RouterStats, Routing
 from gshard_moe.routing.router import Tokens
 
@@ -33,7 +33,7 @@ def assign_slots(
             tokens=jnp.sum(~tokens.padding_GS, dtype=jnp.float32),
             balance_sum=no_loss,
             z_sum=no_loss,
-            load=jax.nn.one_hot(asked_GSK, E).sum((0, 1, 2)),
+            load=count_choices(asked_GSK, E),
             dropped=jnp.sum(tried_GSK & ~kept_GSK, dtype=jnp.float32),
         ),
     )

@@ -94,7 +94,7 @@ def topk_gating(
             tokens=tokens_G.sum(),
             balance_sum=jnp.sum(balance_G / jnp.maximum(tokens_G, 1)),
             z_sum=jnp.sum(real_GS * log_partition_GS**2),
-            load=queues(asked_GSK.mT.reshape(G, -1), E).length_GE.sum(0, dtype=jnp.float32),
+            load=count_choices(asked_GSK, E),
             dropped=(tried_GSK & ~kept_GSK).sum(dtype=jnp.float32),
         ),
     )
@@ -114,6 +114,12 @@ def queue_positions(
     G, S, K = expert_GSK.shape
     position_GQ = queues(expert_GSK.mT.reshape(G, K * S), num_experts).position_GQ
     return position_GQ.reshape(G, K, S).mT
+
+
+def count_choices(expert_GSK: jax.Array, num_experts: int) -> jax.Array:
+    """How many choices each expert gets, over all groups."""
+    expert_GQ = expert_GSK.mT.reshape(len(expert_GSK), -1)
+    return queues(expert_GQ, num_experts).length_GE.sum(0, dtype=jnp.float32)
 
 
 def _check_choice(name: str, value: str, *choices: str) -> None:

@@ -24,15 +24,11 @@ from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.sharding.placement import Placement
 
 
-def weight_shapes(config: Config, vocabulary: Vocabulary, mesh: Mesh) -> Any:
-    """The shape, type and sharding of each weight."""
-    abstract = abstract_model(with_dtype(config.model), VocabSizes(*vocabulary.sizes))
-    _, shapes = split_weights(abstract)
-    return Placement(mesh, config.sharding).place(shapes, weight_axes(abstract))
-
-
-def shardings(arrays: Any) -> Any:
-    return jax.tree.map(lambda array: array.sharding, arrays)
+def model_outline(config: Config, vocabulary: Vocabulary, mesh: Mesh) -> tuple[nnx.GraphDef, Any]:
+    """The model's structure, and the shape, type and sharding of each weight."""
+    abstract = abstract_model(config.model, VocabSizes(*vocabulary.sizes))
+    graph, shapes = split_weights(abstract)
+    return graph, Placement(mesh, config.sharding).place(shapes, weight_axes(abstract))
 
 
 class TrainedModel:
@@ -47,6 +43,7 @@ class TrainedModel:
         vocabulary: Vocabulary,
         directions: Mapping[Direction, int],
         mesh: Mesh,
+        graph: nnx.GraphDef,
         weights: Any,
         step: int = 0,
     ) -> None:
@@ -55,8 +52,7 @@ class TrainedModel:
         self.directions = directions
         self.mesh = mesh
         self.placement = Placement(mesh, config.sharding)
-        abstract = abstract_model(self.config.model, VocabSizes(*vocabulary.sizes))
-        self.graph, _ = split_weights(abstract)
+        self.graph = graph
         self.weights = weights
         self.step = step
 
@@ -79,8 +75,9 @@ class TrainedModel:
             raise UserError("Name one step: latest, best or a number.")
         [number] = on_leader(lambda: Checkpoints(run.checkpoints).select(step))
         vocabulary = Vocabulary.load(run.path)
-        weights = _read(run, number, vocabulary, weight_shapes(config, vocabulary, mesh))
-        return cls(config, vocabulary, run.directions(), mesh, weights, number)
+        graph, shapes = model_outline(config, vocabulary, mesh)
+        weights = _read(run, number, vocabulary, shapes)
+        return cls(config, vocabulary, run.directions(), mesh, graph, weights, number)
 
     def module(self) -> Model:
         """The Flax module that holds these weights."""
@@ -89,7 +86,7 @@ class TrainedModel:
     def restore(self, run: RunFolder, step: int) -> None:
         """Takes the weights of another step, for which compiled programs still serve."""
         if step != self.step:
-            shapes = weight_shapes(self.config, self.vocabulary, self.mesh)
+            shapes = jax.tree.map(_outline, self.weights)
             del self.weights  # two sets may not fit in memory
             self.weights = _read(run, step, self.vocabulary, shapes)
             self.step = step
@@ -102,6 +99,10 @@ class TrainedModel:
                 writer.save(0, self.vocabulary.digest, weights=self.weights)
             files = self.vocabulary.files()
             on_leader(lambda: run.record_start(self.config, files, self.directions))
+
+
+def _outline(weight: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=weight.sharding)
 
 
 def _read(run: RunFolder, step: int, vocabulary: Vocabulary, shapes: Any) -> Any:

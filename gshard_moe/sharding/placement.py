@@ -125,6 +125,10 @@ class Placement(NamedTuple):
         return call
 
 
+def shardings(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding, arrays)
+
+
 def dotted(path: Any) -> str:
     """The name of an array in a tree, as checkpoints and `plan` give it."""
     return jax.tree_util.keystr(path, simple=True, separator=".")

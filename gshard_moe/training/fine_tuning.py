@@ -10,8 +10,9 @@ from gshard_moe.cluster.processes import leader_first, on_leader
 from gshard_moe.config import Config
 from gshard_moe.errors import UserError
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.trained import TrainedModel, shardings, weight_shapes
+from gshard_moe.runs.trained import TrainedModel, model_outline
 from gshard_moe.sharding.mesh import MeshSizes
+from gshard_moe.sharding.placement import shardings
 from gshard_moe.training.inputs import find_texts
 from gshard_moe.training.languages import with_languages_of
 
@@ -37,7 +38,7 @@ def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: MeshSize
     corpus = leader_first(lambda: find_texts(config)).corpus
     old = TrainedModel.load(source, mesh=mesh, config=config)
     vocabulary, parent_T = old.vocabulary.extended(corpus)
-    shapes = weight_shapes(config, vocabulary, old.mesh)
+    graph, shapes = model_outline(config, vocabulary, old.mesh)
 
     def with_new_tags(weights: Any) -> Any:
         tables = zip(("source_embedding", "embedding"), vocabulary.ends, strict=True)
@@ -49,7 +50,8 @@ def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: MeshSize
         return weights
 
     weights = jax.jit(with_new_tags, out_shardings=shardings(shapes))(old.weights)
-    new = TrainedModel(config, vocabulary, {**old.directions, **corpus.sizes}, old.mesh, weights)
+    directions = {**old.directions, **corpus.sizes}
+    new = TrainedModel(config, vocabulary, directions, old.mesh, graph, weights)
     new.save_as(run, command="train", workdir=str(source.path), steps=[old.step])
     log.info("Starting from step %d of %s", old.step, source.path)
     return config

@@ -45,7 +45,8 @@ def fit(trainer: Trainer, callbacks: Sequence[Callback], profile: bool = False) 
     if trainer.step >= settings.steps:
         log.info("%s is already at step %d. A larger --steps extends it.", folder, trainer.step)
         return None
-    patience = Patience(settings.patience, on_leader(lambda: _dev_scores(trainer)))
+    history = on_leader(lambda: _dev_scores(trainer)) if settings.patience else []
+    patience = Patience(settings.patience, history)
     if patience.has_run_out:
         log.info("%s has stopped early. A larger train.patience extends it.", folder)
         return None

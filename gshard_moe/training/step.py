@@ -23,7 +23,7 @@ from gshard_moe.models.sizes import parameters
 from gshard_moe.routing import RouterStats
 from gshard_moe.routing.router import ROUTERS
 from gshard_moe.sharding import use_layout
-from gshard_moe.sharding.placement import Placement
+from gshard_moe.sharding.placement import Placement, shardings
 from gshard_moe.training import loss
 from gshard_moe.training.objective import CrossEntropy, Objective
 from gshard_moe.training.optimizer import Optimizer, learning_rate
@@ -72,7 +72,7 @@ class TrainStep:
         )
         self.parameters = parameters(shapes.weights)
         self.state_shapes = State(*map(placement.place, shapes, axes))
-        self._shardings = jax.tree.map(lambda x: x.sharding, self.state_shapes)
+        self._shardings = shardings(self.state_shapes)
 
         # Rows of padding give every device whole routing groups, and change no result.
         row_AB = np.arange(config.data.batch_rows).reshape(config.train.microbatches, -1)

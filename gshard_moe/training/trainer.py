@@ -174,7 +174,8 @@ class Trainer:
                 "There is nothing to validate on. Set data.dev, and train.eval_every to a number "
                 "from 1 to train.steps."
             )
-        model = TrainedModel(self.config, vocabulary, sizes, self._program.mesh, self.state.weights)
+        mesh, graph = self._program.mesh, self._program.graph
+        model = TrainedModel(self.config, vocabulary, sizes, mesh, graph, self.state.weights)
         return Validation(dev, model)
 
     def _resume(self) -> tuple[int, State]:

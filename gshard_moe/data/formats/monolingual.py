@@ -5,24 +5,16 @@ from pathlib import Path
 
 from gshard_moe.config import Direction, Source
 from gshard_moe.data.files.download import local_copy
-from gshard_moe.data.files.patterns import fill, values_found
 from gshard_moe.data.formats.record_files import has_record_format
+from gshard_moe.data.formats.text_files import LanguageFiles
 from gshard_moe.errors import UserError
 
 
-class MonolingualFiles:
-    has_exact_names = True
-
+class MonolingualFiles(LanguageFiles):
     def __init__(self, source: Source, checksums: Mapping[str, str]) -> None:
         if source.format or source.options or source.references or has_record_format(str(source)):
             raise UserError(f"A language model reads plain text or TFDS, and {source} is neither.")
-        self.source = source
-        self.checksums = checksums
-        self.encoding = source.encoding
-
-    def languages(self) -> set[str]:
-        path = self.source.path
-        return values_found(path, "lang") if path else set(self.source.files)
+        super().__init__(source, checksums)
 
     def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
         return on_both_sides(self.source, directions, self._find)
@@ -30,15 +22,12 @@ class MonolingualFiles:
     def why_not(self, direction: Direction) -> str:
         if self.source.files:
             return f"it has no language '{direction.target}'"
-        return f"no file {self._name(direction)}"
-
-    def _name(self, direction: Direction) -> str | None:
-        path, language = self.source.path, direction.target
-        return fill(path, direction, language) if path else self.source.files.get(language)
+        return f"no file {self._name(direction, direction.target)}"
 
     def _find(self, direction: Direction) -> Path | None:
-        name = self._name(direction)
-        return local_copy(name, self.checksums) if name else None
+        if self.source.files and direction.target not in self.source.files:
+            return None
+        return local_copy(self._name(direction, direction.target), self.checksums)
 
 
 def on_both_sides(

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -104,7 +103,9 @@ def has_record_format(name: str) -> bool:
 
 
 def _extension(name: str) -> str:
-    found = re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", name.lower()).rpartition(".")[2]
+    stem, dot, found = name.lower().rpartition(".")
+    if dot + found in archives.SUFFIXES:
+        found = stem.rpartition(".")[2]
     return _ALIASES.get(found, found)
 
 

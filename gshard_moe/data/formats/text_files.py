@@ -9,7 +9,9 @@ from gshard_moe.data.files.patterns import PLACEHOLDER, both_orders, fill, value
 from gshard_moe.errors import UserError
 
 
-class TextFiles:
+class LanguageFiles:
+    """A source with a plain text file for each language."""
+
     has_exact_names = True
 
     def __init__(self, source: Source, checksums: Mapping[str, str]) -> None:
@@ -21,6 +23,12 @@ class TextFiles:
         path = self.source.path
         return values_found(path, "lang") if path else set(self.source.files)
 
+    def _name(self, pair: Direction, language: str) -> str:
+        path = self.source.path
+        return fill(path, pair, language) if path else self.source.files[language]
+
+
+class TextFiles(LanguageFiles):
     def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
         return {direction: found for direction in directions if (found := self._find(direction))}
 
@@ -31,10 +39,7 @@ class TextFiles:
         return f"no file {' or '.join(n for n in names if not local_copy(n, self.checksums))}"
 
     def _names(self, direction: Direction, pair: Direction) -> list[str]:
-        if self.source.path:
-            sides = [fill(self.source.path, pair, language) for language in direction]
-        else:
-            sides = [self.source.files[language] for language in direction]
+        sides = [self._name(pair, language) for language in direction]
         return sides + [fill(name, pair, direction.target) for name in self.source.references]
 
     def _find(self, direction: Direction) -> list[Path] | None:
