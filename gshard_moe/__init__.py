@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from gshard_moe.config import Config, load_config
     from gshard_moe.convert.export import export
     from gshard_moe.convert.resize import resize
+    from gshard_moe.data.audit.check import check
+    from gshard_moe.data.audit.cleaning import clean
     from gshard_moe.data.formats.readers import SourceFile, register_reader
     from gshard_moe.decoding import Generator, Translator
     from gshard_moe.errors import RunError, Stopped, UserError
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from gshard_moe.routing.router import register_router
     from gshard_moe.runs.trained import TrainedModel
     from gshard_moe.sweep.runner import run_sweep
-    from gshard_moe.training.check import check
     from gshard_moe.training.loop import train
     from gshard_moe.training.objective import register_objective
     from gshard_moe.training.trainer import Trainer
@@ -33,6 +34,7 @@ __all__ = [
     "Translator",
     "UserError",
     "check",
+    "clean",
     "evaluate",
     "export",
     "load_config",
@@ -57,7 +59,8 @@ _MODULES = {
     "Trainer": "training.trainer",
     "Translator": "decoding",
     "UserError": "errors",
-    "check": "training.check",
+    "check": "data.audit.check",
+    "clean": "data.audit.cleaning",
     "evaluate": "evaluation.checkpoints",
     "export": "convert.export",
     "load_config": "config",

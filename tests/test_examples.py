@@ -1,3 +1,4 @@
+import gzip
 import re
 import subprocess
 import sys
@@ -104,12 +105,17 @@ def test_the_objective_adds_a_teachers_term(trained, tmp_path):
 
 
 def test_the_reader_feeds_check(tmp_path, capsys, refusal):
-    path = tmp_path / "corpus.txt"
-    path.write_bytes("Grüße ||| Greetings\r\n\r\nja ||| yes\r\n".encode("cp1252"))
-    source = f"{{path: {path}, format: bars, encoding: cp1252, options: {{languages: [de, en]}}}}"
+    path = tmp_path / "de.po.gz"
+    catalogue = (
+        'msgid ""\nmsgstr "Language: de\\n"\n\nmsgid "Greetings"\nmsgstr "Grüße"\n\n'
+        'msgid "a file"\nmsgid_plural "files"\nmsgstr[0] "eine Datei"\nmsgstr[1] "Dateien"\n\n'
+        '#, fuzzy\nmsgid "Open"\nmsgstr "Zu"\n'
+    )
+    path.write_bytes(gzip.compress(catalogue.encode()))
+    source = f"{{path: {path}, options: {{written_in: en}}}}"
     flags = [f"--plugin={EXAMPLES / 'own_reader.py'}", "--config=tiny"]
     flags += settings("data.directions=de-en", f"data.train={source}")
     call("check", *flags)
     assert re.search(r"de-en +2 ", capsys.readouterr().out)
-    path.write_text("no bars\n")
-    assert "line 1 has 1 texts" in refusal("check", *flags)
+    path.write_bytes(gzip.compress(b'msgid "yes"\nmsgstr "ja"\n'))
+    assert "has no Language header" in refusal("check", *flags)

@@ -20,6 +20,7 @@ COMMANDS = (
     "translate",
     "plan",
     "check",
+    "clean",
     "sweep",
     "resize",
     "export",

@@ -5,11 +5,15 @@ Example:
 """
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.terminal import print_table, printable
+
+_COUNTS = ("empty", "too_long", "duplicates", "copies", "wrong_script", "markup")
+_EXAMPLES, _SHOWN_CHARACTERS = 3, 70
 
 
 def define(values: flags.Flags) -> None:
@@ -51,27 +55,55 @@ def _show(summary: dict[str, Any]) -> None:
             for name, entry in entries
         ],
     )
-    keys = [
-        "empty",
-        "too_long",
-        "duplicates",
-        "copies",
-        "wrong_script",
-        "dev_leaked",
-        "test_leaked",
-    ]
+    unit = "pairs" if translates else "lines"
+    _show_findings(f"Findings, in {unit}", "direction", entries, ["dev_leaked", "test_leaked"])
+    sources = [(source["name"], source) for source in summary["sources"]]
+    if len(sources) > 1 or sources[0][1]["bad_rows"]:
+        _show_findings("Findings by source", "source", sources, ["bad_rows"])
+    _show_examples([entry for _, entry in [*entries, *sources]])
+    for text in summary["notes"]:
+        print(printable(text))
+    print(
+        "\n".join(f"Warning: {printable(text)}" for text in summary["warnings"]) or "No warnings."
+    )
+
+
+def _show_findings(
+    title: str, heading: str, entries: Sequence[tuple[str, Any]], more: Sequence[str]
+) -> None:
+    keys = [*_COUNTS, *more]
     print_table(
-        "Findings, in pairs" if translates else "Findings, in lines",
-        ["direction", *(key.replace("_", " ") for key in keys), "misaligned"],
+        title,
+        [heading, *(key.replace("_", " ") for key in keys), "misaligned", "wrong language"],
         [
             [
                 name,
                 *(f"{entry[key]:,}" for key in keys),
                 f"{sum(s['last'] - s['first'] + 1 for s in entry['misaligned']):,}",
+                f"{entry['wrong_language']:,} of {entry['identified']:,}",
             ]
             for name, entry in entries
         ],
     )
-    print(
-        "\n".join(f"Warning: {printable(text)}" for text in summary["warnings"]) or "No warnings."
-    )
+
+
+def _show_examples(entries: Sequence[Mapping[str, Any]]) -> None:
+    lines: dict[str, dict[str, str]] = {}  # by kind and place
+    for entry in entries:
+        for kind, examples in entry["examples"].items():
+            own = lines.setdefault(kind, {})
+            for example in examples[: _EXAMPLES - len(own)]:
+                own[f"{example['file']}, line {example['line']}"] = _described(example)
+    for kind, own in lines.items():
+        print(f"{kind.replace('_', ' ').capitalize()}, for example:")
+        print("".join(printable(f"  {place}: {text}") + "\n" for place, text in own.items()))
+
+
+def _described(example: Mapping[str, Any]) -> str:
+    if "reason" in example:
+        return str(example["reason"])
+    texts = [example[side] for side in ("source", "target") if example[side]]
+    text = " ||| ".join(t[:_SHOWN_CHARACTERS] + "..." * (len(t) > _SHOWN_CHARACTERS) for t in texts)
+    if place := example.get("in_training"):
+        return f"{text} (also at {place['file']}, line {place['line']})"
+    return f"{text} (looks like '{example['language']}')" if "language" in example else text

@@ -68,6 +68,7 @@ class Source(Section):
     options: Options = NO_OPTIONS
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
     columns: tuple[str | None, ...] | dict[str, PositiveInt | str] = ()
+    bad_rows: Literal["error", "skip"] = "error"
     references: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     directions: _Directions = ()
     weight: PositiveFloat = 1.0

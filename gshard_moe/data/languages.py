@@ -41,6 +41,15 @@ def is_language(word: str) -> bool:
     return bool(_TAG.fullmatch(tag)) and _shortest(tag).split("-")[0] in _english().languages
 
 
+def is_placeholder(word: str) -> bool:
+    """Whether a side's name promises no human language, as in a task with numbers or code."""
+    return word.lower() in ("src", "tgt", "trg") or not is_language(word)
+
+
+def english_name(language: str) -> str:
+    return _english().languages.get(base_language(language), language)
+
+
 @functools.cache
 def own_name(language: str) -> str | None:
     """As in `deutsch`."""
@@ -50,20 +59,34 @@ def own_name(language: str) -> str | None:
         return None
 
 
-def match(wanted: str, tags: Collection[str]) -> str | None:
-    """An exact tag wins. A bare code matches a regional one if there is just one."""
-    if spelled(wanted) in tags:
-        return spelled(wanted)
+def variants(wanted: str, tags: Collection[str], asked: Collection[str] = ()) -> list[str]:
+    """The tags that serve a language: its own, and its regional ones, as en-GB does for en.
+
+    Of several, those that are also `asked` for by their own name stay apart.
+    """
     short = _shortest(spelled(wanted))
-    found = sorted(tag for tag in tags if _shortest(tag) == short) or sorted(
-        tag for tag in tags if _shortest(tag).startswith(f"{short}-")
-    )
-    if len(found) > 1:
-        raise UserError(
-            f"'{wanted}' could be {' or '.join(found)}. "
-            f"Name one in data.directions, as in {found[0]}:en."
-        )
-    return found[0] if found else None
+    exact = [spelled(wanted)] if spelled(wanted) in tags else []
+    exact = exact or sorted(tag for tag in tags if _shortest(tag) == short)
+    if len(exact) > 1:
+        raise _ambiguous(wanted, exact)
+    regional = sorted(tag for tag in tags if _shortest(tag).startswith(f"{short}-"))
+    if len(exact + regional) > 1:
+        apart = set(map(spelled, asked))
+        regional = [tag for tag in regional if tag not in apart]
+    if exact:
+        return exact + [tag for tag in regional if _script(tag) == _script(short)]
+    if len(set(map(_script, regional))) > 1:  # a model could not know which to write
+        raise _ambiguous(wanted, regional)
+    return regional
+
+
+def is_same_tag(first: str, second: str) -> bool:
+    return _shortest(spelled(first)) == _shortest(spelled(second))
+
+
+def base_language(tag: str) -> str:
+    """pt for pt-BR and for por."""
+    return _shortest(spelled(tag)).split("-")[0]
 
 
 @functools.cache
@@ -74,6 +97,20 @@ def scripts(language: str) -> tuple[str, ...]:
         rest = get_global("likely_subtags").get(base, "").split("_")[1:] + _ALSO.get(base, [])
     codes = {part for part in rest if len(part) == 4}
     return tuple(sorted({script for code in codes for script in _SCRIPT_GROUPS.get(code, [code])}))
+
+
+def _script(tag: str) -> str | None:
+    """The one that the tag names, or else implies, as zh-TW does."""
+    base, *rest = _shortest(tag).split("-")
+    likely = get_global("likely_subtags")
+    implied = likely.get("_".join([base, *rest[:1]]), likely.get(base, "")).split("_")[1:]
+    return next((part for part in [*rest, *implied] if len(part) == 4), None)
+
+
+def _ambiguous(wanted: str, tags: list[str]) -> UserError:
+    return UserError(
+        f"'{wanted}' could be {' or '.join(tags)}. Name one in data.directions, as in {tags[0]}:en."
+    )
 
 
 @functools.lru_cache(4096)

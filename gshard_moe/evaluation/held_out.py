@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Collection, Mapping, Sequence
 
 from gshard_moe.config import Direction, EvalConfig
-from gshard_moe.data.batching.tokenizing import in_wrong_script
+from gshard_moe.data.batching.faults import in_wrong_script
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.languages import scripts
 from gshard_moe.decoding import Translator
@@ -32,7 +32,7 @@ class HeldOut:
             translated = bool(bitext.direction.source)
             self.lines[bitext.direction] += (x for x in bitext.lines() if translated or x[1])
             if not self.lines[bitext.direction]:
-                raise UserError(f"{bitext.files[0].path} holds only empty lines.")
+                raise UserError(f"{bitext.files[0].file.name} holds only empty lines.")
         for direction, lines in self.lines.items():
             if most and len(lines) > most:
                 self.lines[direction] = [lines[i * len(lines) // most] for i in range(most)]

@@ -1,7 +1,7 @@
 """How probable a model finds held-out text: the dev loss, and perplexity."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -66,7 +66,7 @@ def held_out_batches(model: TrainedModel, lines: Lines, cut: bool = False) -> li
     if longest > length and not cut:  # fewer rows, so that attention needs no more memory
         rows, length = max(rows * length**2 // longest**2, 1), longest
 
-    def fitted(side: list[list[int]]) -> list[list[int]]:
+    def fitted(side: Iterable[list[int]]) -> list[list[int]]:
         return [[*ids[:-1][: length - 1], *ids[-1:]] for ids in side]
 
     packed = {

@@ -75,7 +75,10 @@ def find_texts(config: Config) -> Texts:
 def _prepare(config: Config, vocabulary: Vocabulary, texts: Texts) -> Inputs:
     corpus, held_out, dev = texts
     rows = TrainingRows(config.data, corpus, vocabulary, config.seed, config.model.routing)
-    warnings = audit(config.data, config.train.steps, corpus, rows.parts, held_out)["warnings"]
+    summary = audit(config.data, config.train.steps, corpus, rows.parts, held_out)
+    for text in summary["notes"]:
+        log.info("%s", text)
+    warnings = summary["warnings"]
     for text in warnings[:_MOST_WARNINGS]:
         log.warning("%s", text)
     if warnings[_MOST_WARNINGS:]:

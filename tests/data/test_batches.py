@@ -44,9 +44,9 @@ def test_each_sentence_starts_afresh():
 def stream(write, tmp_path):
     """400 short German pairs, and 25 long French ones."""
     write("t.de-en.de", "".join(f"a {i}\n" for i in range(400)) + f"\n{'1' * 99}\n")
-    write("t.de-en.en", "de\n" * 402)
+    write("t.de-en.en", "de.\n" * 402)
     write("t.fr-en.fr", "".join(f"{'b ' * 12}{i}\n" for i in range(25)))
-    write("t.fr-en.en", "fr\n" * 25)
+    write("t.fr-en.en", "fr.\n" * 25)
 
     def stream(rows, seed=0, french=1, **options):
         path = f"{tmp_path}/t.{{pair}}.{{lang}}"
@@ -66,7 +66,7 @@ def stream(write, tmp_path):
 def test_temperature_and_weights_set_the_shares_of_pairs(stream, temperature, french, ratio):
     pairs = stream(range(2000), french=french, temperature=temperature)
     counts = collections.Counter(target for _, target in pairs)
-    assert counts["de"] / counts["fr"] == pytest.approx(ratio, rel=0.05)
+    assert counts["de."] / counts["fr."] == pytest.approx(ratio, rel=0.05)
     assert len(set(pairs)) == 425
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from gshard_moe.config import DataConfig
 from gshard_moe.data.batching.batches import TrainingRows
 from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
-from gshard_moe.data.files import archives
+from gshard_moe.data.files import archives, streams
 from gshard_moe.data.files.lines import LONGEST_LINE, one_line
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
@@ -68,6 +68,7 @@ FORMS = {
     ),
     "flat.jsonl": lambda pairs: jsonl({"id": 1, "de": de, "En": en} for de, en in pairs) + "\n",
     "hub.jsonl": lambda pairs: jsonl({"translation": {"de": de, "en": en}} for de, en in pairs),
+    "list.json": lambda pairs: json.dumps([{"de": de, "en": en} for de, en in pairs], indent=1),
     "memory.tmx": tmx,
     "hub.parquet": parquet,
 }
@@ -127,8 +128,7 @@ def test_no_reader_loses_repeats_splits_or_crosses_a_pair(write, read, monkeypat
 def test_regional_tags(write, read):
     write("t.tmx", tmx([("br", "pt", "en")], ("pt-br", "pt_PT", "en")))
     assert read("t.tmx", "xx-en") == {"pt-BR:en": [("br", "en")], "pt-PT:en": [("pt", "en")]}
-    with pytest.raises(UserError, match="could be pt-BR or pt-PT"):
-        read("t.tmx", "pt-en")
+    assert read("t.tmx", "pt-en") == {"pt-en": [("br", "en"), ("pt", "en")]}
     write("t.tmx", tmx([("br", "pt", "en")], ("pt-BR", "pt", "en")))
     assert read("t.tmx", "pt-en") == {"pt-en": [("pt", "en")]}
     with pytest.raises(UserError, match="its languages are en, pt, pt-BR"):
@@ -230,7 +230,7 @@ def test_faults_name_their_place(write, read, name, content, message):
 
 
 def test_expansion_is_limited(write, read, monkeypatch):
-    monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 0)
+    monkeypatch.setattr(streams, "ALWAYS_ALLOWED_BYTES", 0)
     write("t.tsv.xz", "de\ten\n" + "a\tb\n" * 100_000)
     with pytest.raises(UserError, match="expands more than 200 times"):
         read("t.tsv.xz")

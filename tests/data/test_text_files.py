@@ -1,9 +1,5 @@
-import functools
 import hashlib
-import http.server
-import threading
 import zipfile
-from pathlib import Path
 
 import pytest
 from xopen import xopen
@@ -14,9 +10,9 @@ from gshard_moe.errors import UserError
 
 def test_only_line_feeds_end_lines(write, read):
     breaks = "\r\u2028\u2029\x85\f\v\x1c"
-    write("t.de.gz", "\ufeff" + "\r\n".join(f"a{mark}b" for mark in breaks))
-    write("t.en.gz", "".join(f"{i}\n" for i in range(len(breaks))))
-    assert read("t.{lang}.gz") == {"de-en": [("a b", str(i)) for i in range(len(breaks))]}
+    write("t.de.gz", "\ufeff" + "\r\n".join(f"a{mark}b." for mark in breaks))
+    write("t.en.gz", "".join(f"c {i}.\n" for i in range(len(breaks))))
+    assert read("t.{lang}.gz") == {"de-en": [("a b.", f"c {i}.") for i in range(len(breaks))]}
 
 
 def test_every_language_is_found_in_both_directions(write, read):
@@ -81,24 +77,6 @@ def test_files_in_an_archive(read, tmp_path):
     assert read("moses.zip/News.{pair}.{lang}", "xx-en") == {"de-en": [("de", "en")]}
     with pytest.raises(UserError, match=r"Name one, as in .*moses.zip/News.de-en.de"):
         read("moses.zip")
-
-
-class Handler(http.server.SimpleHTTPRequestHandler):
-    """A file FILE.cut makes one answer for FILE break off."""
-
-    def copyfile(self, source, target):
-        cut = Path(self.translate_path(self.path) + ".cut")
-        target.write(source.read(1 if cut.exists() else -1))
-        cut.unlink(missing_ok=True)
-
-
-@pytest.fixture
-def server(tmp_path):
-    handler = functools.partial(Handler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 def test_downloads_are_verified_and_kept(write, read, server, tmp_path):

@@ -1,28 +1,20 @@
-"""What is in a corpus, and what looks wrong with it."""
+"""What is in a corpus and what looks wrong with it, by direction and by source."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from gshard_moe.cache import cached_json
 from gshard_moe.config import DataConfig, Direction
-from gshard_moe.data.batching.token_cache import CachedRows
-from gshard_moe.data.batching.tokenizing import hashes
+from gshard_moe.data.audit import warnings
+from gshard_moe.data.audit.findings import Example, Findings, find_all
+from gshard_moe.data.batching.faults import Fault
+from gshard_moe.data.batching.token_cache import EXAMPLES, CachedRows
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
+from gshard_moe.data.corpus.source_report import SourceReport
 
-# Above these shares of a direction's pairs, a count becomes a warning.
-_LIMITS = {
-    "empty": (0.05, "have an empty side, and are skipped"),
-    "too_long": (0.05, "are longer than data.row_length, and are skipped"),
-    "duplicates": (0.2, "repeat an earlier one"),
-    "copies": (0.1, "have the source as their target"),
-    "wrong_script": (0.05, "are not in their language's script, as if the sides were swapped"),
-}
-_MOST_BYTES = 0.2
-_BLOCK = 1 << 20
+_TRAINING_COUNTS = ("train", *Fault.__members__, "wrong_language", "identified")
 
 
 def audit(
@@ -38,30 +30,37 @@ def audit(
         s * len(p) / p.counts["pairs"] for s, p in zip(shares, parts, strict=True) if s
     )
     drawn = steps * config.batch_rows / rows_per_pair if rows_per_pair else 0
-    totals: dict[Direction, Any] = collections.defaultdict(collections.Counter)
-    stretches: dict[Direction, list[dict[str, Any]]] = collections.defaultdict(list)
-    for bitext, part, share in zip(corpus, parts, shares, strict=True):
-        totals[bitext.direction].update(part.counts, train=bitext.size, share=share)
-        stretches[bitext.direction] += [
-            {"file": bitext.origin, "first": first, "last": last} for first, last in part.misaligned
-        ]
-    for split, bitexts in held_out.items():
-        for bitext, leaked in zip(bitexts, _leaks(parts, bitexts), strict=True):
-            if bitext.direction in totals:
-                totals[bitext.direction].update({split: bitext.size, f"{split}_leaked": leaked})
+    found = find_all(corpus, parts, held_out)
+    by_direction: dict[Direction, list[Findings]] = collections.defaultdict(list)
+    by_source: dict[int, list[Findings]] = collections.defaultdict(list)
+    for own, share in zip(found, shares, strict=False):  # those of training come first
+        own.counts.update(share=share)  # type: ignore[call-overload]
+        by_direction[own.bitext.direction].append(own)
+        by_source[own.bitext.source].append(own)
+    pooled = {direction for direction, own in by_direction.items() if len(own) > 1}
+    for own in found[len(parts) :]:
+        by_direction.get(own.bitext.direction, []).append(own)
 
-    directions = {
-        str(d): _entry(n, drawn) | {"misaligned": stretches[d]} for d, n in totals.items()
+    directions = {str(d): _direction_entry(own, drawn) for d, own in by_direction.items()}
+    sources = [_source_entry(report, by_source[i]) for i, report in enumerate(corpus.sources)]
+    texts = [text for report in corpus.sources for text in warnings.of_source(report)]
+    texts += [text for own in found for text in warnings.of_files(own)]
+    for name, entry in directions.items():
+        texts += [f"{name}: {text}" for text in warnings.of_direction(entry, corpus.translates)]
+    # A direction's total can hide the faults of one of its sources.
+    for own in found[: len(parts)]:
+        texts += _count_warnings(own) if own.bitext.direction in pooled else []
+    return {
+        "directions": directions,
+        "sources": sources,
+        "notes": list(filter(None, (report.note() for report in corpus.sources))),
+        "warnings": list(dict.fromkeys([*texts, *warnings.of_splits(found)])),
     }
-    warnings = [f"{d}: {text}" for d in totals for text in _warnings(directions[str(d)], d)]
-    for split, bitexts in held_out.items():
-        if bitexts and (missing := totals.keys() - {b.direction for b in bitexts}):
-            warnings.append(f"data.{split} has no text for {', '.join(sorted(map(str, missing)))}.")
-    return {"directions": directions, "warnings": warnings}
 
 
-def _entry(n: Mapping[str, Any], drawn: float) -> dict[str, Any]:
-    entry = {key: n[key] for key in ("train", "dev", "test", *_LIMITS, "dev_leaked", "test_leaked")}
+def _direction_entry(found: Sequence[Findings], drawn: float) -> dict[str, Any]:
+    n = _total(found)
+    entry = {key: n[key] for key in (*_TRAINING_COUNTS, "dev", "test", "dev_leaked", "test_leaked")}
     entry |= {"share": n["share"], "epochs": drawn * n["share"] / max(n["pairs"], 1)}
     for side in "source", "target":
         tokens = n[f"{side}_tokens"]
@@ -70,48 +69,48 @@ def _entry(n: Mapping[str, Any], drawn: float) -> dict[str, Any]:
             "tokens_per_character": tokens / max(n[f"{side}_characters"], 1),
             "byte_fallback": n[f"{side}_bytes"] / max(tokens, 1),
         }
-    return entry
+    return entry | {"misaligned": _stretches(found), "examples": _examples(found)}
 
 
-def _warnings(entry: Mapping[str, Any], direction: Direction) -> Iterator[str]:
-    unit = "pairs" if direction.source else "lines"
-    stretches = entry["misaligned"]
-    for found in stretches[:3]:
-        yield f"pairs {found['first']} to {found['last']} of {found['file']} look misaligned."
-    if len(stretches) > 3:
-        yield f"{len(stretches) - 3} more stretches look misaligned; `check --json` lists them."
-    for split in "dev", "test":
-        if leaked := entry[f"{split}_leaked"]:
-            yield (
-                f"a leak: {leaked:,} of {entry[split]:,} {split} {unit} have a sentence that "
-                "occurs in training."
-            )
-    for key, (limit, text) in _LIMITS.items():
-        usual = key == "empty" and not direction.source  # between paragraphs
-        if entry[key] > limit * entry["train"] and not usual:
-            yield f"{entry[key]:,} of {entry['train']:,} {unit} {text}."
-    for side in "source", "target":
-        if (share := entry[side]["byte_fallback"]) > _MOST_BYTES:
-            yield f"{share:.0%} of the {side} tokens are single bytes. Raise data.vocab.size."
+def _source_entry(report: SourceReport, found: Sequence[Findings]) -> dict[str, Any]:
+    n, examples = _total(found), _examples(found)
+    if report.bad_row_count:
+        examples["bad_rows"] = list(itertools.islice(report.bad_rows(), EXAMPLES))
+    texts = [*warnings.of_source(report)]
+    texts += [text for own in found for text in (*warnings.of_files(own), *_count_warnings(own))]
+    return {
+        "name": report.name,
+        "languages": report.languages,
+        "left_out": report.left_out,
+        **{key: n[key] for key in _TRAINING_COUNTS},
+        "bad_rows": report.bad_row_count,
+        "misaligned": _stretches(found),
+        "examples": examples,
+        "warnings": list(dict.fromkeys(texts)),
+    }
 
 
-def _leaks(parts: Sequence[CachedRows], held_out: Sequence[Bitext]) -> list[int]:
-    """For each bitext, the lines with a sentence that is on either side of any training pair."""
+def _count_warnings(found: Findings) -> list[str]:
+    direction, origin = found.bitext.direction, found.bitext.origin
+    texts = warnings.of_counts(found.counts, found.examples, bool(direction.source))
+    return [f"{direction} in {origin}: {text}" for text in texts]
 
-    def count() -> list[int]:
-        own = [
-            [hashes([text or "\n" for text in side]) for side in zip(*b.lines(), strict=True)]
-            for b in held_out
-        ]
-        wanted = np.unique(np.concatenate([side for sides in own for side in sides]))
-        seen = np.zeros(len(wanted), bool)
-        for part in parts:
-            trained = part.hashes().ravel()
-            for start in range(0, len(trained), _BLOCK):
-                block = trained[start : start + _BLOCK]
-                place = np.minimum(wanted.searchsorted(block), len(wanted) - 1)
-                seen[place[wanted[place] == block]] = True
-        return [int(seen[wanted.searchsorted(np.stack(sides))].any(0).sum()) for sides in own]
 
-    key = [[part.digest for part in parts], [[f.digest for f in b.files] for b in held_out]]
-    return cached_json("leaks", key, count) if held_out else []
+def _total(found: Sequence[Findings]) -> Mapping[str, Any]:
+    return sum((own.counts for own in found), collections.Counter())
+
+
+def _stretches(found: Sequence[Findings]) -> list[dict[str, Any]]:
+    return [
+        {"file": own.bitext.origin, "first": first, "last": last}
+        for own in found
+        for first, last in own.misaligned
+    ]
+
+
+def _examples(found: Sequence[Findings]) -> dict[str, list[Example]]:
+    examples: dict[str, list[Example]] = {}
+    for own in found:
+        for kind, more in own.examples.items():
+            examples[kind] = [*examples.get(kind, []), *more][:EXAMPLES]
+    return examples

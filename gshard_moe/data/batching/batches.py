@@ -11,7 +11,6 @@ from gshard_moe.config import DataConfig, Direction, RoutingConfig
 from gshard_moe.data.batching.token_cache import CachedRows, cached_rows
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
-from gshard_moe.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -139,10 +138,3 @@ def _report_skipped(corpus: Corpus, parts: Sequence[CachedRows], length: int) ->
         *(f"{count:,}" for count in (empty, too_long)),
         length,
     )
-    usable = {bitext.direction for bitext, part in zip(corpus, parts, strict=True) if len(part)}
-    for bitext in corpus:
-        if bitext.direction not in usable:
-            raise UserError(
-                f"Every pair of {bitext.direction} is empty or longer than {length} tokens. "
-                "Check the files, or raise data.row_length."
-            )

@@ -1,61 +1,84 @@
 """Packing sentence pairs into rows of fixed length."""
 
-import bisect
-import collections
-import itertools
+import functools
 import random
+from bisect import bisect_right
 from collections.abc import Sequence
 
 import numpy as np
 
-Ids = Sequence[int]
+from gshard_moe.data.tokenizers.ragged import Ragged
+
+Sentences = Sequence[Sequence[int]] | Ragged
 
 
-def pack(sources: Sequence[Ids], targets: Sequence[Ids], length: int) -> np.ndarray:
+def pack(sources: Sentences, targets: Sentences, length: int) -> np.ndarray:
     """[R,2,L]: each row's sources and targets, one after the other, then zeros."""
-    plan = _plan([len(ids) for ids in sources], [len(ids) for ids in targets], length)
-    rows_R2L = np.zeros((len(plan), 2, length), np.int32)
-    order = list(itertools.chain.from_iterable(plan))
-    for side, sentences in enumerate((sources, targets)):
-        used_R = np.array([sum(len(sentences[i]) for i in row) for row in plan], int)
-        tokens = itertools.chain.from_iterable(sentences[i] for i in order)
-        rows_R2L[:, side][np.arange(length) < used_R[:, None]] = np.fromiter(tokens, np.int32)
+    sides = Ragged.of(sources), Ragged.of(targets)
+    order_N, first_R = _plan(sides[0].length_N, sides[1].length_N, length)
+    rows_R2L = np.zeros((len(first_R), 2, length), np.int32)
+    for i, side in enumerate(sides):
+        ordered = side.take(order_N)
+        used_R = np.add.reduceat(ordered.length_N, first_R)
+        rows_R2L[:, i][np.arange(length) < used_R[:, None]] = ordered.token_T
     return rows_R2L
 
 
-def _plan(major: list[int], minor: list[int], length: int) -> list[list[int]]:
-    """Best fit, longest first, on the side with more tokens; the other only has to fit."""
-    if sum(minor) > sum(major):
-        major, minor = minor, major
-    # Shuffled, so that neighbours in the corpus do not become neighbours in a row.
-    order = random.Random(0).sample(range(len(major)), len(major))
-    waiting: dict[int, list[int]] = collections.defaultdict(list)  # by major, sorted by minor
-    for i in sorted(order, key=minor.__getitem__):
-        waiting[major[i]].append(i)
-    sizes = sorted(waiting)
+def _plan(major_N: np.ndarray, minor_N: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs in their new order, and where each row starts.
 
-    def take(room: int, minor_room: int) -> int | None:
-        fitting = bisect.bisect_right(sizes, room)
+    Best fit, longest first, on the side with more tokens; the other only has to fit.
+    """
+    if minor_N.sum() > major_N.sum():
+        major_N, minor_N = minor_N, major_N
+    if max(major_N.max(initial=0), minor_N.max(initial=0)) > length:
+        raise ValueError(f"A sentence is longer than a row of {length} tokens.")
+    pairs, minors = _by_size(major_N, minor_N)
+    sizes = sorted(pairs)
+
+    def best_size(room: int, minor_room: int) -> int | None:
         # Best is to fill the row, or to leave room for another pair; any that fits will do.
-        exact = [room] if fitting and sizes[fitting - 1] == room else []
-        roomy = bisect.bisect_right(sizes, room - sizes[0])
-        for size in itertools.chain(exact, reversed(sizes[:roomy]), reversed(sizes[roomy:fitting])):
-            pairs = waiting[size]
-            if minor[pairs[0]] <= minor_room:
-                fair = size * minor_room // room  # keeps both sides filling at one pace
-                i = pairs.pop(max(0, bisect.bisect_right(pairs, fair, key=minor.__getitem__) - 1))
-                if not pairs:
-                    sizes.remove(size)
-                return i
+        if (exact := minors.get(room)) and exact[0] <= minor_room:
+            return room
+        roomy = bisect_right(sizes, room - sizes[0])
+        for i in range(roomy - 1, -1, -1):
+            if minors[sizes[i]][0] <= minor_room:
+                return sizes[i]
+        for i in range(bisect_right(sizes, room) - 1, roomy - 1, -1):
+            if minors[sizes[i]][0] <= minor_room:
+                return sizes[i]
         return None
 
-    rows = []
+    order: list[int] = []
+    firsts = []
     while sizes:
-        row, room, minor_room = [], length, length
-        while sizes and (pair := take(room, minor_room)) is not None:
-            row.append(pair)
-            room, minor_room = room - major[pair], minor_room - minor[pair]
-        if not row:
-            raise ValueError(f"A sentence is longer than a row of {length} tokens.")
-        rows.append(row)
-    return rows
+        firsts.append(len(order))
+        room = minor_room = length
+        while sizes and (size := best_size(room, minor_room)) is not None:
+            waiting = minors[size]
+            fair = size * minor_room // room  # keeps both sides filling at one pace
+            place = (bisect_right(waiting, fair) or 1) - 1
+            order.append(pairs[size].pop(place))
+            room -= size
+            minor_room -= waiting.pop(place)
+            if not waiting:
+                sizes.remove(size)
+    return np.array(order, int), np.array(firsts, int)
+
+
+def _by_size(
+    major_N: np.ndarray, minor_N: np.ndarray
+) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
+    """For each major length: its pairs sorted by their minor lengths, and those lengths."""
+    order_N = _shuffled(len(major_N))
+    order_N = order_N[np.lexsort((minor_N[order_N], major_N[order_N]))]
+    sizes, starts = np.unique(major_N[order_N], return_index=True)
+    groups = dict(zip(sizes.tolist(), np.split(order_N, starts)[1:], strict=True))
+    pairs = {size: group.tolist() for size, group in groups.items()}
+    return pairs, {size: minor_N[group].tolist() for size, group in groups.items()}
+
+
+@functools.lru_cache(4)
+def _shuffled(count: int) -> np.ndarray:
+    """So that neighbours in the corpus do not become neighbours in a row."""
+    return np.array(random.Random(0).sample(range(count), count), int)

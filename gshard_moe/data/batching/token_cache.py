@@ -14,18 +14,22 @@ import joblib
 import numpy as np
 
 from gshard_moe.cache import cached, entry_path
+from gshard_moe.data.batching.faults import Fault, flag_duplicates
 from gshard_moe.data.batching.tokenizing import Chunk, Job, process
 from gshard_moe.data.corpus.alignment import misaligned_stretches
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.languages import scripts
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
+from gshard_moe.errors import UserError
 
 log = logging.getLogger(__name__)
 
 CHUNK_PAIRS = 25_000
+EXAMPLES = 3  # of each finding
 
-_VERSION = 3
+_VERSION = 4
+_ROWS, _HASHES, _FLAGS = "rows.int32", "hashes.uint64", "flags.uint8"
 _PARALLEL_CHUNKS = 8  # fewer are done before workers would have started
 _MOST_WORKERS = 16  # one reader cannot feed more
 
@@ -36,11 +40,12 @@ class CachedRows:
     def __init__(self, entry: Path, length: int) -> None:
         findings = json.loads((entry / "findings.json").read_text())
         self.counts: collections.Counter[str] = collections.Counter(findings["counts"])
+        self.firsts: dict[str, list[int]] = findings["firsts"]  # the first lines with each fault
         self.misaligned: list[list[int]] = findings["misaligned"]
         self.digest = entry.name
         self.length = length
         self._entry = entry
-        self._path = str(entry / "rows.int32")
+        self._path = str(entry / _ROWS)
 
     def __len__(self) -> int:
         return self.counts["rows"]
@@ -54,7 +59,11 @@ class CachedRows:
 
     def hashes(self) -> np.ndarray:
         """[N,2]: of each line's source and target."""
-        return np.memmap(self._entry / "hashes.uint64", np.uint64, "r").reshape(-1, 2)
+        return _hashes(self._entry)
+
+    def flags(self) -> np.ndarray:
+        """[N]: each line's `Fault`s."""
+        return np.fromfile(self._entry / _FLAGS, np.uint8)
 
 
 def cached_rows(corpus: Corpus, vocabulary: Vocabulary, length: int) -> list[CachedRows]:
@@ -71,7 +80,21 @@ def cached_rows(corpus: Corpus, vocabulary: Vocabulary, length: int) -> list[Cac
             cached("rows", key(bitext), functools.partial(_write, own))
             collections.deque(own, 0)  # left over if another process was quicker
         collections.deque(chunks, 0)
-    return [CachedRows(entry_path("rows", key(bitext)), length) for bitext in corpus]
+    parts = [CachedRows(entry_path("rows", key(bitext)), length) for bitext in corpus]
+    _require_usable(corpus, parts)
+    return parts
+
+
+def _require_usable(corpus: Corpus, parts: Sequence[CachedRows]) -> None:
+    usable = {bitext.direction for bitext, part in zip(corpus, parts, strict=True) if len(part)}
+    for bitext, part in zip(corpus, parts, strict=True):
+        if bitext.direction not in usable:
+            empty, too_long = part.counts["empty"], part.counts["too_long"]
+            remedy = "Raise data.row_length" if too_long else "Check the files and their columns"
+            raise UserError(
+                f"{bitext.direction} has no usable pair. In {bitext.origin}, {empty:,} have an "
+                f"empty side and {too_long:,} are longer than {part.length} tokens. {remedy}."
+            )
 
 
 def _chunks(corpus: Sequence[Bitext], vocabulary: Vocabulary, length: int) -> Iterator[Chunk]:
@@ -81,7 +104,7 @@ def _chunks(corpus: Sequence[Bitext], vocabulary: Vocabulary, length: int) -> It
             job = Job(vocabulary, direction, bitext.tag, length, tuple(map(scripts, direction)))
             sides = [file.read() for file in bitext.files[:2]]
             for _ in range(0, bitext.size, CHUNK_PAIRS):
-                texts = (list(itertools.islice(side, CHUNK_PAIRS)) for side in sides)
+                texts = ("\n".join(itertools.islice(side, CHUNK_PAIRS)) for side in sides)
                 yield joblib.delayed(process)(job, *texts)
 
     total, done = sum(bitext.size for bitext in corpus), 0
@@ -96,21 +119,25 @@ def _chunks(corpus: Sequence[Bitext], vocabulary: Vocabulary, length: int) -> It
 
 def _write(chunks: Iterable[Chunk], folder: Path) -> None:
     counts: collections.Counter[str] = collections.Counter()
-    lengths, pair_hashes = [], []
-    with (
-        (folder / "rows.int32").open("wb") as rows,
-        (folder / "hashes.uint64").open("wb") as hashes,
-    ):
+    lengths, flags = [], []
+    with (folder / _ROWS).open("wb") as rows, (folder / _HASHES).open("wb") as hashes:
         for chunk in chunks:
-            rows.write(chunk.rows_R2L.tobytes())
-            hashes.write(chunk.hash_N2.tobytes())
+            rows.write(chunk.rows_R2L.data)
+            hashes.write(chunk.hash_N2.data)
             counts.update(chunk.counts)
             lengths.append(chunk.length_N2)
-            source_N, target_N = chunk.hash_N2[chunk.length_N2.min(1) > 0].T
-            pair_hashes.append(source_N * np.uint64(0x9E3779B97F4A7C15) + target_N)
-    pair_N = np.concatenate(pair_hashes)
-    pair_hashes.clear()
-    pair_N.sort()
-    counts["duplicates"] = int((pair_N[1:] == pair_N[:-1]).sum())
-    findings = {"counts": counts, "misaligned": misaligned_stretches(np.concatenate(lengths))}
+            flags.append(chunk.flag_N)
+    flag_N = np.concatenate(flags)
+    flag_duplicates(_hashes(folder), flag_N)
+    flag_N.tofile(folder / _FLAGS)
+    firsts = {}
+    for name, fault in Fault.__members__.items():
+        index_K = np.flatnonzero(flag_N & fault.value)
+        counts[name], firsts[name] = len(index_K), index_K[:EXAMPLES].tolist()
+    stretches = misaligned_stretches(np.concatenate(lengths))
+    findings = {"counts": counts, "firsts": firsts, "misaligned": stretches}
     (folder / "findings.json").write_text(json.dumps(findings))
+
+
+def _hashes(entry: Path) -> np.ndarray:
+    return np.memmap(entry / _HASHES, np.uint64, "r").reshape(-1, 2)

@@ -1,12 +1,13 @@
 """The form that every source takes in the end: aligned text files for one direction."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 
+import numpy as np
+
 from gshard_moe.config import Direction
-from gshard_moe.data.files.lines import TextFile
-from gshard_moe.errors import UserError
+from gshard_moe.data.files.text import TextFile
+from gshard_moe.data.formats.aligned import require_equal_lengths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,15 +17,10 @@ class Bitext:
     weight: float = 1.0
     tag: str | None = None
     origin: str = ""  # for messages: the files may be in the cache
+    source: int = 0  # its place among the sources of its split
 
     def __post_init__(self) -> None:
-        source, *targets = self.files
-        for target in targets:
-            if target.lines != source.lines:
-                raise UserError(
-                    f"{source.path} has {source.lines} lines but {target.path} has "
-                    f"{target.lines}. Line n of one must translate line n of the other."
-                )
+        require_equal_lengths([f.file.name for f in self.files], [f.lines for f in self.files])
 
     @property
     def size(self) -> int:
@@ -35,8 +31,5 @@ class Bitext:
 
     def sample(self, count: int) -> Iterator[tuple[str, ...]]:
         """`count` lines, evenly spread. A bitext with fewer repeats its lines."""
-        lines, read = self.lines(), 0
-        for k in range(1, count + 1):
-            if (wanted := -(-k * self.size // count)) > read:
-                line, read = next(itertools.islice(lines, wanted - read - 1, None)), wanted
-            yield line
+        index_K = -(-np.arange(1, count + 1) * self.size // count) - 1
+        return zip(*(file.at(index_K) for file in self.files), strict=True)

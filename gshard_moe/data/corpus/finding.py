@@ -2,16 +2,19 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from gshard_moe.config import DataConfig, Direction, Source
 from gshard_moe.config.data import ANY_LANGUAGE
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
-from gshard_moe.data.files.lines import TextFile
+from gshard_moe.data.corpus.sentences import not_sentences
+from gshard_moe.data.corpus.source_report import SourceReport, require_few_skipped, with_reasons
+from gshard_moe.data.files.bad_rows import BadRow
 from gshard_moe.data.files.patterns import fill
-from gshard_moe.data.formats.sources import OpenSource, open_source
-from gshard_moe.data.languages import match
+from gshard_moe.data.formats.base import OpenSource
+from gshard_moe.data.formats.sources import open_source
+from gshard_moe.data.languages import variants
 from gshard_moe.errors import UserError
 
 
@@ -25,25 +28,29 @@ def training_corpus(config: DataConfig) -> Corpus:
         )
     opened = [open_source(config, source, "train") for source in config.train]
     patterns = [Direction.parse(text) for text in config.directions]
-    found: set[str] = set()
-    if any(ANY_LANGUAGE in pattern for pattern in patterns):
-        found = _languages(opened, config.named_languages)
-    sides = [[found if name == ANY_LANGUAGE else [name] for name in p] for p in patterns]
-    pairs = {Direction(a, b) for both in sides for a, b in itertools.product(*both) if a != b}
-    candidates = expand(config.directions, pairs)
-    corpus = _bitexts(config.train, opened, candidates or patterns, "train")
+    is_guessed = any(ANY_LANGUAGE in pattern for pattern in patterns)
+    with _advising("train"):
+        found = _languages(opened, config.named_languages) if is_guessed else set()
+        sides = [[found if name == ANY_LANGUAGE else [name] for name in p] for p in patterns]
+        pairs = {Direction(a, b) for both in sides for a, b in itertools.product(*both) if a != b}
+        candidates = expand(config.directions, pairs)
+        corpus = _bitexts(config, opened, candidates or patterns, "train")
     for pattern in patterns:
         if not any(_matches(pattern, bitext.direction) for bitext in corpus):
-            reasons = "; ".join(text.why_not(pattern) for text in opened)
+            reasons = "; ".join(_why_not(text, pattern) for text in opened)
             raise UserError(f"data.train has no text for {pattern}: {reasons}.")
-    return Corpus(tuple(corpus), config.temperature)
+    reports = (
+        SourceReport.of(str(source), text, [b for b in corpus if b.source == i], is_guessed)
+        for i, (source, text) in enumerate(zip(config.train, opened, strict=True))
+    )
+    return Corpus(tuple(corpus), config.temperature, tuple(reports))
 
 
 def held_out_corpus(config: DataConfig, split: str, trained: Iterable[Direction]) -> list[Bitext]:
     """The dev or test text, for those directions that have some."""
-    sources = getattr(config, split)
-    opened = [open_source(config, source, split) for source in sources]
-    return _bitexts(sources, opened, expand(config.directions, trained), split)
+    opened = [open_source(config, source, split) for source in getattr(config, split)]
+    with _advising(split):
+        return _bitexts(config, opened, expand(config.directions, trained), split)
 
 
 def narrowed(config: DataConfig, directions: Sequence[Direction]) -> DataConfig:
@@ -81,39 +88,65 @@ def _matches(pattern: Direction, direction: Direction) -> bool:
 
 
 def _languages(opened: Sequence[OpenSource], named: set[str]) -> set[str]:
-    """What `xx` may stand for. A lone regional tag goes by the bare code that is used elsewhere."""
+    """What `xx` may stand for.
+
+    Regional tags go by a bare code that is named, and a lone one by a code that is used elsewhere.
+    """
     own = [text.languages() for text in opened]
     bare = {tag for tags in own for tag in tags if "-" not in tag}
     found = set()
     for text, tags in zip(opened, own, strict=True):
         renamed = {}
-        names = [] if text.has_exact_names else [*sorted(bare - tags), *named]
-        for name in names:
-            with contextlib.suppress(UserError):  # several regions, which each keep their tag
-                renamed[match(name, tags)] = name
+        for name in [] if text.has_exact_names else sorted(bare - tags):
+            with contextlib.suppress(UserError):  # several scripts, which each keep their tag
+                if len(own_tags := variants(name, tags)) == 1:
+                    renamed[own_tags[0]] = name
+        for name in [] if text.has_exact_names else sorted(named):
+            with contextlib.suppress(UserError):
+                renamed |= dict.fromkeys(variants(name, tags, named), name)
         found |= {renamed.get(tag, tag) for tag in tags}
     return found
 
 
 def _bitexts(
-    sources: Sequence[Source], opened: list[OpenSource], directions: list[Direction], split: str
+    config: DataConfig, opened: list[OpenSource], directions: list[Direction], split: str
 ) -> list[Bitext]:
     corpus = []
-    for source, text in zip(sources, opened, strict=True):
+    for i, (source, text) in enumerate(zip(getattr(config, split), opened, strict=True)):
         allowed = set(expand(source.directions, directions) if source.directions else directions)
         wanted = [direction for direction in directions if direction in allowed]
         if not wanted:
             continue
         found = text.files(wanted)
+        require_few_skipped(str(source), text.skipped)
+        text.left_out |= (unfit := not_sentences(found, config.named_languages, source))
+        found = {d: files for d, files in found.items() if unfit.keys().isdisjoint(d)}
         if not found:
             raise UserError(
-                f"data.{split} has no text for {wanted[0]} in {source}: {text.why_not(wanted[0])}."
+                f"data.{split} has no text for {wanted[0]} in {source}: "
+                f"{_why_not(text, wanted[0])}."
             )
-        for direction, paths in found.items():
-            files = tuple(TextFile.scan(path, text.encoding) for path in paths)
+        for direction, files in found.items():
             origin = fill(str(source), direction, "*")
-            bitext = Bitext(direction, files, source.weight, source.tag, origin)
+            bitext = Bitext(direction, tuple(files), source.weight, source.tag, origin, i)
             if not bitext.size:
-                raise UserError(f"{paths[0]}, in data.{split}, is empty.")
+                raise UserError(f"{files[0].file.name}, in data.{split}, is empty.")
             corpus.append(bitext)
     return corpus
+
+
+def _why_not(text: OpenSource, direction: Direction) -> str:
+    left_out = f"; left out {with_reasons(text.left_out)}" if text.left_out else ""
+    return text.why_not(direction) + left_out
+
+
+@contextlib.contextmanager
+def _advising(split: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        if split != "train":
+            raise UserError(f"{error} A {split} set never skips rows.") from None
+        raise UserError(
+            f"{error} To train without the few such rows, set `bad_rows: skip` in the source."
+        ) from None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from gshard_moe.config import Direction
 from gshard_moe.data.corpus.bitext import Bitext
+from gshard_moe.data.corpus.source_report import SourceReport
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Corpus:
 
     bitexts: tuple[Bitext, ...]
     temperature: float
+    sources: tuple[SourceReport, ...] = ()
 
     def __iter__(self) -> Iterator[Bitext]:
         return iter(self.bitexts)

@@ -1,76 +1,167 @@
-"""Reading the bytes of plain and compressed files. The content names the compression."""
+"""Reading plain files, compressed files and members of archives. The content names the kind."""
 
 import contextlib
+import functools
+import io
 import math
+import posixpath
 import re
+import tarfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple, Self
 
 from xopen import xopen
 
+from gshard_moe.cache import cached_json
+from gshard_moe.data.files.stand_ins import refuse_stand_in
+from gshard_moe.data.files.streams import explained, view
 from gshard_moe.errors import UserError
 
 CHUNK_BYTES = 1 << 20
-# Text shrinks about 4 times. A file may expand this many times, or else to the given size.
-MOST_EXPANSION, ALWAYS_ALLOWED_BYTES = 200, 256 << 20
 
 SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
+ARCHIVE_SUFFIX = r"\.(?:zip|tar(?:\.\w+)?|t(?:gz|bz2?|xz|zst))"
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _CLUTTER = re.compile(r"(^|/)(__MACOSX/|\.|_about|(readme|licen[cs]e|info)(\.\w+)?$)|/$", re.I)
 
+Stamp = tuple[str, int, int, int]
 
-def read_chunks(path: Path, member: str | None = None) -> Iterator[bytes]:
-    """A zip file gives `member`, or else the one file that it holds."""
-    with _explained(path), path.open("rb") as named, _unpacked(named, path, member) as stream:
+
+class File(NamedTuple):
+    """A local file, or a member of a local archive."""
+
+    name: str  # as the user knows it, which may be a URL
+    path: Path
+    member: str | None = None
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        return cls(str(path), path)
+
+    @property
+    def stamp(self) -> tuple[Stamp, str | None]:
+        """Changes when the content does."""
+        return _stamp(self.path), self.member
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
+        """Decompressed. An archive with one file in it stands for that file."""
+        with contextlib.ExitStack() as stack:
+            with explained(self.name):
+                stream = self._open(stack)
+            yield stream
+
+    def chunks(self) -> Iterator[bytes]:
+        with self.open() as stream:
+            while chunk := stream.read(CHUNK_BYTES):
+                yield chunk
+
+    def checked_start(self) -> bytes:
+        """Its first bytes, unless they show that it only stands in for the real file."""
+        with self.open() as stream:
+            start = stream.read(8192)
+        refuse_stand_in(self.name, start)
+        return start
+
+    def inner_name(self) -> str:
+        """The name whose extension tells the format."""
+        if self.member or not is_archive(self.path):
+            return self.member or self.path.name
+        return _only(members(self.path), self.name)
+
+    def _open(self, stack: contextlib.ExitStack) -> io.BufferedReader:
         # A pipe has no size to compare with.
-        size = path.stat().st_size if path.is_file() else math.inf
-        most = max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * size)
-        total = 0
-        while chunk := stream.read(CHUNK_BYTES):
-            total += len(chunk)
-            if total > most:
-                raise UserError(
-                    f"{path} expands more than {MOST_EXPANSION} times, which real text does not. "
-                    "If it is sound, unpack it first."
-                )
-            yield chunk
+        size = self.path.stat().st_size if self.path.is_file() else math.inf
+        stream = stack.enter_context(self.path.open("rb"))
+        if self.member or is_archive(self.path):
+            stream = self._open_member(stream, size, stack)
+        stream = view(stream, self.name, size)
+        if stream.peek(4).startswith(_ZIP):
+            archive = stack.enter_context(zipfile.ZipFile(stream))
+            inner = archive.open(_only(_without_clutter(archive.namelist()), self.name))
+        else:
+            inner = xopen(stream, "rb", threads=0)
+        return view(stack.enter_context(inner), self.name, size)
+
+    def _open_member(
+        self, file: io.BufferedReader, size: float, stack: contextlib.ExitStack
+    ) -> io.BufferedReader:
+        if file.peek(4).startswith(_ZIP):
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            return view(stack.enter_context(archive.open(self.inner_name())), self.name, size)
+        tar = stack.enter_context(xopen(view(file, self.name, size), "rb", threads=0))
+        return view(tar, self.name, size, *_contents(_stamp(self.path))[self.inner_name()])
 
 
 def members(path: Path) -> list[str]:
-    """The files in a zip file, without licences and the like."""
-    with _explained(path), zipfile.ZipFile(path) as archive:
-        return [name for name in archive.namelist() if not _CLUTTER.search(name)]
+    """The files in a zip or tar archive, without licences and the like."""
+    return _without_clutter(list(_contents(_stamp(path))))
 
 
-def only_member(path: Path) -> str:
-    if len(names := members(path)) != 1:
+def is_archive(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with _decompressed(path) as stream:
+        start = stream.read(tarfile.BLOCKSIZE)
+    return start.startswith(_ZIP) or (start[257:263] in (b"ustar\0", b"ustar ") and b"\0" in start)
+
+
+@functools.lru_cache(64)
+def _contents(stamp: Stamp) -> dict[str, list[int]]:
+    """An archive's files. Those of a tar come with their offset and size."""
+    path = Path(stamp[0])
+    with explained(path), _decompressed(path) as stream:
+        start = stream.peek(8192)
+        refuse_stand_in(path, start)
+        if start.startswith(_ZIP):
+            with zipfile.ZipFile(path) as archive:
+                return {name: [] for name in archive.namelist()}
+        return cached_json("tars", stamp, lambda: _tar_index(stream))
+
+
+def _tar_index(stream: io.BufferedReader) -> dict[str, list[int]]:
+    places, links = {}, {}
+    with tarfile.open(fileobj=stream, mode="r:") as archive:
+        for entry in archive:
+            name = _plain(entry.name)
+            if entry.isreg() and not entry.issparse():
+                places[name] = [entry.offset_data, entry.size]
+            elif entry.islnk() or entry.issym():
+                folder = posixpath.dirname(name) if entry.issym() else ""
+                links[name] = _plain(posixpath.join(folder, entry.linkname))
+    while stream.read(CHUNK_BYTES):  # the checksum of a compressed file comes last
+        pass
+    return places | {name: places[target] for name, target in links.items() if target in places}
+
+
+@contextlib.contextmanager
+def _decompressed(path: Path) -> Iterator[io.BufferedReader]:
+    with explained(path), path.open("rb") as file:
+        size = path.stat().st_size
+        with xopen(view(file, path, size), "rb", threads=0) as stream:
+            yield view(stream, path, size)
+
+
+def _plain(name: str) -> str:
+    return posixpath.normpath(name).lstrip("/")
+
+
+def _without_clutter(names: list[str]) -> list[str]:
+    return [name for name in names if not _CLUTTER.search(name)]
+
+
+def _only(names: list[str], archive: str) -> str:
+    if len(names) != 1:
         raise UserError(
-            f"{path} holds {len(names)} files: {', '.join(names[:8])}. "
-            f"Name one, as in {path}/{names[0] if names else 'FILE'}."
+            f"{archive} holds {len(names)} files: {', '.join(names[:8])}. "
+            f"Name one, as in {archive}/{names[0] if names else 'FILE'}."
         )
     return names[0]
 
 
-@contextlib.contextmanager
-def _unpacked(named: IO[bytes], path: Path, member: str | None) -> Iterator[IO[bytes]]:
-    # Without a name, xopen goes by the content: a browser may have unpacked `a.gz` already.
-    with open(named.fileno(), "rb", closefd=False) as file:
-        if file.peek(4).startswith(_ZIP):
-            with zipfile.ZipFile(file) as archive:
-                yield archive.open(member or only_member(path))
-        else:
-            with xopen(file, "rb", threads=0) as stream:
-                yield stream
-
-
-@contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, MemoryError):
-        raise
-    except Exception as error:  # each decompressor raises its own kinds
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None
+def _stamp(path: Path) -> Stamp:
+    stat = path.stat()
+    return str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

@@ -1,4 +1,4 @@
-"""Local copies of URLs, objects in buckets, and members of zip files."""
+"""Finding the file at a path or URL. What is remote is downloaded into the cache."""
 
 import logging
 import os
@@ -13,13 +13,15 @@ from etils import epath
 
 from gshard_moe.cache import cached, entry_path
 from gshard_moe.data.files import archives
-from gshard_moe.data.files.lines import file_stamp
+from gshard_moe.data.files.archives import File
+from gshard_moe.data.files.stand_ins import refuse_stand_in
 from gshard_moe.errors import UserError
 
 log = logging.getLogger(__name__)
 
 RETRIES = 3
 
+_IN_ARCHIVE = re.compile(f"{archives.ARCHIVE_SUFFIX}/", re.IGNORECASE)
 _WORTH_RETRYING = (408, 429)  # and the server's own errors
 
 
@@ -42,31 +44,26 @@ def _file_name(url: str) -> str:
 
 def split_archive(path: str) -> tuple[str, str | None]:
     """`a.zip/b` is the file `b` in `a.zip`."""
-    match = re.fullmatch(r"(.*?[^/]/[^/]*\.zip|/?[^/]*\.zip)/(.*)", path, re.IGNORECASE)
-    return (match[1], match[2]) if match and not os.path.isdir(match[1]) else (path, None)
+    # `.zip` is also a top-level domain.
+    start = match.end() if (match := re.match(r"\w+://[^/]*", path)) else 0
+    for found in _IN_ARCHIVE.finditer(path, start):
+        if not os.path.isdir(archive := path[: found.end() - 1]):
+            return archive, path[found.end() :].removeprefix("./")
+    return path, None
 
 
-def local_copy(path: str, checksums: Mapping[str, str]) -> Path | None:
-    """The file at a path or URL, or None if there is none. `checksums` go by file name."""
-    path, member = split_archive(path)
+def find_file(name: str, checksums: Mapping[str, str]) -> File | None:
+    """None if there is no such file. `checksums` go by file name."""
+    path, member = split_archive(name)
     if path.startswith("gs://"):
         found = _from_bucket(epath.Path(path))
     elif is_url(path):
         found = _from_url(path, checksums)
     else:
         found = Path(path) if Path(path).is_file() else None
-    return _from_archive(found, member) if found and member else found
-
-
-def _from_archive(archive: Path, member: str) -> Path | None:
-    def unpack(folder: Path) -> None:
-        with (folder / name).open("wb") as file:
-            file.writelines(archives.read_chunks(archive, member))
-
-    if member not in archives.members(archive):
+    if not found or (member and member not in archives.members(found)):
         return None
-    name = Path(member).name
-    return cached("unpacked", [file_stamp(archive), member], unpack) / name
+    return File(name, found, member or None)
 
 
 def _from_bucket(path: epath.Path) -> Path | None:
@@ -126,6 +123,8 @@ def _fetch(url: str, folder: Path, name: str, expected: str | None) -> None:
         raise UserError(
             f"{url}: {reason}. If the file was meant to change, correct data.checksums."
         ) from None
+    with (folder / name).open("rb") as file:  # now, or the cache would keep an error page
+        refuse_stand_in(url, file.read(8192))
 
 
 def _failure(url: str, reason: object) -> UserError:

@@ -8,16 +8,17 @@ from pathlib import Path
 from etils import epath
 
 from gshard_moe.config import Direction
-from gshard_moe.data.files import archives
-from gshard_moe.data.files.download import is_downloaded, is_url, split_archive
+from gshard_moe.data.files.archives import File, members
+from gshard_moe.data.files.download import find_file, is_downloaded, is_url, split_archive
 from gshard_moe.errors import UserError
 
 PLACEHOLDER = re.compile(r"\{(lang|pair|src|tgt)\}")
 
+_GAP = "\0"  # no path holds one
 _CODE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})*"
-# Suffixes that stand beside a corpus, and are not its languages.
+# Suffixes that stand beside a corpus. Some are also the codes of languages.
 _EXTENSIONS = re.compile(
-    "bak|bin|bpe|bz2|csv|gz|hyp|id[sx]|log|md|old|out|raw|ref|spm|tc|tm[px]|tok|tsv|txt|xml|xz|zip|zst"
+    "bak|bin|bpe|bz2|csv|gz|hyp|id[sx]|log|md|old|out|raw|ref|sgm|spm|tc|tm[px]|tok|tsv|txt|xml|xz|zip|zst"
 )
 
 
@@ -38,47 +39,59 @@ def both_orders(
     return sorted(pairs, key=lambda p: not is_downloaded(fill(pattern, p, p.source), checksums))
 
 
-def values_found(pattern: str, name: str) -> set[str]:
-    """What the placeholder `name` stands for in the files that there are."""
+def values_found(pattern: str, name: str, checksums: Mapping[str, str]) -> dict[str, str]:
+    """What the placeholder `name` stands for in the files that there are, with a file for each."""
     parts = PLACEHOLDER.split(pattern)
     literals, names = parts[::2], parts[1::2]
     if name not in names:
-        return set()
-    # Where `{pair}` confirms a language, any code will do.
+        return {}
     paired = name == "lang" and "pair" in names
-    code = r"[\w-]+?" if paired else _CODE
+    code = r"[\w-]+?" if name == "lang" else _CODE
     groups = [f"({code if own == name else '[^/]+?'})" for own in names]
     pieces = (re.escape(literal).replace(r"\*", "[^/]*") for literal in literals)
     regex = re.compile("".join(a + b for a, b in zip(pieces, [*groups, ""], strict=True)))
-    found = set()
-    for path in matching([part for literal in literals for part in literal.split("*")]):
+    found = {}
+    for path in matching([part for literal in literals for part in literal.split("*")], checksums):
         if match := regex.fullmatch(path):
             values = dict(zip(names, match.groups(), strict=True))
-            value = values[name]
-            if (
-                f"-{value}-" in f"-{values['pair']}-"
-                if paired
-                else not _EXTENSIONS.fullmatch(value)
-            ):
-                found.add(value)
+            if not paired or f"-{values[name]}-" in f"-{values['pair']}-":
+                found[values[name]] = path
     return found
 
 
-def pairs_found(pattern: str) -> list[set[str]]:
-    """The languages of `{src}`, of `{tgt}`, and of each `{pair}`."""
-    pairs = [set(re.split("-(?=[a-z])", pair)) for pair in values_found(pattern, "pair")]
-    return [values_found(pattern, "src"), values_found(pattern, "tgt"), *pairs]
+def why_no_language(word: str) -> str | None:
+    """For a part of a file's name."""
+    if not re.fullmatch(_CODE, word):
+        return "no language code"
+    return "a usual suffix; if it is a language, name it" if _EXTENSIONS.fullmatch(word) else None
 
 
-def matching(literals: list[str]) -> list[str]:
+def files_named(name: str, checksums: Mapping[str, str]) -> list[File]:
+    """The files that a name stands for, where `*` is anything."""
+    is_plain = "*" not in name or Path(name).exists()
+    names = [name] if is_plain else matching(name.split("*"), checksums)
+    return [file for name in names if (file := find_file(name, checksums))]
+
+
+def matching(literals: list[str], checksums: Mapping[str, str]) -> list[str]:
     """The paths that have anything between these parts."""
+    outer, inner = split_archive(_GAP.join(literals))
+    paths = _listed(outer.split(_GAP)) if _GAP in outer or inner is None else [outer]
+    if inner is None:
+        return paths
+    regex = re.compile("[^/]*".join(map(re.escape, inner.split(_GAP))))
+    archives = [file for path in paths if (file := find_file(path, checksums))]
+    return [
+        f"{archive.name}/{name}"
+        for archive in archives
+        for name in sorted(members(archive.path))
+        if regex.fullmatch(name)
+    ]
+
+
+def _listed(literals: list[str]) -> list[str]:
     if is_url(literals[0]):
         raise UserError(f"Cannot list the files at {literals[0]}; name each direction and file.")
-    archive, member = split_archive(literals[0])
-    if member is not None:
-        regex = "[^/]*".join(map(re.escape, [member, *literals[1:]]))
-        names = archives.members(Path(archive)) if Path(archive).is_file() else []
-        return sorted(f"{archive}/{name}" for name in names if re.fullmatch(regex, name))
     if not literals[0].startswith("gs://"):
         return sorted(glob.glob("*".join(map(glob.escape, literals))))
     folder, _, start = literals[0].rpartition("/")

@@ -3,19 +3,22 @@
 People translated the words and patterns; this code fills them with dates, numbers and names.
 """
 
+import dataclasses
 import datetime
 import functools
 import hashlib
 import random
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import babel
 from babel import Locale, dates, lists, numbers, units
 
 from gshard_moe.config import Direction
+from gshard_moe.data.files.text import TextFile
+from gshard_moe.data.formats.base import OpenSource
 from gshard_moe.data.formats.columns import Record
-from gshard_moe.data.formats.records import extract
+from gshard_moe.data.formats.readers import Reading
+from gshard_moe.data.formats.records import RecordReader
 from gshard_moe.errors import UserError
 
 # From the largest training set to the smallest.
@@ -25,7 +28,7 @@ LANGUAGES = (  # noqa: SIM905
 ).split()
 _LARGEST, _SMALLEST, _HELD_OUT = 6000, 300, 40
 _PHRASES = 9000
-_VERSION = 1
+_VERSION = 2
 
 _COUNTRIES = ["BR", "CA", "CN", "DE", "EG", "ES", "FR", "IN", "IT", "JP", "MX", "PL"]
 _TONGUES = ["ar", "de", "el", "en", "es", "fr", "ja", "ru"]
@@ -37,32 +40,35 @@ _SECONDS = {"minute": 60, "hour": 3600, "day": _DAY, "week": 7 * _DAY, "year": 3
 Phrase = Callable[[Locale], str]
 
 
-class Cldr:
-    encoding: str | None = None
-    has_exact_names = False
-
+class Cldr(OpenSource):
     def __init__(self, split: str) -> None:
         if split not in ("train", "dev", "test"):
             raise UserError(f"cldr has no split '{split}'. Choose from: train, dev, test.")
+        super().__init__()
         self.split = split
 
     def languages(self) -> set[str]:
         return {"en", *LANGUAGES}
 
-    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
-        found: dict[Direction, list[Path]] = {}
+    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[TextFile]]:
+        found: dict[Direction, list[TextFile]] = {}
         for direction in directions:
             # A language model takes the targets of some pair.
             partner = "de" if direction.target == "en" else "en"
             pair = Direction(direction.source or partner, direction.target)
             if set(pair) <= self.languages():
-                key = ["cldr", _VERSION, babel.__version__, self.split]
-                source, target = extract(key, functools.partial(self._records, pair), [pair])[pair]
+                source, target = self._reader(pair).files([pair])[pair]
                 found[direction] = [source if direction.source else target, target]
         return found
 
     def why_not(self, direction: Direction) -> str:
         return f"its languages are {', '.join(sorted(self.languages()))}"
+
+    def _reader(self, pair: Direction) -> RecordReader:
+        name = f"cldr ({self.split})"
+        key = ["cldr", _VERSION, babel.__version__, self.split]
+        parts = [(Reading(name, None), self._records(pair))]
+        return RecordReader(name, key, lambda _: parts, [str(pair)])
 
     def _records(self, direction: Direction) -> Iterator[Record]:
         rarer = max(set(direction) - {"en"}, key=LANGUAGES.index)
@@ -70,9 +76,12 @@ class Cldr:
         size = round(_LARGEST * (_SMALLEST / _LARGEST) ** rank)
         phrases = _phrases()[self.split]
         locales = {language: Locale(language) for language in direction}
-        for phrase in random.Random(rarer).sample(
-            phrases, size if self.split == "train" else _HELD_OUT
-        ):
+        if self.split == "train":
+            chosen = random.Random(rarer).sample(phrases, size)
+        else:
+            drawn = random.Random(rarer).sample(phrases, 2 * _HELD_OUT)
+            chosen = [p for p in drawn if not _is_ambiguous(p, locales[rarer])][:_HELD_OUT]
+        for phrase in chosen:
             yield {language: phrase(locale) for language, locale in locales.items()}
 
 
@@ -123,7 +132,25 @@ def _money(rng: random.Random) -> Phrase:
 
 def _names(rng: random.Random) -> Phrase:
     table, codes = rng.choice([("territories", _COUNTRIES), ("languages", _TONGUES)])
-    chosen = rng.sample(codes, rng.choice([2, 3]))
-    return lambda locale: lists.format_list(
-        [getattr(locale, table)[code] for code in chosen], locale=locale
-    )
+    return _Names(table, rng.sample(codes, rng.choice([2, 3])))
+
+
+@dataclasses.dataclass
+class _Names:
+    table: str
+    codes: list[str]
+
+    def __call__(self, locale: Locale) -> str:
+        return lists.format_list(self.words(locale), locale=locale)
+
+    def words(self, locale: Locale) -> list[str]:
+        return [getattr(locale, self.table)[code] for code in self.codes]
+
+
+def _is_ambiguous(phrase: Phrase, locale: Locale) -> bool:
+    """In Malay, "Spain and Germany" is also "Spanish and German", which may be in training."""
+    if not isinstance(phrase, _Names):
+        return False
+    lists_ = _Names("territories", _COUNTRIES), _Names("languages", _TONGUES)
+    countries, tongues = ({word.lower() for word in names.words(locale)} for names in lists_)
+    return all(word.lower() in countries & tongues for word in phrase.words(locale))

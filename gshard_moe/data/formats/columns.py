@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from gshard_moe.data.languages import is_language, own_name, spelled
 from gshard_moe.errors import UserError
 
-Record = Mapping[str, str]
-RowReader = Callable[[Sequence[Any]], Record]
+Record = Mapping[str, str | list[str]]  # a list holds several references
 
 SAMPLE_ROWS = 50
 AMBIGUOUS_CODES = ("id", "no", "nr")  # Indonesian, Norwegian and Ndebele, or a row's number
@@ -35,10 +34,19 @@ class Hints(NamedTuple):
         return set(map(spelled, self.columns))
 
 
+class RowReader(NamedTuple):
+    read: Callable[[Sequence[Any]], Record]
+    used: Collection[int]  # the places of the columns that it reads
+
+
+class NoText(ValueError):
+    """A value, such as a list, that stands where a text should."""
+
+
 def find_columns(
     names: Sequence[str], sample: Sequence[Sequence[Any]], hints: Hints
 ) -> RowReader | None:
-    """A function from a row to its record, if these names say where the languages are."""
+    """How to make a record of a row, if these names say where the languages are."""
     if hints.columns:
         return _as_configured(names, hints)
     return _with_language_columns(names) or _named_for_languages(names, sample, hints)
@@ -65,7 +73,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, list | dict):
-        raise UserError(f"{str(value)[:60]} is not a text.")
+        raise NoText(f"has {str(value)[:60]} in place of a text")
     if isinstance(value, bytes):
         return value.decode()
     return "" if value is None else str(value)
@@ -109,7 +117,7 @@ def _with_language_columns(names: Sequence[str]) -> RowReader | None:
     def read(row: Sequence[Any]) -> Record:
         return {spelled(as_text(row[language])): as_text(row[text]) for language, text in sides}
 
-    return read
+    return RowReader(read, [place for side in sides for place in side])
 
 
 def _named_for_languages(
@@ -131,7 +139,8 @@ def _named_for_languages(
 
 
 def _by_place(places: Mapping[str, int]) -> RowReader:
-    return lambda row: {tag: as_text(row[i]) for tag, i in places.items()}
+    items = list(places.items())
+    return RowReader(lambda row: {tag: as_text(row[i]) for tag, i in items}, set(places.values()))
 
 
 def _is_identifier(tag: str, sample: Sequence[Any], candidates: int) -> bool:

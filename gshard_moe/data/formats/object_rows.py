@@ -1,20 +1,23 @@
 """Finding the texts in rows that are objects, whose keys may differ from row to row."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gshard_moe.data.files.lines import LONGEST_LINE
+from gshard_moe.data.files.bad_rows import NOT_UNICODE
 from gshard_moe.data.formats.columns import (
     AMBIGUOUS_CODES,
     SAMPLE_ROWS,
     Hints,
+    NoText,
     Record,
     RowReader,
     as_text,
     find_columns,
     how_to_name,
 )
+from gshard_moe.data.formats.readers import Reading
 from gshard_moe.data.languages import spelled
 from gshard_moe.errors import UserError
 
@@ -24,28 +27,36 @@ _NESTED = ("translation", "translations")
 _MOST_SHAPES = 100_000  # different sets of keys
 
 
-def read_objects(rows: Iterator[tuple[int, Any]], hints: Hints, place: str) -> Iterator[Record]:
-    """`rows` are numbered, for messages."""
-    start = list(itertools.islice(rows, SAMPLE_ROWS))
+def read_objects(rows: Iterable[Any], hints: Hints, reading: Reading) -> Iterator[Record]:
+    """`rows` keeps `reading.line` up to date."""
+    objects = _objects(rows, reading)
+    start = list(itertools.islice(objects, SAMPLE_ROWS))
     read = None
-    for number, row in itertools.chain(start, rows):
+    for reading.line, row in itertools.chain(start, objects):
         try:
-            read = read or _ObjectReader(hints, [row for _, row in start])
+            read = read or _ObjectReader(hints, [row for _, row in start], reading.other_columns)
             record = read(row)
-            text = "".join(record.values())
-            if "\0" in text or len(text.encode()) > 4 * LONGEST_LINE:
-                raise UserError("a text holds a NUL, or is far too long for a sentence.")
-        except UnicodeError:
-            raise UserError(f"{place} {number}: a text is not valid Unicode.") from None
         except UserError as error:
-            raise UserError(f"{place} {number}: {error}") from None
-        yield record
+            raise UserError(f"{reading.name}, {reading.unit} {reading.line}: {error}") from None
+        except (UnicodeError, NoText) as error:
+            reading.bad_row(str(error) if isinstance(error, NoText) else NOT_UNICODE)
+        else:
+            yield record
+
+
+def _objects(rows: Iterable[Any], reading: Reading) -> Iterator[tuple[int, Object]]:
+    for row in rows:
+        if isinstance(row, dict):
+            yield reading.line, row
+        else:
+            reading.bad_row("is not an object", 'A row looks like {"de": "Hallo", "en": "Hello"}.')
 
 
 class _ObjectReader:
-    def __init__(self, hints: Hints, sample: Sequence[Object]) -> None:
-        """`sample` has the first rows."""
+    def __init__(self, hints: Hints, sample: Sequence[Object], other_keys: set[str]) -> None:
+        """`sample` has the first rows. The keys that are not read are added to `other_keys`."""
         self._hints = hints
+        self._other_keys = other_keys
         self._sample = sample
         self._readers: dict[tuple[str, ...], RowReader | None] = {}  # by the keys of a part
         if hints.by_number and sample:  # the order of keys may change from row to row
@@ -53,7 +64,8 @@ class _ObjectReader:
             if not hints.column_languages <= set(map(spelled, first)):
                 raise UserError(f"Its columns have no order. {how_to_name(list(first))}")
         for row in sample:
-            self._read(row)
+            with contextlib.suppress(UnicodeError, NoText):  # reported when its turn comes
+                self._read(row)
 
     def __call__(self, row: Object) -> Record:
         record = self._read(row)
@@ -65,13 +77,12 @@ class _ObjectReader:
     def _read(self, row: Object) -> Record | None:
         for parent, part in _parts(row).items():
             if _has_parallel_lists(part):
-                pairs = zip(part["language"], part["translation"], strict=True)
-                return {spelled(as_text(language)): as_text(text) for language, text in pairs}
+                return _from_parallel_lists(part["language"], part["translation"])
             shape = (parent, *part)
             if shape not in self._readers and len(self._readers) < _MOST_SHAPES:
                 self._readers[shape] = self._new_reader(part, is_nested=bool(parent))
-            if read := self._readers.get(shape):
-                return read(list(part.values()))
+            if reader := self._readers.get(shape):
+                return reader.read(list(part.values()))
         return None
 
     def _new_reader(self, part: Object, is_nested: bool) -> RowReader | None:
@@ -83,7 +94,9 @@ class _ObjectReader:
             if len(columns) < 2:
                 return None
         sample = [[row.get(key) for key in part] for row in (part, *self._sample)]
-        return find_columns(list(part), sample, Hints(columns, languages))
+        if reader := find_columns(list(part), sample, Hints(columns, languages)):
+            self._other_keys.update(key for i, key in enumerate(part) if i not in reader.used)
+        return reader
 
 
 def _parts(row: Object) -> dict[str, Object]:
@@ -95,3 +108,11 @@ def _parts(row: Object) -> dict[str, Object]:
 def _has_parallel_lists(part: Object) -> bool:
     """As in TFDS's `ted_multi_translate`."""
     return "translation" in part and not isinstance(part.get("language", ""), str)
+
+
+def _from_parallel_lists(languages: Any, texts: Any) -> Record:
+    try:
+        pairs = list(zip(languages, texts, strict=True))
+    except (TypeError, ValueError):
+        raise NoText("has not one translation for each language") from None
+    return {spelled(as_text(language)): as_text(text) for language, text in pairs}

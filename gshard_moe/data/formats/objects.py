@@ -1,60 +1,66 @@
-"""JSON Lines and Parquet: rows that are objects."""
+"""JSON and Parquet: rows that are objects."""
 
 import itertools
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from gshard_moe.cache import cached
-from gshard_moe.data.files.archives import SUFFIXES, read_chunks
-from gshard_moe.data.files.lines import file_stamp
+from gshard_moe.data.files.bad_rows import NOT_UNICODE
 from gshard_moe.data.formats.columns import Record
+from gshard_moe.data.formats.json_list import list_items
 from gshard_moe.data.formats.object_rows import read_objects
-from gshard_moe.data.formats.readers import SourceFile, register_reader
+from gshard_moe.data.formats.readers import Reading, SourceFile, register_reader
 from gshard_moe.errors import UserError
 
 
+@register_reader("json")
 @register_reader("jsonl")
-def read_jsonl(file: SourceFile) -> Iterator[Record]:
-    return read_objects(_json_rows(file), file.hints, f"{file.path}, line")
+def read_json(file: SourceFile) -> Iterator[Record]:
+    is_list = next(filter(str.strip, file.text()), "").lstrip().startswith("[")
+    return read_objects(list_items(file) if is_list else _json_lines(file), file.hints, file)
 
 
-def _json_rows(file: SourceFile) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(file.lines(), 1):
-        if not line.strip():
-            continue
+def _json_lines(file: SourceFile) -> Iterator[Any]:
+    for line in filter(str.strip, file.lines()):
         try:
-            if not isinstance(row := json.loads(line.lstrip("\ufeff")), dict):
-                raise ValueError("not an object")
+            yield json.loads(line.lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise UserError(
-                f"{file.path}, line {number}: {reason}. Each line must be one JSON object."
-            ) from None
-        yield number, row
+            remedy = "The file must have one object on each line, or be one list of objects."
+            file.bad_row(f"is broken JSON ({getattr(error, 'msg', 'too deep')})", remedy)
 
 
 @register_reader("parquet")
 def read_parquet(file: SourceFile) -> Iterator[Record]:
-    path = file.path
     try:
         import pyarrow.parquet
     except ImportError:
-        raise UserError(f"{path} needs PyArrow. Install it: pip install '.[parquet]'") from None
+        raise UserError(
+            f"{file.name} needs PyArrow. Install it: pip install '.[parquet]'"
+        ) from None
+    file.unit = "row"
     try:
-        with _seekable(path).open("rb") as stream:
-            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(4096)
-            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            yield from read_objects(enumerate(rows, 1), file.hints, f"{path}, row")
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from None
+        with file.open() as stream:
+            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(4096, use_threads=False)
+            yield from read_objects(_parquet_rows(batches, file), file.hints, file)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"Cannot read {file.name}: {error}") from None
 
 
-def _seekable(path: Path) -> Path:
-    def unpack(folder: Path) -> None:
-        with (folder / "file").open("wb") as file:
-            file.writelines(read_chunks(path))
+def _parquet_rows(batches: Iterator[Any], reading: Reading) -> Iterator[Any]:
+    rows = itertools.chain.from_iterable(map(_as_objects, batches))
+    for reading.line, row in enumerate(rows, 1):
+        if row is None:
+            reading.bad_row(NOT_UNICODE)
+        else:
+            yield row
 
-    packed = path.suffix.lower() in SUFFIXES
-    return cached("unpacked", file_stamp(path), unpack) / "file" if packed else path
+
+def _as_objects(batch: Any) -> list[Any]:
+    """With None for a row that is not valid Unicode."""
+    try:
+        return batch.to_pylist()
+    except UnicodeError:
+        if len(batch) == 1:
+            return [None]
+        half = len(batch) // 2
+        return _as_objects(batch[:half]) + _as_objects(batch[half:])

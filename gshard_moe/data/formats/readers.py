@@ -1,27 +1,69 @@
 """Readers by name. A reader turns one file into records, each with a text in several languages."""
 
+import contextlib
+import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from gshard_moe.data.files.archives import read_chunks
-from gshard_moe.data.files.lines import raw_lines
+from gshard_moe.data.files.archives import File
+from gshard_moe.data.files.bad_rows import BadRow, Skip
+from gshard_moe.data.files.lines import decode_text, raw_lines
 from gshard_moe.data.formats.columns import Hints, Record
+from gshard_moe.errors import UserError
 from gshard_moe.plugins import Registry
 
 
-class SourceFile(NamedTuple):
+class Reading:
+    """One pass over some records."""
+
+    def __init__(self, name: str, skip: Skip | None, unit: str = "line") -> None:
+        self.name = name
+        self.line = 0  # of the record that is being read
+        self.unit = unit
+        self.is_lenient = skip is not None
+        self.skipped = 0
+        self.other_columns: set[str] = set()  # those that are not taken for languages
+        self.advice = ""  # for when a column turns out not to hold sentences
+        self._skip = skip
+
+    def bad_row(self, fault: str, remedy: str = "") -> None:
+        """Raises an error, or with `bad_rows: skip` counts the row. `fault` is as "has no text"."""
+        if not self._skip:
+            raise BadRow(f"{self.name}, {self.unit} {self.line} {fault}. {remedy}".rstrip())
+        self.skipped += 1
+        self._skip(self.name, self.line, fault)
+
+
+class SourceFile(Reading):
     """A file to read, after any download, with what the config says about it."""
 
-    path: Path
-    encoding: str | None
-    hints: Hints
+    def __init__(self, file: File, encoding: str | None, hints: Hints, skip: Skip | None) -> None:
+        super().__init__(file.name, skip)
+        self.encoding = encoding
+        self.hints = hints
+        self._file = file
+
+    @property
+    def path(self) -> Path:
+        """Where it lies as it came, for a library that takes no stream."""
+        if self._file.member:
+            raise UserError(f"The reader of {self.name} needs a file of its own. Unpack it first.")
+        return self._file.path
+
+    def open(self) -> contextlib.AbstractContextManager[io.BufferedReader]:
+        """Its bytes, decompressed."""
+        return self._file.open()
+
+    def text(self) -> Iterator[str]:
+        """Its text, decompressed and decoded, in pieces of any length."""
+        return decode_text(self._file.chunks(), self.name, self.encoding, self.is_lenient)
 
     def lines(self) -> Iterator[str]:
-        """Its text, decompressed and decoded, without the line ends."""
-        blocks = raw_lines(read_chunks(self.path), self.path, self.encoding)
-        return (line.removesuffix("\r") for line in itertools.chain.from_iterable(blocks))
+        """Its lines without their ends. `line` is the number of the latest."""
+        blocks = raw_lines(self._file.chunks(), self.name, self.encoding, self.is_lenient)
+        for self.line, text in enumerate(itertools.chain.from_iterable(blocks), 1):
+            yield text.removesuffix("\r")
 
 
 # (a `SourceFile`, the source's `options` as keywords) -> a {language: text} for each record

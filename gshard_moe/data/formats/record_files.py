@@ -1,55 +1,60 @@
 """Files that hold both sides of each pair. The extension names the format."""
 
 import functools
-import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from pathlib import Path
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from gshard_moe.config import Direction, Source
+from gshard_moe.config import DataConfig, Direction, Source
 from gshard_moe.data.files import archives
-from gshard_moe.data.files.download import local_copy
-from gshard_moe.data.files.lines import file_stamp
-from gshard_moe.data.files.patterns import both_orders, fill, has_placeholder, matching, pairs_found
-from gshard_moe.data.formats import objects, tables, tmx  # noqa: F401  # they register their readers
+from gshard_moe.data.files.archives import File
+from gshard_moe.data.files.bad_rows import Skip
+from gshard_moe.data.files.patterns import (
+    both_orders,
+    files_named,
+    fill,
+    has_placeholder,
+    values_found,
+)
+from gshard_moe.data.files.text import TextFile
+from gshard_moe.data.formats import objects, tables, xml_files  # noqa: F401  # they register readers
+from gshard_moe.data.formats.base import OpenSource
 from gshard_moe.data.formats.columns import Hints, Record
-from gshard_moe.data.formats.readers import READERS, SourceFile
+from gshard_moe.data.formats.readers import READERS, Reading, SourceFile
 from gshard_moe.data.formats.records import RecordReader
-from gshard_moe.data.languages import spelled
 from gshard_moe.errors import UserError
 
-_ALIASES = {"tab": "tsv", "json": "jsonl", "ndjson": "jsonl"}
+_ALIASES = {"tab": "tsv", "ndjson": "jsonl"}
 
 
-class RecordFiles:
+class RecordFiles(OpenSource):
     """One file, shards named with `*`, or a file for each `{pair}`."""
 
-    encoding: str | None = None
-    has_exact_names = False
-
-    def __init__(
-        self, source: Source, checksums: Mapping[str, str], named: Collection[str]
-    ) -> None:
+    def __init__(self, source: Source, config: DataConfig) -> None:
         if source.references:
             raise UserError(f"{source}: further references go with line-aligned text only.")
-        self.source, self.checksums, self.named = source, checksums, sorted(named)
+        super().__init__()
+        self.source, self.config = source, config
         self.pattern = str(source)
 
     def languages(self) -> set[str]:
         if has_placeholder(self.pattern):
-            return set(itertools.chain.from_iterable(pairs_found(self.pattern)))
-        reader = self._reader(self.pattern, None)
-        if not reader:
+            pairs, sources, targets = (
+                values_found(self.pattern, name, self.config.checksums)
+                for name in ("pair", "src", "tgt")
+            )
+            found = {language for pair in pairs for language in re.split("-(?=[a-z])", pair)}
+            return found | self._languages_among(sources | targets)
+        if not self._whole:
             raise UserError(f"No file {self.pattern}.")
-        return reader.languages()
+        return self._whole.languages()
 
-    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
+    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[TextFile]]:
         if not has_placeholder(self.pattern):
-            reader = self._reader(self.pattern, None)
-            return reader.files(directions) if reader else {}
-        found: dict[Direction, list[Path]] = {}
+            return self._files(self._whole, directions) if self._whole else {}
+        found: dict[Direction, list[TextFile]] = {}
         for direction in directions:
             if reader := self._reader_of(direction):
-                found |= reader.files([direction])
+                found |= self._files(reader, [direction])
                 if direction not in found:
                     name = fill(self.pattern, direction)
                     raise UserError(
@@ -58,44 +63,49 @@ class RecordFiles:
         return found
 
     def why_not(self, direction: Direction) -> str:
-        reader = self._reader_of(direction)
+        reader = self._reader_of(direction) if has_placeholder(self.pattern) else self._whole
         return reader.why_not(direction) if reader else f"no file {fill(self.pattern, direction)}"
 
+    def _files(
+        self, reader: RecordReader, directions: Sequence[Direction]
+    ) -> dict[Direction, list[TextFile]]:
+        found = reader.files(directions)
+        self.skipped |= reader.skipped
+        self.left_out |= reader.left_out
+        return found
+
+    @functools.cached_property
+    def _whole(self) -> RecordReader | None:
+        return self._reader(self.pattern, None)
+
     def _reader_of(self, direction: Direction) -> RecordReader | None:
-        pairs = both_orders(self.pattern, direction, self.checksums)
+        pairs = both_orders(self.pattern, direction, self.config.checksums)
         return next(filter(None, (self._reader(fill(self.pattern, p), p) for p in pairs)), None)
 
     def _reader(self, name: str, pair: Direction | None) -> RecordReader | None:
-        names = [name] if "*" not in name or Path(name).exists() else matching(name.split("*"))
-        paths = [path for name in names if (path := local_copy(name, self.checksums))]
-        if not paths:
+        source = self.source
+        if not (files := files_named(name, self.config.checksums)):
             return None
-        columns = self.source.columns
+        columns = source.columns
         if not isinstance(columns, dict):
             columns = {language: i for i, language in enumerate(columns, 1) if language}
         if pair:
             columns = {fill(language, pair): column for language, column in columns.items()}
-        hints = Hints(columns, self.named)
-        formats = {path: self.source.format or _format(path) for path in paths}
+        hints = Hints(columns, sorted(self.config.named_languages))
+        formats = {file: source.format or _format(file) for file in files}
         versions = [READERS.version(name) for name in sorted(set(formats.values()))]
-        settings = self.source.format, self.source.options, self.source.encoding, hints
-        key = [list(map(file_stamp, paths)), settings, versions]
-        return RecordReader(name, key, functools.partial(self._records, formats, hints))
+        settings = source.format, source.options, source.encoding, hints
+        key = [[(file.name, file.stamp) for file in files], settings, versions]
+        parts = functools.partial(self._parts, formats, hints)
+        return RecordReader(name, key, parts, self.config.directions, source.bad_rows == "skip")
 
-    def _records(self, formats: Mapping[Path, str], hints: Hints) -> Iterator[Record]:
-        for path, name in formats.items():
-            file = SourceFile(path, self.source.encoding, hints)
-            for record in READERS.call(name, file, options=self.source.options):
-                if not _is_record(record):
-                    raise UserError(
-                        f"The reader '{name}' gave {repr(record)[:80]} for {path}. A record is a "
-                        "dict of texts, as in {'de': 'Hallo', 'en': 'Hello'}."
-                    )
-                yield {spelled(language): text for language, text in record.items()}
-
-
-def _is_record(value: object) -> bool:
-    return isinstance(value, dict) and all(isinstance(text, str) for text in value.values())
+    def _parts(
+        self, formats: Mapping[File, str], hints: Hints, skip: Skip | None
+    ) -> Iterator[tuple[Reading, Iterable[Record]]]:
+        for file, name in formats.items():
+            file.checked_start()
+            reading = SourceFile(file, self.source.encoding, hints, skip)
+            yield reading, READERS.call(name, reading, options=self.source.options)
 
 
 def has_record_format(name: str) -> bool:
@@ -109,14 +119,15 @@ def _extension(name: str) -> str:
     return _ALIASES.get(found, found)
 
 
-def _format(path: Path) -> str:
-    name = _extension(path.name)
-    if name not in READERS and path.suffix.lower() == ".zip":
-        name = _extension(archives.only_member(path))
+def _format(file: File) -> str:
+    name = _extension(file.member or file.path.name)
+    if name not in READERS:
+        file.checked_start()
+        name = _extension(file.inner_name())
     if name not in READERS:
         raise UserError(
-            f"Cannot tell the format of {path}. For line-aligned text write a pattern such as "
-            f"corpus/train.{{lang}}; otherwise set the source's format to one of "
+            f"Cannot tell the format of {file.name}. For line-aligned text or SGM write a pattern "
+            f"such as corpus/train.{{lang}}; otherwise set the source's format to one of "
             f"{', '.join(READERS.names())}, as in {{path: FILE, format: tsv}}. "
             "A --plugin can add a format."
         )

@@ -3,101 +3,94 @@
 They are written into the cache as line-aligned files, so all later stages see only those.
 """
 
-import collections
+import functools
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gshard_moe.cache import cached, cached_json
+from gshard_moe.cache import cached
 from gshard_moe.config import Direction
-from gshard_moe.data.files.lines import one_line
-from gshard_moe.data.formats.columns import Record
-from gshard_moe.data.languages import match
+from gshard_moe.data.files.archives import File
+from gshard_moe.data.files.bad_rows import SkippedRows
+from gshard_moe.data.files.text import Origin, TextFile
+from gshard_moe.data.formats.base import OpenSource
+from gshard_moe.data.formats.merging import PairFiles, merge
+from gshard_moe.data.formats.pair_files import Index, Parts, write_pairs
+from gshard_moe.data.languages import is_same_tag, variants
 
 log = logging.getLogger(__name__)
 
-_VERSION = 2
-_UNUSED = "unused"
-_BUFFERED_PAIRS = 200_000
+_VERSION = 3
 
 
-class RecordReader:
-    encoding: str | None = None
-    has_exact_names = False
-
-    def __init__(self, name: str, key: Any, records: Callable[[], Iterable[Record]]) -> None:
-        """`key` must change with the records."""
+class RecordReader(OpenSource):
+    def __init__(
+        self, name: str, key: Any, parts: Parts, directions: Sequence[str], lenient: bool = False
+    ) -> None:
+        """`key` must change with the records. `directions` are a config's, and may hold `xx`."""
+        super().__init__()
         self._name = name
-        self._key, self._records = [_VERSION, key], records
+        patterns = sorted({Direction(*sorted(Direction.parse(text))) for text in directions})
+        self._key = [_VERSION, key, patterns, lenient]
+        self._write = functools.partial(write_pairs, parts, patterns, lenient)
 
     def languages(self) -> set[str]:
-        def scan() -> list[str]:
-            tags: set[str] = set()
-            for record in self._records():
-                tags.update(record)
-            return sorted(tags - {""})
+        return set(self._index.references)
 
-        return set(cached_json("languages", self._key, scan))
-
-    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
-        tags = self.languages()
-        own = {name: match(name, tags) or "" for name in {n for pair in directions for n in pair}}
-        renamed = {d: Direction(own[d.source], own[d.target]) for d in directions}
-        wanted = [pair for pair in renamed.values() if all(pair) and pair.source != pair.target]
-        found = extract(self._key, self._records, wanted) if wanted else {}
-        if found and (unused := int((next(iter(found.values()))[0].parent / _UNUSED).read_text())):
+    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[TextFile]]:
+        tags, asked = self.languages(), set(itertools.chain(*directions))
+        own = {name: variants(name, tags, asked) for name in asked}
+        found = {d: files for d in directions if (files := self._files(d, *map(own.get, d)))}
+        if found and (unused := self._index.unused):
             log.info(
                 "%s: %d records have no text in any direction that is used", self._name, unused
             )
-        return {direction: found[pair] for direction, pair in renamed.items() if pair in found}
+        return found
 
     def why_not(self, direction: Direction) -> str:
-        tags = sorted(self.languages())
-        return f"its languages are {', '.join(tags)}" if tags else "it holds no text"
+        if tags := sorted(self.languages()):
+            return f"its languages are {', '.join(tags)}"
+        first = next((row for rows in self.skipped for row in rows.read()), None)
+        return (
+            f"all its rows are bad, and the first {first['reason']}"
+            if first
+            else "it holds no text"
+        )
 
+    @functools.cached_property
+    def _folder(self) -> Path:
+        return cached("text", self._key, self._write)
 
-def extract(
-    key: Any, records: Callable[[], Iterable[Record]], directions: Sequence[Direction]
-) -> dict[Direction, list[Path]]:
-    """Aligned files for each of `directions` that occurs. `key` must change with the records."""
-    pairs = sorted({tuple(sorted(direction)) for direction in directions})
-    number = {pair: i for i, pair in enumerate(pairs)}
-    partners = collections.defaultdict(list)
-    for (first, second), i in number.items():
-        partners[first].append((second, i))
+    @functools.cached_property
+    def _index(self) -> Index:
+        index = Index.read(self._folder)
+        self.skipped.add(SkippedRows(index.records + index.skipped, index.skipped, self._folder))
+        self.left_out |= dict.fromkeys(index.other_columns, "no language")
+        return index
 
-    def build(folder: Path) -> None:
-        # Buffers, because a thousand directions would need too many open files.
-        buffers: dict[int, list[tuple[str, str]]] = collections.defaultdict(list)
-        buffered = unused = 0
-        for record in records():
-            before = buffered
-            for first, text in record.items():
-                for second, i in partners.get(first, ()):
-                    if second in record and (text or record[second]):
-                        buffers[i].append((text, record[second]))
-                        buffered += 1
-            unused += buffered == before
-            if buffered >= _BUFFERED_PAIRS:
-                _flush(buffers, folder)
-                buffered = 0
-        _flush(buffers, folder)
-        (folder / _UNUSED).write_text(str(unused))
+    @functools.cached_property
+    def _numbers(self) -> dict[tuple[str, ...], int]:
+        return {tuple(pair): i for i, pair in enumerate(self._index.pairs) if pair}
 
-    folder = cached("text", [key, pairs], build)
-    found = {}
-    for direction in directions:
-        pair = tuple(sorted(direction))
-        paths = [folder / f"{number[pair]}.{pair.index(language)}" for language in direction]
-        if paths[0].exists():
-            found[direction] = paths
-    return found
+    def _files(self, direction: Direction, *tags: Any) -> list[TextFile]:
+        pairs = [pair for pair in itertools.product(*tags) if tuple(sorted(pair)) in self._numbers]
+        if not pairs:
+            return []
+        found = [self._pair_files(direction, pair) for pair in pairs]
+        counts = self._index.references
+        *paths, places = found[0][:3]
+        if len(pairs) > 1 or max(map(counts.__getitem__, pairs[0])) > 1:
+            references = max(counts[target] for _, target in pairs)
+            key = [self._key, direction, pairs]
+            folder = cached("text", key, functools.partial(merge, found, references))
+            paths, places = [folder / str(i) for i in range(1 + references)], folder / "places"
+        origin = Origin(self._index.names, places, self._index.advice)
+        return [TextFile.scan(File(self._name, path), origin=origin) for path in paths]
 
-
-def _flush(buffers: dict[int, list[tuple[str, str]]], folder: Path) -> None:
-    while buffers:
-        i, pairs = buffers.popitem()
-        for side in 0, 1:
-            with (folder / f"{i}.{side}").open("ab") as file:
-                file.write("".join(f"{one_line(pair[side])}\n" for pair in pairs).encode())
+    def _pair_files(self, direction: Direction, pair: tuple[str, ...]) -> PairFiles:
+        stored = tuple(sorted(pair))
+        suffixes = [*map(stored.index, pair), "places"]
+        source, target, places = (self._folder / f"{self._numbers[stored]}.{s}" for s in suffixes)
+        return PairFiles(source, target, places, sum(map(is_same_tag, direction, pair)))

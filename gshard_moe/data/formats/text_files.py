@@ -1,57 +1,79 @@
 """Line-aligned text, named by a pattern such as `train.{pair}.{lang}.gz`."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from gshard_moe.config import Direction, Source
-from gshard_moe.data.files.download import local_copy
-from gshard_moe.data.files.patterns import PLACEHOLDER, both_orders, fill, values_found
+from gshard_moe.data.files.archives import File
+from gshard_moe.data.files.patterns import PLACEHOLDER, both_orders, files_named, fill, values_found
+from gshard_moe.data.files.text import TextFile
+from gshard_moe.data.formats.aligned import scan_aligned
+from gshard_moe.data.formats.base import OpenSource
+from gshard_moe.data.formats.sgm import as_plain_text
 from gshard_moe.errors import UserError
 
 
-class LanguageFiles:
-    """A source with a plain text file for each language."""
+class LanguageFiles(OpenSource):
+    """A source with a file for each language."""
 
     has_exact_names = True
 
     def __init__(self, source: Source, checksums: Mapping[str, str]) -> None:
+        super().__init__()
         self.source = source
         self.checksums = checksums
-        self.encoding = source.encoding
 
     def languages(self) -> set[str]:
-        path = self.source.path
-        return values_found(path, "lang") if path else set(self.source.files)
+        if not (path := self.source.path):
+            return set(self.source.files)
+        words = values_found(path, "lang", self.checksums)
+        # Where `{pair}` confirms a language, any word will do.
+        return set(words) if "{pair}" in path else self._languages_among(words)
 
     def _name(self, pair: Direction, language: str) -> str:
         path = self.source.path
         return fill(path, pair, language) if path else self.source.files[language]
 
+    def _file(self, name: str) -> File | None:
+        files = files_named(name, self.checksums)
+        if len(files) > 1:
+            raise UserError(
+                f"{name} could be {files[0].name} or {files[1].name}. Line-aligned text has one "
+                "file for a language, so list each part as a source of its own."
+            )
+        return files[0] if files else None
+
+    def _scan(self, files: Sequence[File]) -> list[TextFile]:
+        lenient = self.source.bad_rows == "skip"
+        texts = as_plain_text(files, self.source.encoding, lenient)
+        scanned, skipped = scan_aligned(texts, lenient)
+        self.skipped |= skipped
+        return scanned
+
 
 class TextFiles(LanguageFiles):
-    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
-        return {direction: found for direction in directions if (found := self._find(direction))}
+    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[TextFile]]:
+        return {d: self._scan(found) for d in directions if (found := self._find(d))}
 
     def why_not(self, direction: Direction) -> str:
         if self.source.path is None:
             return f"its 'files' are in {', '.join(self.source.files)}"
         names = self._names(direction, direction)
-        return f"no file {' or '.join(n for n in names if not local_copy(n, self.checksums))}"
+        return f"no file {' or '.join(name for name in names if not self._file(name))}"
 
     def _names(self, direction: Direction, pair: Direction) -> list[str]:
         sides = [self._name(pair, language) for language in direction]
         return sides + [fill(name, pair, direction.target) for name in self.source.references]
 
-    def _find(self, direction: Direction) -> list[Path] | None:
+    def _find(self, direction: Direction) -> list[File] | None:
         if self.source.files and not self.source.files.keys() >= set(direction):
             return None
         for pair in both_orders(str(self.source), direction, self.checksums):
             names = self._names(direction, pair)
-            paths = [local_copy(name, self.checksums) for name in names]
-            if all(paths):
-                return list(filter(None, paths))
+            files = list(map(self._file, names))
+            if all(files):
+                return list(filter(None, files))
             # `train.en` alone says nothing about de-en, but `train.de-en.en` lacks its partner.
             per_pair = set(PLACEHOLDER.findall(self.source.path or "")) - {"lang"}
-            if self.source.files or all(paths[:2]) or (per_pair and any(paths)):
-                raise UserError(f"No file {names[paths.index(None)]}, which {direction} needs.")
+            if self.source.files or all(files[:2]) or (per_pair and any(files)):
+                raise UserError(f"No file {names[files.index(None)]}, which {direction} needs.")
         return None

@@ -5,18 +5,23 @@ import importlib
 import importlib.util
 import logging
 import pkgutil
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow_datasets as tfds
 
 from gshard_moe.cache import cached
-from gshard_moe.config import Direction, Source
+from gshard_moe.config import DataConfig, Direction, Source
 from gshard_moe.config.data import TFDS_PREFIX
+from gshard_moe.data.files.archives import File
+from gshard_moe.data.files.bad_rows import Skip
+from gshard_moe.data.files.text import Text, TextFile
+from gshard_moe.data.formats.aligned import scan_aligned
 from gshard_moe.data.formats.columns import Hints, Record
 from gshard_moe.data.formats.monolingual import on_both_sides
 from gshard_moe.data.formats.object_rows import read_objects
+from gshard_moe.data.formats.readers import Reading
 from gshard_moe.data.formats.records import RecordReader
 from gshard_moe.errors import UserError
 
@@ -27,7 +32,7 @@ _NEEDS_TENSORFLOW = "needs TensorFlow. Install the extra: pip install '.[tensorf
 
 
 class Tfds(RecordReader):
-    def __init__(self, source: Source, split: str, named: Collection[str]) -> None:
+    def __init__(self, source: Source, split: str, config: DataConfig) -> None:
         self.source = source
         self.name = str(source).removeprefix(TFDS_PREFIX)
         self.builder = _prepared(self.name, source.data_dir)
@@ -42,18 +47,24 @@ class Tfds(RecordReader):
             ) from None
         stats = [tfds.core.Path(shard.filename).stat() for shard in shards]
         stamps = [(stat.length, stat.mtime) for stat in stats]
-        self.hints = Hints(
-            source.columns if isinstance(source.columns, dict) else {}, sorted(named)
-        )
+        columns = source.columns if isinstance(source.columns, dict) else {}
+        self.hints = Hints(columns, sorted(config.named_languages))
+        self._stamp = [str(self.builder.data_dir), self.split, stamps]
+        key = [self._stamp, self.hints]
         super().__init__(
-            str(source), [str(self.builder.data_dir), self.split, stamps, self.hints], self._read
+            str(source), key, self._parts, config.directions, source.bad_rows == "skip"
         )
 
-    def _read(self) -> Iterator[Record]:
+    def _parts(self, skip: Skip | None) -> Iterator[tuple[Reading, Iterable[Record]]]:
         if len(self.hints.columns) == 1:
             raise UserError(f"For translation, the columns of tfds:{self.name} need two languages.")
-        examples = enumerate(self._examples(), 1)
-        return read_objects(examples, self.hints, f"tfds:{self.name}, example")
+        reading = Reading(f"tfds:{self.name}", skip, "example")
+
+        def counted() -> Iterator[Any]:
+            for reading.line, example in enumerate(self._examples(), 1):
+                yield example
+
+        yield reading, read_objects(counted(), self.hints, reading)
 
     def _examples(self) -> Iterable[Any]:
         log.info("Reading tfds:%s, split %s", self.name, self.split)
@@ -70,13 +81,18 @@ class MonolingualTfds(Tfds):
     def languages(self) -> set[str]:
         return set()
 
-    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[Path]]:
-        return on_both_sides(self.source, directions, self._text_file)
+    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[TextFile]]:
+        return on_both_sides(self.source, directions, self._text_file, self._scan)
 
     def why_not(self, direction: Direction) -> str:
         return "its language must be named in data.directions"
 
-    def _text_file(self, direction: Direction) -> Path:
+    def _scan(self, files: list[File]) -> list[TextFile]:
+        scanned, skipped = scan_aligned(list(map(Text, files)), self.source.bad_rows == "skip")
+        self.skipped |= skipped
+        return scanned
+
+    def _text_file(self, direction: Direction) -> File:
         language = direction.target
         features = self.builder.info.features
         texts = [name for name, kind in features.items() if isinstance(kind, tfds.features.Text)]
@@ -92,7 +108,7 @@ class MonolingualTfds(Tfds):
             with (folder / "text").open("wb") as file:
                 file.writelines(example[name].rstrip(b"\n") + b"\n" for example in self._examples())
 
-        return cached("text", [self._key, name], write) / "text"
+        return File(str(self.source), cached("text", [self._stamp, name], write) / "text")
 
 
 def _register(name: str) -> None:

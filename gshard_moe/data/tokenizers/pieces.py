@@ -1,18 +1,24 @@
 """SentencePiece models: training one, and turning text into its ids and back."""
 
+import array
 import collections
 import functools
 import hashlib
 import io
+import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
+from gshard_moe.data.tokenizers.ragged import Ragged
 from gshard_moe.errors import UserError
 
 _MANY = 2000  # sentences
+_MOST_WORDS, _LONGEST_WORD = 300_000, 40  # that are remembered
+_BETWEEN = "\n"
 _SPACE = "\u2581"  # as SentencePiece writes it
 _RESERVED = 256 + 2  # the bytes, the unknown piece and the word boundary
 
@@ -21,11 +27,9 @@ def train_pieces(sentences: Sequence[str], size: int) -> bytes:
     """A BPE model of at most `size` pieces that can spell any text, unnormalised."""
     if size <= _RESERVED + 1:
         raise UserError("data.vocab.size leaves no room beside the bytes and tags; raise it.")
-    counts = collections.Counter("".join(sentences))
     # SentencePiece aborts unless every character gets a piece. So it sees only those that fit
     # in half of the room, and the others become bytes.
-    kept = {character for character, _ in counts.most_common((size - _RESERVED) // 2 + 1)}
-    if rare := {ord(character): " " for character in counts.keys() - kept}:
+    if rare := dict.fromkeys(_rare_characters(sentences, (size - _RESERVED) // 2 + 1), " "):
         sentences = [sentence.translate(rare) for sentence in sentences]
     if not any(sentence.strip() for sentence in sentences):
         raise UserError("data.train holds only empty lines.")
@@ -48,6 +52,21 @@ def train_pieces(sentences: Sequence[str], size: int) -> bytes:
     return model.getvalue()
 
 
+class _Words(dict[str, bytes]):
+    """The ids of words, as the bytes of int32s. Between sentences stands a -1."""
+
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+
+    def __missing__(self, word: str) -> bytes:
+        if len(self) > _MOST_WORDS:
+            self.clear()
+        ids = array.array("i", [-1] if word == _BETWEEN else self._processor.encode(word)).tobytes()
+        if len(word) <= _LONGEST_WORD:
+            self[word] = ids
+        return ids
+
+
 class Pieces:
     def __init__(self, model: bytes, origin: object = "The vocabulary") -> None:
         self.model = model
@@ -58,14 +77,23 @@ class Pieces:
         except (RuntimeError, ValueError):
             raise UserError(f"{origin} is not a SentencePiece model.") from None
         self.size: int = self._processor.vocab_size()
+        self._words = _Words(self._processor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared, (self.model,)  # so that a worker keeps its words from chunk to chunk
 
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
-        if len(sentences) < _MANY or not self._word_by_word or _SPACE in "".join(sentences):
-            return self._processor.encode(list(sentences))
+        return list(self.ragged(sentences))
+
+    def ragged(self, sentences: Sequence[str]) -> Ragged:
+        text = f" {_BETWEEN} ".join([*sentences, ""])
+        is_plain = _SPACE not in text and text.count(_BETWEEN) == len(sentences)
+        if len(sentences) < _MANY or not is_plain or not self._word_by_word:
+            return Ragged.of(self._processor.encode(list(sentences)))
         # Words repeat, and looking one up is several times quicker than encoding it.
-        words = list(set(" ".join(sentences).split(" ")))
-        ids = dict(zip(words, self._processor.encode(words), strict=True))
-        return [[i for word in sentence.split(" ") for i in ids[word]] for sentence in sentences]
+        token_T = np.frombuffer(b"".join(map(self._words.__getitem__, text.split(" "))), np.int32)
+        length_N = np.diff(np.flatnonzero(token_T < 0), prepend=-1) - 1
+        return Ragged(token_T[token_T >= 0], length_N)
 
     @functools.cached_property
     def _word_by_word(self) -> bool:
@@ -93,3 +121,20 @@ class Pieces:
         """The ids that stand for no text."""
         processor = self._processor
         return [i for i in range(self.size) if processor.is_control(i) or processor.is_unknown(i)]
+
+
+@functools.lru_cache(2)
+def _shared(model: bytes) -> Pieces:
+    return Pieces(model)
+
+
+def _rare_characters(sentences: Sequence[str], room: int) -> list[int]:
+    """The code points of all but the `room` most common."""
+    is_used = np.zeros(sys.maxunicode + 1, bool)
+    for start in range(0, len(sentences), _MANY):
+        text = "".join(sentences[start : start + _MANY])
+        is_used[np.frombuffer(text.encode("utf-32-le"), np.uint32)] = True
+    if is_used.sum() <= room:  # as is usual, and then the slow counting is not needed
+        return []
+    counts = collections.Counter("".join(sentences))
+    return [ord(character) for character, _ in counts.most_common()[room:]]

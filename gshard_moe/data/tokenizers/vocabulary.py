@@ -17,9 +17,10 @@ from etils import epath
 from gshard_moe.cache import cached
 from gshard_moe.config import DataConfig, Direction
 from gshard_moe.data.corpus.mixture import Corpus
-from gshard_moe.data.files.download import local_copy
+from gshard_moe.data.files.download import find_file
 from gshard_moe.data.files.lines import one_line
 from gshard_moe.data.tokenizers.pieces import Pieces, train_pieces
+from gshard_moe.data.tokenizers.ragged import Ragged
 from gshard_moe.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
@@ -77,19 +78,22 @@ class Vocabulary:
         targets: Sequence[str],
         row_length: int,
         tag: str | None = None,
-    ) -> tuple[list[list[int]], list[list[int]]]:
+    ) -> tuple[Ragged, Ragged]:
         """Both sides. For a language model the sources are empty, and long lines fill many rows."""
-        target_ids = self.encode_target(targets)
+        target_ids = self.target.ragged(targets).framed([], self.target.size)
         if direction.source:
-            return self.encode_source(sources, direction.target, tag), target_ids
-        parts = [
-            ids[i : i + row_length] for ids in target_ids for i in range(0, len(ids), row_length)
-        ]
-        return [[] for _ in parts], parts
+            prefix = self._prefix(direction.target, tag)
+            return self.source.ragged(sources).framed(prefix, self.source.size), target_ids
+        parts = target_ids.cut(row_length)
+        return Ragged.of([[]] * len(parts)), parts
 
     def encode_source(
         self, sentences: Sequence[str], target_language: str, tag: str | None = None
     ) -> list[list[int]]:
+        prefix = self._prefix(target_language, tag)
+        return list(self.source.ragged(sentences).framed(prefix, self.source.size))
+
+    def _prefix(self, target_language: str, tag: str | None) -> list[int]:
         first_tag = self.source.size + 1
         prefix = [first_tag + self._language_index(target_language)]
         if len(self.target_languages) == 1:
@@ -98,12 +102,10 @@ class Vocabulary:
             if tag not in self.tags:
                 raise UserError(f"This model was not made with the source tag '{tag}'.")
             prefix.append(first_tag + len(self.target_languages) + self.tags.index(tag))
-        end = self.source.size
-        return [[*prefix, *ids, end] for ids in self.source.encode(sentences)]
+        return prefix
 
     def encode_target(self, sentences: Sequence[str]) -> list[list[int]]:
-        end = self.target.size
-        return [[*ids, end] for ids in self.target.encode(sentences)]
+        return list(self.target.ragged(sentences).framed([], self.target.size))
 
     def decode_target(self, ids: Sequence[int]) -> str:
         """One line of text, from ids without the end mark."""
@@ -184,9 +186,10 @@ def _tags_of(corpus: Corpus) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def load_pieces(name: str, config: DataConfig) -> Pieces:
-    if not (path := local_copy(name, config.checksums)):
+    if not (file := find_file(name, config.checksums)):
         raise UserError(f"No SentencePiece model at {name}; check data.vocab.")
-    return Pieces(path.read_bytes(), name)
+    file.checked_start()
+    return Pieces(b"".join(file.chunks()), name)
 
 
 def _trained(config: DataConfig, corpus: Corpus, size: int, sides: tuple[int, ...]) -> Pieces:

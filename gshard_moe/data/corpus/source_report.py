@@ -1,0 +1,55 @@
+"""What reading a source left out: bad rows, and columns or files that are no languages."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from gshard_moe.data.corpus.bitext import Bitext
+from gshard_moe.data.files.bad_rows import NOT_UNICODE, SkippedRows
+from gshard_moe.data.formats.base import OpenSource
+from gshard_moe.errors import UserError
+
+# More than both of these are no accident: the format or the encoding is wrong.
+_MOST_SKIPPED_SHARE, _MOST_SKIPPED = 0.01, 10
+
+
+class SourceReport(NamedTuple):
+    name: str
+    skipped: tuple[SkippedRows, ...]
+    languages: list[str]
+    left_out: dict[str, str]  # with the reasons
+    is_guessed: bool  # whether `xx` chose the languages
+
+    @classmethod
+    def of(cls, name: str, text: OpenSource, bitexts: Sequence[Bitext], is_guessed: bool) -> Self:
+        languages = {language for bitext in bitexts for language in bitext.direction} - {""}
+        left_out = {k: v for k, v in sorted(text.left_out.items()) if k not in languages}
+        return cls(name, tuple(sorted(text.skipped)), sorted(languages), left_out, is_guessed)
+
+    @property
+    def bad_row_count(self) -> int:
+        return sum(rows.number for rows in self.skipped)
+
+    def bad_rows(self) -> Iterator[dict[str, Any]]:
+        return (row for rows in self.skipped for row in rows.read())
+
+    def note(self) -> str | None:
+        if not self.is_guessed or not self.languages:
+            return None
+        left_out = f"; left out {with_reasons(self.left_out)}" if self.left_out else ""
+        return f"{self.name}: took {', '.join(self.languages)} as languages{left_out}."
+
+
+def require_few_skipped(name: str, skipped: Collection[SkippedRows]) -> None:
+    count, total = sum(rows.number for rows in skipped), sum(rows.rows for rows in skipped)
+    if count > max(_MOST_SKIPPED, _MOST_SKIPPED_SHARE * total):
+        first = next(row for rows in sorted(skipped) for row in rows.read())
+        setting = "encoding" if first["reason"] == NOT_UNICODE else "format and columns"
+        raise UserError(
+            f"{count:,} of the {total:,} rows of {name} are bad, and `bad_rows: skip` allows "
+            f"{_MOST_SKIPPED_SHARE:.0%}. For one, {first['file']}, line {first['line']} "
+            f"{first['reason']}. Check the source's {setting}."
+        )
+
+
+def with_reasons(left_out: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} ({reason})" for name, reason in sorted(left_out.items()))

@@ -1,0 +1,55 @@
+"""What a sample of lines looks like: sentences, or numbers, labels or markup."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+# Figures, dates and the like; and identifiers or addresses, which have no spaces.
+_NUMBER = re.compile(r"[\W_]*\d[\W\d_]*|(?=\S*(\d|://))[!-~]+|\d{4}-\d\d-\d\d[ T][\d:.+Z ]+(UTC)?")
+_MARKUP = re.compile(
+    r"<[/?!]?[A-Za-z][^<>]*>"  # a tag alone
+    r"|<(seg|tuv?|s|p|w|li|td|tr|div|source|target|string|trans-unit)\b[^<>]*>.*"
+    r'|[\[{]\s*\{?"[^"]+"\s*:.*|"[^"]+"\s*:\s*(".*",?|[\[{])|[\[\]{}],?'  # JSON
+)
+_LABEL = re.compile(r"(?=.{1,30}$)[\w&/+-]+( [\w&/+-]+){0,2}")
+_WORD = re.compile(r"[A-Za-z_-]+")
+
+
+class Contents(NamedTuple):
+    """Counts among the sampled lines, none of which is empty."""
+
+    sampled: int
+    distinct: int
+    numbers: int
+    markup: int
+    labels: int  # short, and without a sentence's punctuation
+    words: int
+    sentences: int  # of five words or more
+    example: str
+
+    @classmethod
+    def of(cls, lines: Sequence[str]) -> Self:
+        def count(test: Callable[[str], object]) -> int:
+            return sum(map(bool, map(test, lines)))
+
+        kinds = [count(pattern.fullmatch) for pattern in (_NUMBER, _MARKUP, _LABEL, _WORD)]
+        sentences = count(lambda line: line.count(" ") >= 4)
+        example = lines[len(lines) // 2][:60] if lines else ""
+        return cls(len(lines), len(set(lines)), *kinds, sentences, example)  # type: ignore[call-arg, arg-type]
+
+    @property
+    def is_numbers(self) -> bool:
+        return self.sampled >= 3 and self.numbers > 0.8 * self.sampled
+
+    @property
+    def is_markup(self) -> bool:
+        return self.markup > 0.5 * self.sampled
+
+    def is_labels_for(self, other: "Contents") -> bool:
+        """Translations vary as much as their sources do, and are about as long."""
+        if self.sampled < 4:
+            return False
+        are_few = 2 * self.distinct <= min(other.distinct, self.sampled, 100)
+        are_short = self.labels > 0.8 * self.sampled
+        are_words = self.words > 0.9 * self.sampled and other.sentences > 0.5 * other.sampled
+        return (are_few and are_short) or are_words

@@ -1,0 +1,163 @@
+"""One pass over a source's records, which writes line-aligned files for each pair of languages."""
+
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from gshard_moe.config import Direction
+from gshard_moe.config.data import ANY_LANGUAGE
+from gshard_moe.data.files.bad_rows import NOT_UNICODE, Skip, listing_in
+from gshard_moe.data.files.lines import INVALID, LONGEST_LINE, one_line_each
+from gshard_moe.data.formats.columns import Record
+from gshard_moe.data.formats.readers import Reading
+from gshard_moe.data.languages import base_language, spelled
+from gshard_moe.errors import UserError
+
+# (what to call for a bad row, if they are skipped) -> each file's reading and its records
+Parts = Callable[[Skip | None], Iterable[tuple[Reading, Iterable[Record]]]]
+
+BETWEEN_REFERENCES = "\x1e"  # no line of text holds it
+
+_BUFFERED_PAIRS = 100_000
+_INDEX = "index.json"
+
+
+class Index(NamedTuple):
+    """Pair i is in the files `i.0` and `i.1`, and the table of its `Origin` is `i.places`."""
+
+    names: list[str]  # of the files that were read
+    references: dict[str, int]  # for each language, the most texts that one record has
+    pairs: list[list[str] | None]  # None for those without any text
+    records: int
+    skipped: int
+    unused: int
+    other_columns: list[str]
+    advice: str
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls(*json.loads((folder / _INDEX).read_text()))
+
+
+def write_pairs(parts: Parts, patterns: Sequence[Direction], lenient: bool, folder: Path) -> None:
+    """For every two languages that might serve one of `patterns`."""
+    writer = _Writer(patterns, folder)
+    readings: list[Reading] = []
+    with listing_in(folder) as skip:
+        for reading, records in parts(skip if lenient else None):
+            writer.add(records, reading, len(readings))
+            readings.append(reading)
+    writer.flush()
+    index = Index(
+        names=[reading.name for reading in readings],
+        references=writer.references,
+        pairs=[
+            list(pair) if (folder / f"{i}.0").exists() else None
+            for i, pair in enumerate(writer.buffers)
+        ],
+        records=writer.records,
+        skipped=sum(reading.skipped for reading in readings),
+        unused=writer.unused,
+        other_columns=sorted(set().union(*(reading.other_columns for reading in readings))),
+        advice=next((reading.advice for reading in readings if reading.advice), ""),
+    )
+    (folder / _INDEX).write_text(json.dumps(index))
+
+
+class _Writer:
+    """Buffers its pairs, because a thousand directions would need too many open files."""
+
+    def __init__(self, patterns: Sequence[Direction], folder: Path) -> None:
+        self.references: dict[str, int] = {}
+        self.buffers: dict[tuple[str, str], list[Any]] = {}  # five items for each pair
+        self.records = self.unused = self._buffered = 0
+        self._patterns = {tuple(map(base_language, pattern)) for pattern in patterns}
+        self._folder = folder
+        self._plan = functools.lru_cache(10_000)(self._new_plan)
+
+    def add(self, records: Iterable[Record], reading: Reading, file_number: int) -> None:
+        for number, record in enumerate(records, 1):
+            if not (texts := self._texts(record, reading)):
+                continue
+            before = self._buffered
+            line = reading.line or number
+            for buffer, first, second in self._plan(*record):
+                if texts[first] or texts[second]:
+                    buffer += texts[first], texts[second], self.records, file_number, line
+                    self._buffered += 1
+            self.records += 1
+            self.unused += self._buffered == before
+            if self._buffered >= _BUFFERED_PAIRS:
+                self.flush()
+
+    def flush(self) -> None:
+        for i, (pair, buffer) in enumerate(self.buffers.items()):
+            if not buffer:
+                continue
+            for side in 0, 1:
+                with (self._folder / f"{i}.{side}").open("ab") as file:
+                    lines = _as_lines(buffer[side::5], self.references[pair[side]])
+                    file.write("\n".join([*lines, ""]).encode())
+            with (self._folder / f"{i}.places").open("ab") as file:
+                place_3N = np.array([buffer[k::5] for k in (2, 3, 4)], np.uint32)
+                file.write(place_3N.T.tobytes())
+            buffer.clear()
+        self._buffered = 0
+
+    def _texts(self, record: Any, reading: Reading) -> list[Any] | None:
+        """None for a bad row."""
+        try:
+            texts = list(record.values())
+            whole = "".join(texts)
+        except (AttributeError, TypeError):
+            texts = self._with_references(record, reading)
+            whole = "".join(map("".join, texts))
+        try:
+            is_valid = len(whole.encode()) <= 4 * LONGEST_LINE and "\0" not in whole
+        except UnicodeError:
+            is_valid = False
+        if is_valid and not (reading.is_lenient and INVALID in whole):
+            return texts
+        if len(whole) > LONGEST_LINE:
+            place = f"{reading.name}, {reading.unit} {reading.line}"
+            raise UserError(f"{place} has over {LONGEST_LINE:,} characters of text.")
+        reading.bad_row(NOT_UNICODE)
+        return None
+
+    def _with_references(self, record: Any, reading: Reading) -> list[Any]:
+        values = record.values() if isinstance(record, dict) else [None]
+        lists: list[Any] = [value if isinstance(value, list) else [value] for value in values]
+        if not all(isinstance(text, str) for texts in lists for text in texts):
+            raise UserError(
+                f"The reader of {reading.name} gave {repr(record)[:80]}. A record is a dict of "
+                "texts, as in {'de': 'Hallo', 'en': 'Hello'}."
+            )
+        for tag, texts in zip(map(spelled, record), lists, strict=True):
+            self.references[tag] = max(self.references.get(tag, 1), len(texts))
+        return [texts if len(texts) > 1 else "".join(texts) for texts in lists]
+
+    def _new_plan(self, *keys: str) -> list[tuple[list[Any], int, int]]:
+        """For records with these keys: each buffer that they add to, and where its texts are."""
+        places = {spelled(key): i for i, key in enumerate(keys) if key}
+        self.references = dict.fromkeys(places, 1) | self.references
+        return [
+            (self.buffers.setdefault((a, b), []), places[a], places[b])
+            for a, b in itertools.combinations(sorted(places), 2)
+            if self._is_wanted(a, b) or self._is_wanted(b, a)
+        ]
+
+    def _is_wanted(self, source: str, target: str) -> bool:
+        sides = ((base_language(tag), ANY_LANGUAGE) for tag in (source, target))
+        return not self._patterns.isdisjoint(itertools.product(*sides))
+
+
+def _as_lines(texts: list[Any], references: int) -> list[str]:
+    if references == 1:
+        return one_line_each(texts)
+    lists = (text if isinstance(text, list) else [text] for text in texts)
+    return [BETWEEN_REFERENCES.join(one_line_each(own)) for own in lists]
