@@ -1,0 +1,45 @@
+"""How often `check` takes a line for the wrong language, and how often it finds one that is.
+
+    python benchmarks/language_id.py 'tatoeba/test.{pair}.{lang}.gz'
+
+The corpus pairs each language with English, and is taken to be right: any alarm counts as false.
+"""
+
+import statistics
+import sys
+
+from gshard_moe import load_config
+from gshard_moe.data.audit.check import check
+from gshard_moe.data.audit.language_id import in_other_language, is_known
+from gshard_moe.data.corpus.finding import training_corpus
+
+
+def main(source: str) -> None:
+    overrides = [f"data.train={source}", "data.directions=xx-en", "data.vocab.size=32000"]
+    config = load_config("tiny", [*overrides, "data.dev=null", "data.test=null"])
+    corpus = training_corpus(config.data)
+    lines = alarms = found = 0
+    shares = {}
+    for bitext in corpus:
+        language = bitext.direction.source
+        if not is_known(language):
+            continue
+        sources, english = (list(file.read()) for file in bitext.files)
+        own = len(in_other_language(sources, language))
+        shares[language] = own / len(sources)
+        lines += 2 * len(sources)
+        alarms += own + len(in_other_language(english, "en"))
+        found += len(in_other_language(sources, "en")) + len(in_other_language(english, language))
+
+    worst = sorted(shares, key=shares.__getitem__, reverse=True)[:6]
+    print(f"{len(shares)} of {len(corpus.sizes)} languages are known; {lines:,} lines")
+    print(f"False alarms: {alarms / lines:.2%}; median {statistics.median(shares.values()):.2%}")
+    print("Most:", ", ".join(f"{language} {shares[language]:.1%}" for language in worst))
+    print(f"Found with the sides swapped: {found / lines:.1%}")
+    for warning in check(config)["warnings"]:
+        if "wrong language" in warning:
+            print(warning)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
