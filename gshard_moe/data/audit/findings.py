@@ -63,7 +63,7 @@ def _of_training(bitext: Bitext, part: CachedRows, sampled: dict[int, Sampled]) 
         kind: [(i, None, {}) for i in indices] for kind, indices in part.firsts.items()
     }
     misaligned = [
-        (first - 1, 0, {"last_line": bitext.files[0].place(last - 1)["line"]})
+        (first - 1, 0, {f"last_{k}": v for k, v in bitext.files[0].place(last - 1).items()})
         for first, last in part.misaligned
     ]
     examples = _examples(bitext, wanted | {"misaligned": misaligned} | _in_sample(sampled))

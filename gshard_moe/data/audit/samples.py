@@ -5,10 +5,10 @@ import re
 from typing import NamedTuple, Self
 
 from gshard_moe.cache import cached_json
-from gshard_moe.data.audit.language_id import in_other_language
+from gshard_moe.data.audit.language_id import in_other_language, is_known
 from gshard_moe.data.files.text import TextFile
 
-_VERSION = 1
+_VERSION = 2
 # What tokenisers leave behind, and the share of lines in which it is no accident.
 _MARKS = {
     "`@@ `": (re.compile(r"\S@@ "), 0.02),
@@ -39,4 +39,8 @@ def _examine(file: TextFile, language: str, most_identified: int) -> Sampled:
             marks[name] = indices
     chosen = list(sample)[:: math.ceil(len(sample) / most_identified) or 1]
     others = in_other_language([sample[i] for i in chosen], language)
-    return Sampled(len(chosen), [(chosen[k], other) for k, other in others.items()], marks)
+    return Sampled(
+        len(chosen) if is_known(language) else 0,
+        [(chosen[k], other) for k, other in others.items()],
+        marks,
+    )

@@ -101,8 +101,15 @@ def _total(found: Sequence[Findings]) -> Mapping[str, Any]:
 
 
 def _stretches(found: Sequence[Findings]) -> list[dict[str, Any]]:
+    """`first` and `last` count pairs, and `start` and `end` give their file and line."""
     return [
-        {"file": own.bitext.origin, "first": first, "last": last}
+        {
+            "file": own.bitext.origin,
+            "first": first,
+            "last": last,
+            "start": own.bitext.files[0].place(first - 1),
+            "end": own.bitext.files[0].place(last - 1),
+        }
         for own in found
         for first, last in own.misaligned
     ]

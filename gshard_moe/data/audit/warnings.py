@@ -48,8 +48,9 @@ def of_files(found: Findings) -> Iterator[str]:
     bitext = found.bitext
     stretches = found.examples.get("misaligned", [])
     for first in stretches:
-        lines = f"lines {first['line']} to {first['last_line']}"
-        yield f"{bitext.direction}: {lines} of {first['file']} look misaligned."
+        other_file = f" of {first['file']}" * (first["file"] != first["last_file"])
+        lines = f"lines {first['line']}{other_file} to {first['last_line']}"
+        yield f"{bitext.direction}: {lines} of {first['last_file']} look misaligned."
     if more := len(found.misaligned) - len(stretches):
         yield f"{bitext.direction}: {more} more stretches look misaligned; `check --json` has them."
     for side, sampled in found.sampled.items():

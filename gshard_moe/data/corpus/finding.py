@@ -131,8 +131,19 @@ def _bitexts(
             bitext = Bitext(direction, tuple(files), source.weight, source.tag, origin, i)
             if not bitext.size:
                 raise UserError(f"{files[0].file.name}, in data.{split}, is empty.")
+            if split != "train":
+                _refuse_blank(bitext, split)
             corpus.append(bitext)
     return corpus
+
+
+def _refuse_blank(bitext: Bitext, split: str) -> None:
+    for language, file in zip(bitext.direction, bitext.files, strict=False):
+        if language and not file.contents.sampled:
+            raise UserError(
+                f"The '{language}' text of {file.file.name}, in data.{split}, "
+                "holds only empty lines."
+            )
 
 
 def _why_not(text: OpenSource, direction: Direction) -> str:

@@ -101,6 +101,10 @@ def members(path: Path) -> list[str]:
     return _without_clutter(list(_contents(_stamp(path))))
 
 
+def has_member(path: Path, name: str) -> bool:
+    return name in _contents(_stamp(path))
+
+
 def is_archive(path: Path) -> bool:
     if not path.is_file():
         return False
@@ -122,18 +126,31 @@ def _contents(stamp: Stamp) -> dict[str, list[int]]:
         return cached_json("tars", stamp, lambda: _tar_index(stream))
 
 
+class _Header(tarfile.TarInfo):
+    """`tarfile` would take a damaged header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError):  # type: ignore[attr-defined]
+            raise tarfile.ReadError("it is damaged or cut short") from None
+
+
 def _tar_index(stream: io.BufferedReader) -> dict[str, list[int]]:
     places, links = {}, {}
-    with tarfile.open(fileobj=stream, mode="r:") as archive:
+    with tarfile.open(fileobj=stream, mode="r:", tarinfo=_Header, ignore_zeros=True) as archive:
+        end = 0  # of the last member
         for entry in archive:
+            end = archive.offset
             name = _plain(entry.name)
             if entry.isreg() and not entry.issparse():
                 places[name] = [entry.offset_data, entry.size]
             elif entry.islnk() or entry.issym():
                 folder = posixpath.dirname(name) if entry.issym() else ""
                 links[name] = _plain(posixpath.join(folder, entry.linkname))
-    while stream.read(CHUNK_BYTES):  # the checksum of a compressed file comes last
-        pass
+        if archive.offset == end:  # zeros should follow
+            raise tarfile.ReadError("it is cut short")
     return places | {name: places[target] for name, target in links.items() if target in places}
 
 

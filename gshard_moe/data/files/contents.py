@@ -13,6 +13,7 @@ _MARKUP = re.compile(
 )
 _LABEL = re.compile(r"(?=.{1,30}$)[\w&/+-]+( [\w&/+-]+){0,2}")
 _WORD = re.compile(r"[A-Za-z_-]+")
+_CLOSING_MARKS = tuple(".!?\u3002\uff01\uff1f\u0964")
 
 
 class Contents(NamedTuple):
@@ -24,7 +25,7 @@ class Contents(NamedTuple):
     markup: int
     labels: int  # short, and without a sentence's punctuation
     words: int
-    sentences: int  # of five words or more
+    sentences: int  # of five words or more, and with a closing mark
     example: str
 
     @classmethod
@@ -33,7 +34,7 @@ class Contents(NamedTuple):
             return sum(map(bool, map(test, lines)))
 
         kinds = [count(pattern.fullmatch) for pattern in (_NUMBER, _MARKUP, _LABEL, _WORD)]
-        sentences = count(lambda line: line.count(" ") >= 4)
+        sentences = count(lambda line: line.count(" ") >= 4 and not line[-1].isalnum())
         example = lines[len(lines) // 2][:60] if lines else ""
         return cls(len(lines), len(set(lines)), *kinds, sentences, example)  # type: ignore[call-arg, arg-type]
 
@@ -49,7 +50,10 @@ class Contents(NamedTuple):
         """Translations vary as much as their sources do, and are about as long."""
         if self.sampled < 4:
             return False
-        are_few = 2 * self.distinct <= min(other.distinct, self.sampled, 100)
+        variety = min(other.distinct, self.sampled)
+        if 10 * self.distinct <= min(variety, 300) and not self.example.endswith(_CLOSING_MARKS):
+            return True
+        are_few = 2 * self.distinct <= min(variety, 100)
         are_short = self.labels > 0.8 * self.sampled
-        are_words = self.words > 0.9 * self.sampled and other.sentences > 0.5 * other.sampled
-        return (are_few and are_short) or are_words
+        are_words = self.words > 0.9 * self.sampled
+        return other.sentences > 0.5 * other.sampled and ((are_few and are_short) or are_words)

@@ -61,7 +61,7 @@ def find_file(name: str, checksums: Mapping[str, str]) -> File | None:
         found = _from_url(path, checksums)
     else:
         found = Path(path) if Path(path).is_file() else None
-    if not found or (member and member not in archives.members(found)):
+    if not found or (member and not archives.has_member(found, member)):
         return None
     return File(name, found, member or None)
 

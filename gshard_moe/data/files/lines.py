@@ -14,7 +14,9 @@ from gshard_moe.errors import UserError
 LONGEST_LINE = 1 << 20  # characters
 # Where reading is lenient, this stands for what is not text. Unicode keeps it for such uses.
 INVALID = "\ufdd0"
+INNER_RETURN = re.compile(r"[^\r\n]\r+(?=[^\r\n])")
 
+_MANY_RETURNS = 10
 _BREAKS = "\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 _ANY_BREAK = re.compile(f"[\n{_BREAKS}]+")
 _REMEDY = (
@@ -89,6 +91,8 @@ def raw_lines(
                 f"{origin}, line {number} has over {LONGEST_LINE:,} characters. "
                 "Put one sentence on a line."
             )
+        if "\r" in text:
+            _refuse_mixed_ends(lines, origin, count)
         rest = lines.pop()
         count += len(lines)
         yield lines
@@ -118,6 +122,15 @@ def _with_line_feeds(pieces: Iterator[str]) -> Iterator[str]:
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     yield from map(newlines.decode, itertools.chain([first], pieces))
     yield newlines.decode("", final=True)
+
+
+def _refuse_mixed_ends(lines: list[str], origin: object, before: int) -> None:
+    for number, line in enumerate(lines, before + 1):
+        if "\r" in line and (returns := len(INNER_RETURN.findall(line))) >= _MANY_RETURNS:
+            raise UserError(
+                f"{origin}, line {number} has {returns:,} carriage returns within it, so it is "
+                "unclear where a sentence ends. Save the file with one kind of line end."
+            )
 
 
 def _nul_message(origin: object, line: int) -> str:

@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import itertools
 import json
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,12 +14,11 @@ import numpy as np
 from gshard_moe.cache import cached
 from gshard_moe.data.files.archives import File
 from gshard_moe.data.files.contents import Contents
-from gshard_moe.data.files.lines import INVALID, one_line_each, raw_lines
+from gshard_moe.data.files.lines import INNER_RETURN, INVALID, one_line_each, raw_lines
 from gshard_moe.errors import UserError
 
-_VERSION = 1
+_VERSION = 2
 _MOST_SAMPLED, _SAMPLED_CHARACTERS = 900, 400
-_INNER_RETURN = re.compile(r"[^\r\n]\r+[^\r\n]")
 
 
 class Origin(NamedTuple):
@@ -121,7 +119,7 @@ def _scan(file: File, encoding: str | None, skipped: Sequence[int], entry: Path)
     stride = 1
     for raw in _raw_blocks(file, encoding, skipped):
         if "\r" in (whole := "\n".join(raw)):
-            returns += len(_INNER_RETURN.findall(whole))
+            returns += len(INNER_RETURN.findall(whole))
         block = one_line_each(raw)
         digest.update("\n".join([*block, ""]).encode())
         for i in range(-count % stride, len(block), stride):

@@ -76,7 +76,8 @@ def as_text(value: Any) -> str:
         raise NoText(f"has {str(value)[:60]} in place of a text")
     if isinstance(value, bytes):
         return value.decode()
-    return "" if value is None else str(value)
+    is_missing = value is None or value != value  # pandas writes NaN
+    return "" if is_missing else str(value)
 
 
 def _as_configured(names: Sequence[str], hints: Hints) -> RowReader | None:

@@ -14,12 +14,15 @@ _SPACE = re.compile(r"\s*")
 
 
 def list_items(file: SourceFile) -> Iterator[Any]:
-    """Sets `file.line` to where each item starts."""
+    """Sets `file.line` to where each item starts; or to its number, if they share a line."""
     text = _Text(file)
     text.take("[")
     mark = text.take("]") if text.peek() == "]" else ","
+    number = 0
     while mark == ",":
-        yield text.item()
+        item, number = text.item(), number + 1
+        file.line = number if text.is_one_line else file.line
+        yield item
         mark = text.take(",]")
     if text.peek():
         raise text.error("more follows the end of the list")
@@ -30,6 +33,10 @@ class _Text:
         self._file, self._pieces = file, file.text()
         self._buffer, self._position, self._line = "", 0, 1
         self._decode = json.JSONDecoder(strict=False).raw_decode
+
+    @property
+    def is_one_line(self) -> bool:
+        return self._line == 1
 
     def peek(self) -> str:
         """The next character that is no space; none at the end of the file."""

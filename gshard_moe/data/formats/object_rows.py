@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gshard_moe.data.files.bad_rows import NOT_UNICODE
+from gshard_moe.data.files.lines import INVALID
 from gshard_moe.data.formats.columns import (
     AMBIGUOUS_CODES,
     SAMPLE_ROWS,
@@ -46,10 +47,12 @@ def read_objects(rows: Iterable[Any], hints: Hints, reading: Reading) -> Iterato
 
 def _objects(rows: Iterable[Any], reading: Reading) -> Iterator[tuple[int, Object]]:
     for row in rows:
-        if isinstance(row, dict):
-            yield reading.line, row
-        else:
+        if not isinstance(row, dict):
             reading.bad_row("is not an object", 'A row looks like {"de": "Hallo", "en": "Hello"}.')
+        elif reading.is_lenient and INVALID in "".join(itertools.chain(row, *_parts(row).values())):
+            reading.bad_row(NOT_UNICODE)
+        else:
+            yield reading.line, row
 
 
 class _ObjectReader:

@@ -12,6 +12,8 @@ from gshard_moe.data.formats.object_rows import read_objects
 from gshard_moe.data.formats.readers import Reading, SourceFile, register_reader
 from gshard_moe.errors import UserError
 
+_JSON_FORMS = "The file must have one object on each line, or be one list of objects."
+
 
 @register_reader("json")
 @register_reader("jsonl")
@@ -22,11 +24,12 @@ def read_json(file: SourceFile) -> Iterator[Record]:
 
 def _json_lines(file: SourceFile) -> Iterator[Any]:
     for line in filter(str.strip, file.lines()):
+        if line.strip() == "{" and file.line == 1:
+            raise UserError(f"{file.name} holds an object over many lines. {_JSON_FORMS}")
         try:
             yield json.loads(line.lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
-            remedy = "The file must have one object on each line, or be one list of objects."
-            file.bad_row(f"is broken JSON ({getattr(error, 'msg', 'too deep')})", remedy)
+            file.bad_row(f"is broken JSON ({getattr(error, 'msg', 'too deep')})", _JSON_FORMS)
 
 
 @register_reader("parquet")

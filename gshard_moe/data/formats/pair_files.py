@@ -82,7 +82,7 @@ class _Writer:
 
     def add(self, records: Iterable[Record], reading: Reading, file_number: int) -> None:
         for number, record in enumerate(records, 1):
-            if not (texts := self._texts(record, reading)):
+            if (texts := self._texts(record, reading)) is None:
                 continue
             before = self._buffered
             line = reading.line or number
@@ -121,7 +121,7 @@ class _Writer:
             is_valid = len(whole.encode()) <= 4 * LONGEST_LINE and "\0" not in whole
         except UnicodeError:
             is_valid = False
-        if is_valid and not (reading.is_lenient and INVALID in whole):
+        if is_valid and not (reading.is_lenient and INVALID in whole + "".join(record)):
             return texts
         if len(whole) > LONGEST_LINE:
             place = f"{reading.name}, {reading.unit} {reading.line}"

@@ -22,7 +22,7 @@ from gshard_moe.data.languages import is_same_tag, variants
 
 log = logging.getLogger(__name__)
 
-_VERSION = 3
+_VERSION = 4
 
 
 class RecordReader(OpenSource):

@@ -21,7 +21,7 @@ from gshard_moe.data.files.lines import LONGEST_LINE, decode_text, one_line, raw
 from gshard_moe.data.files.text import Origin, Text
 from gshard_moe.errors import UserError
 
-_VERSION = 1
+_VERSION = 2
 _START = re.compile(r"\s*(<[?!][^>]*>\s*)*<(srcset|refset|tstset|mteval)\b", re.IGNORECASE)
 _BARE_AMPERSAND = re.compile(r"&(?!(amp|lt|gt|quot|apos|#\d{1,7}|#x[\da-fA-F]{1,6});)")
 _BARE_BRACKET = re.compile(r"<(?!/?(seg|doc)[\s>/])", re.IGNORECASE)
@@ -77,7 +77,8 @@ def _write(file: File, leader: File, encoding: str | None, lenient: bool, folder
             )
     for k in range(max(map(len, found.values()), default=1)):
         # Where a reference is lacking the first stands in, which changes no score.
-        segments = [found[key][k if k < len(found[key]) else 0] for key in order]
+        filled = ([s for s in found[key] if s.text] or found[key] for key in order)
+        segments = [own[k if k < len(own) else 0] for own in filled]
         (folder / str(k)).write_bytes("".join(f"{s.text}\n" for s in segments).encode())
         np.array([(0, 0, s.line) for s in segments], np.uint32).tofile(folder / f"{k}.places")
 

@@ -56,6 +56,8 @@ def _records(file: SourceFile, delimiters: Sequence[str]) -> Iterator[Record]:
         return quoted_rows(lines, delimiter, (lambda *_: None) if is_trial else refuse)
 
     heads = {d: list(itertools.islice(rows(start, d, True), SAMPLE_ROWS)) for d in delimiters}
+    if 2 * _regularity(heads.get(_BARS, [])) > len(heads.get(_BARS, [])):  # which is never text
+        delimiters = [_BARS]
     # The right delimiter cuts the most rows into equally many cells.
     for delimiter in sorted(delimiters, key=lambda d: -_regularity(heads[d])):
         if layout := _layout(heads[delimiter], hints):

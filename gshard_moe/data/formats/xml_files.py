@@ -67,6 +67,7 @@ class _TestSet:
     def __init__(self) -> None:
         self._is_suite = False
         self._part: _Part | None = None
+        self._seen: collections.Counter[str] = collections.Counter()  # ids in this part
         self._lines: dict[str, int] = {}  # of the source's segments, by their id
         self._texts: dict[str, list[tuple[_Part, str]]] = collections.defaultdict(list)
 
@@ -79,10 +80,12 @@ class _TestSet:
             if not (language := spelled(attributes.get("lang", ""))):
                 raise UserError(f"a <{name}> has no lang.")
             self._part = _Part(name == "ref", attributes.get("translator", ""), language)
-            self._segments = 0
+            self._seen.clear()
         elif name == "seg" and self._part:
-            self._segments += 1
-            self._id = attributes.get("id", str(self._segments))
+            self._id = attributes.get("id", str(self._seen.total() + 1))
+            self._seen[self._id] += 1
+            if self._seen[self._id] > 1:
+                self._id += f" ({self._seen[self._id]})"
             if not self._part.is_reference:
                 self._lines[self._id] = line
 
@@ -95,6 +98,10 @@ class _TestSet:
             self._part = None
         if name != "doc" or self._is_suite:  # test suites are no part of the official score
             return []
+        translated = {i for i, own in self._texts.items() if any(p.is_reference for p, _ in own)}
+        if translated and (odd := translated ^ self._lines.keys()):
+            has, lacks = ("src", "ref") if min(odd) in self._lines else ("ref", "src")
+            raise UserError(f"this <doc> has segment {min(odd)} in a <{has}>, but in no <{lacks}>.")
         languages = {part.language for texts in self._texts.values() for part, _ in texts}
         return [(line, self._record(id_, languages)) for id_, line in self._lines.items()]
 
