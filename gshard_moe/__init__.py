@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from gshard_moe.evaluation.checkpoints import evaluate
     from gshard_moe.planning.plan import plan
     from gshard_moe.plugins import load_plugin
-    from gshard_moe.report.page import write_report
+    from gshard_moe.report.page import report_data, write_report
     from gshard_moe.routing.router import register_router
     from gshard_moe.runs.trained import TrainedModel
     from gshard_moe.sweep.runner import run_sweep
@@ -43,6 +43,7 @@ __all__ = [
     "register_objective",
     "register_reader",
     "register_router",
+    "report_data",
     "resize",
     "run_sweep",
     "train",
@@ -69,6 +70,7 @@ _MODULES = {
     "register_objective": "training.objective",
     "register_reader": "data.formats.readers",
     "register_router": "routing.router",
+    "report_data": "report.page",
     "resize": "convert.resize",
     "run_sweep": "sweep.runner",
     "train": "training.loop",

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -11,7 +12,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from gshard_moe.errors import UserError
+from gshard_moe.outputs import replacing
+
+log = logging.getLogger(__name__)
+
+_SEAL = ".seal.json"
+_SPOTS, _SPOT_BYTES = 8, 4096
 
 
 def cache_root() -> Path:
@@ -24,31 +33,63 @@ def entry_path(kind: str, key: Any) -> Path:
     return cache_root() / kind / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
 
+def is_cached(kind: str, key: Any) -> bool:
+    """Whether the entry for `key` is there and sound. A damaged one is removed."""
+    entry = entry_path(kind, key)
+    if not entry.is_dir():
+        return False
+    if not (entry / _SEAL).exists():  # as the first release left it
+        if kind == "downloads" and any(entry.iterdir()):  # which may not be had again
+            return True
+    elif _matches_seal(entry):
+        return True
+    else:
+        log.warning("The cache entry %s is damaged, and is made again.", entry)
+    discard(entry)
+    return False
+
+
+def discard(entry: Path) -> None:
+    """Moves it away first, so that no other process meets half of it."""
+    with _scratch() as scratch, contextlib.suppress(FileNotFoundError):
+        entry.rename(Path(scratch, "entry"))
+
+
 def cached(kind: str, key: Any, build: Callable[[Path], object]) -> Path:
-    """The entry for `key`, filled by `build` if it is new. It appears whole or not at all."""
-    entry, drafts = entry_path(kind, key), cache_root() / "partial"
-    if entry.is_dir():
+    """The entry for `key`, filled by `build` if need be. It appears whole or not at all."""
+    entry = entry_path(kind, key)
+    if is_cached(kind, key):
         return entry
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        drafts.mkdir(exist_ok=True)
-        _sweep(drafts)
-        scratch = tempfile.TemporaryDirectory(dir=drafts)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to the cache {cache_root()}: {error.strerror}. "
-            "Set GSHARD_MOE_CACHE to another folder."
-        ) from None
-    with scratch:
-        draft = Path(scratch.name, "entry")
+    with _scratch() as scratch:
+        draft = Path(scratch, "entry")
         draft.mkdir()
         build(draft)
+        _write_seal(draft)
+        entry.parent.mkdir(exist_ok=True)
         try:
             draft.rename(entry)
         except OSError:
             if not entry.is_dir():  # otherwise another process built the same entry first
                 raise
     return entry
+
+
+def cached_json(kind: str, key: Any, compute: Callable[[], Any]) -> Any:
+    entry = cached(kind, key, lambda new: (new / "value.json").write_text(json.dumps(compute())))
+    return json.loads((entry / "value.json").read_text())
+
+
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    drafts = cache_root() / "partial"
+    try:
+        drafts.mkdir(parents=True, exist_ok=True)
+        _sweep(drafts)
+        return tempfile.TemporaryDirectory(dir=drafts)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to the cache {cache_root()}: {error.strerror}. "
+            "Set GSHARD_MOE_CACHE to another folder."
+        ) from None
 
 
 def _sweep(drafts: Path) -> None:
@@ -60,6 +101,38 @@ def _sweep(drafts: Path) -> None:
                 shutil.rmtree(draft)
 
 
-def cached_json(kind: str, key: Any, compute: Callable[[], Any]) -> Any:
-    entry = cached(kind, key, lambda new: (new / "value.json").write_text(json.dumps(compute())))
-    return json.loads((entry / "value.json").read_text())
+def _write_seal(entry: Path) -> None:
+    paths = [path for path in entry.rglob("*") if path.is_file()]
+    seal = {str(path.relative_to(entry)): [_glance(path), _digest(path)] for path in paths}
+    (entry / _SEAL).write_text(json.dumps(seal))
+
+
+def _matches_seal(entry: Path) -> bool:
+    """A file is read through only if a glance shows a change, which a copy's date does too."""
+    try:
+        seal = json.loads((entry / _SEAL).read_bytes())
+        changed = [name for name, (glance, _) in seal.items() if _glance(entry / name) != glance]
+        if any(_digest(entry / name) != seal[name][1] for name in changed):
+            return False
+    except (FileNotFoundError, ValueError):
+        return False
+    if changed:
+        seal |= {name: [_glance(entry / name), seal[name][1]] for name in changed}
+        with contextlib.suppress(OSError), replacing(entry / _SEAL) as file:  # it may be read-only
+            file.write(json.dumps(seal).encode())
+    return True
+
+
+def _glance(path: Path) -> list[int]:
+    """The size, the time of change, and a digest of a few evenly spread blocks."""
+    with path.open("rb", buffering=0) as file:
+        stat = os.fstat(file.fileno())
+        last = max(stat.st_size - _SPOT_BYTES, 0)
+        starts = sorted({last * i // (_SPOTS - 1) for i in range(_SPOTS)})
+        spots = b"".join(os.pread(file.fileno(), _SPOT_BYTES, start) for start in starts)
+    return [stat.st_size, stat.st_mtime_ns, xxhash.xxh3_64_intdigest(spots)]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()

@@ -1,5 +1,7 @@
+import contextlib
 import gzip
 import re
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 import gshard_moe
 from gshard_moe import Translator, UserError
 from tests.commands import command, metrics, settings
+from tests.compiling import as_for_users
 from tests.stored import call, weights
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -119,3 +122,16 @@ def test_the_reader_feeds_check(tmp_path, capsys, refusal):
     assert re.search(r"de-en +2 ", capsys.readouterr().out)
     path.write_bytes(gzip.compress(b'msgid "yes"\nmsgstr "ja"\n'))
     assert "has no Language header" in refusal("check", *flags)
+
+
+@pytest.mark.slow
+def test_mlflow_gets_every_logged_step(tmp_path):
+    offline = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db"}
+    program = [sys.executable, EXAMPLES / "mlflow_tracking.py", "tiny", "run", "train.steps=20"]
+    subprocess.run(program, cwd=tmp_path, env=as_for_users() | offline, check=True, timeout=600)
+    with contextlib.closing(sqlite3.connect(tmp_path / "mlflow.db")) as store:
+        query = "SELECT step, value FROM metrics WHERE key = 'loss' ORDER BY step"
+        losses = store.execute(query).fetchall()
+        settings = dict(store.execute("SELECT key, value FROM params"))
+    assert losses == [(line["step"], line["loss"]) for line in metrics(tmp_path / "run")]
+    assert len(losses) == 2 and settings["model.num_experts"] == "8"

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from gshard_moe.cli import flags, terminal
+from gshard_moe.cli import interrupts
 from gshard_moe.errors import RunError, Stopped, UserError, suggest
 
 COMMANDS = (
@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a table may hold text that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _dispatch(sys.argv[1:] if argv is None else argv)
+        with interrupts.interruptible():
+            _dispatch(sys.argv[1:] if argv is None else argv)
     except UserError as error:
         _fail(2, str(error))
     except RunError as error:
@@ -51,10 +52,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise
         _fail(2, f"Cannot use {error.filename}: {error.strerror}. Choose another path.")
     except KeyboardInterrupt:
-        _fail(130, "Interrupted.")
+        print(interrupts.MESSAGE, file=sys.stderr)
+        sys.exit(interrupts.STATUS)
 
 
 def _dispatch(argv: Sequence[str]) -> None:
+    from gshard_moe.cli import flags, terminal  # only now can Ctrl-C be caught
+
     if not argv or argv[0] in flags.HELP:
         print("Usage: gshard-moe COMMAND [FLAGS]\n")
         for name in COMMANDS:

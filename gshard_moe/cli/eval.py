@@ -29,7 +29,7 @@ def run(values: flags.Flags) -> None:
         )
         if values.json:
             return print(json.dumps(found, indent=2))
-        for summary in found if values.step == "all" else [found]:
+        for summary in found if isinstance(found, list) else [found]:
             show = _show_perplexity if "perplexity" in summary else _show
             show(summary)
 
@@ -37,7 +37,7 @@ def run(values: flags.Flags) -> None:
 def _show_perplexity(summary: dict[str, Any]) -> None:
     rows = summary["languages"] | ({"all": summary} if len(summary["languages"]) > 1 else {})
     print_table(
-        f"Step {summary['step']}, {summary['split']} set",
+        f"Step {summary['step']}, {summary['name']} set",
         ["language", "tokens", "perplexity per token", "bits per byte"],
         [
             [name, f"{row['tokens']:,}", f"{row['perplexity']:.2f}", f"{row['bits_per_byte']:.3f}"]
@@ -52,7 +52,7 @@ def _show(summary: dict[str, Any]) -> None:
 
     directions = sorted(summary["directions"].items(), key=lambda item: -item[1]["train_pairs"])
     print_table(
-        f"Step {summary['step']}, {summary['split']} set",
+        f"Step {summary['step']}, {summary['name']} set",
         ["direction", "tier", "train pairs", "sentences", "BLEU", "chrF"],
         [
             [

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
@@ -22,16 +23,37 @@ _CONFIG_KEYS = {
 }
 
 
+class _Number(flags.ArgumentParser):
+    """Reads a number as a config does."""
+
+    def __init__(self, name: str, kind: type, least: int) -> None:
+        self._name, self._kind, self._least = name, kind, least
+
+    def parse(self, argument: str) -> Any:
+        from gshard_moe.config.numbers import parse_number
+
+        try:
+            return parse_number(argument, self._kind, self._least)
+        except ValueError as error:
+            key = f" ({_CONFIG_KEYS[self._name]})" if self._name in _CONFIG_KEYS else ""
+            raise _BadNumber(f"Bad --{self._name}={argument}{key}: {error}.") from None
+
+
+class _BadNumber(Exception):
+    """No ValueError, which absl would reword."""
+
+
 def text(values: Flags, name: str, help: str, default: str | None = None) -> None:
     flags.DEFINE_string(name, default, help, flag_values=values)
 
 
 def number(values: Flags, name: str, help: str, least: int = 1) -> None:
-    flags.DEFINE_integer(name, None, help, lower_bound=least, flag_values=values)
+    parser = _Number(name, int, least)
+    flags.DEFINE(parser, name, None, help, values, flags.ArgumentSerializer())
 
 
 def real(values: Flags, name: str, help: str) -> None:
-    flags.DEFINE_float(name, None, help, lower_bound=0, flag_values=values)
+    flags.DEFINE(_Number(name, float, 0), name, None, help, values, flags.ArgumentSerializer())
 
 
 def switch(values: Flags, name: str, help: str) -> None:
@@ -81,7 +103,7 @@ def define_decoding(values: Flags) -> None:
 
 
 def define_split(values: Flags) -> None:
-    text(values, "split", "dev or test.", "test")
+    text(values, "split", "dev, test, or the name of one test set.", "test")
 
 
 def define_conversion(values: Flags) -> None:
@@ -117,6 +139,8 @@ def parse(values: Flags, arguments: Sequence[str]) -> None:
     except flags.UnrecognizedFlagError as error:
         hint = suggest(f"--{error.flagname}", (f"--{name}" for name in values))
         raise UserError(f"Unknown flag --{error.flagname}. {hint}") from None
+    except _BadNumber as error:
+        raise UserError(str(error)) from None
     except flags.Error as error:
         raise UserError(f"Bad {error}.") from None
     if rest:

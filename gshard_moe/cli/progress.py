@@ -55,6 +55,7 @@ class TrainingProgress:
         parts = [
             f"step {step}/{self._steps}",
             f"loss {metrics['loss']:.3f}",
+            f"lr {metrics['learning_rate']:.3g}",
             f"{metrics['tokens_per_second']:,.0f} tokens/s",
             f"dropped {metrics['dropped_fraction']:.1%}",
         ]

@@ -6,6 +6,8 @@ Example:
   gshard-moe report --workdir=runs/quickstart
 """
 
+import json
+
 import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
@@ -14,15 +16,16 @@ from gshard_moe.cli.devices import running_jax
 def define(values: flags.Flags) -> None:
     flags.text(values, "workdir", "The run folder.")
     flags.text(values, "step", "latest, best or a number.", "latest")
+    flags.switch(values, "json", "Print the data behind every plot and table, as well.")
     flags.define_changes(values)
     flags.define_devices(values)
 
 
 def run(values: flags.Flags) -> None:
     workdir = flags.required(values, "workdir")
+    options = {"step": values.step, "mesh": values.mesh, "overrides": values.set}
     with running_jax(values):
-        print(
-            gshard_moe.write_report(
-                workdir, step=values.step, mesh=values.mesh, overrides=values.set
-            )
-        )
+        if values.json:
+            print(json.dumps(gshard_moe.report_data(workdir, **options), indent=2))
+        else:
+            print(gshard_moe.write_report(workdir, **options))

@@ -30,9 +30,13 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    items = flags.items(values, "num_experts")
-    counts = {int(item) if item.isdecimal() else 0 for item in items} - {1}
-    if not counts or 0 in counts:
+    from gshard_moe.config.numbers import parse_number
+
+    try:
+        counts = {parse_number(item, int, 1) for item in flags.items(values, "num_experts")} - {1}
+    except ValueError:
+        counts = set()
+    if not counts:
         raise UserError(
             f"--num_experts lists counts of 2 or more, as in 8,32; got '{values.num_experts}'."
         )

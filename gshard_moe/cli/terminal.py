@@ -58,7 +58,6 @@ def show_logs() -> None:
     logger.setLevel(logging.INFO)
     for name in "absl", "asyncio", "concurrent.futures":
         logging.getLogger(name).addFilter(_without_traceback)
-    sys.unraisablehook = _report_unraisable
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
@@ -68,12 +67,6 @@ def _without_traceback(record: logging.LogRecord) -> bool:
         record.msg = f"{record.getMessage()} ({type(error).__name__}: {error})"
         record.args = record.exc_info = None
     return True
-
-
-def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
-    # After such an error, TensorStore's other writes end with nobody left to tell.
-    if str(event.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(event)
 
 
 def print_table(

@@ -8,6 +8,7 @@ Examples:
 """
 
 import logging
+import signal
 from pathlib import Path
 
 import gshard_moe
@@ -54,6 +55,7 @@ def run(values: flags.Flags) -> None:
         try:
             gshard_moe.train(config, folder.path, [progress], **options)
         except Stopped as stop:
-            if not stop.finished:  # a scheduler would otherwise restart a finished job
+            # After SIGTERM, a scheduler would restart a finished job.
+            if not stop.finished or stop.signal == signal.SIGINT:
                 raise
     log.info("The run is in %s", folder.path)

@@ -5,12 +5,13 @@ out while one process is busy. JAX has no public name for that service's client,
 TPU chips without opening them, so this module alone uses `jax._src`.
 """
 
+import collections
 import hashlib
 import itertools
 import json
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -24,7 +25,8 @@ _HEARTBEAT_SECONDS = 30
 _FOREVER_MS = 365 * 86_400_000
 _ERRORS = {error.__name__: error for error in (UserError, RunError, Damaged)}
 
-_round, _sigterm_check = itertools.count(), itertools.count()
+_rounds: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+_sigterm_check = itertools.count()
 _sigterm_seen = threading.Event()
 
 
@@ -92,14 +94,19 @@ def is_leader() -> bool:
     return not jax.distributed.is_initialized() or distributed.global_state.process_id == 0
 
 
-def on_all(work: Callable[[], Any] = lambda: None, merge: Callable[[list[Any]], Any] = list) -> Any:
+def on_all(
+    work: Callable[[], Any] = lambda: None,
+    merge: Callable[[list[Any]], Any] = list,
+    channel: str = "main",
+) -> Any:
     """Runs `work` in each process, waits for all, and gives each the merged JSON results.
 
-    An error in one process is raised in all.
+    An error in one process is raised in all. Calls pair up by their order, so another thread needs
+    a `channel` of its own.
     """
     if not jax.distributed.is_initialized():
         return merge([work()])
-    state, name = distributed.global_state, f"gshard_moe/{next(_round)}"
+    state, name = distributed.global_state, f"gshard_moe/{channel}/{next(_rounds[channel])}"
     client: Any = state.client
     own_error = None
     try:

@@ -59,9 +59,21 @@ def dataset_kind(path: str) -> Literal["cldr", "tfds"] | None:
     return "tfds" if path.startswith(TFDS_PREFIX) else None
 
 
+def _check_set_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]{0,63}", name) or name == "dev":
+        raise ValueError(
+            f"'{name}' cannot name a test set; use letters, digits, '.', '-' or '_', but not 'dev'"
+        )
+    return name
+
+
+_SetName = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_check_set_name)]
+
+
 class Source(Section):
     """Where some text comes from. A plain string stands for `{path: STRING}`."""
 
+    name: _SetName | None = None
     path: str | None = None
     files: dict[str, str] = Field(default_factory=dict)
     format: str | None = None
@@ -130,6 +142,12 @@ class DataConfig(Section):
     temperature: PositiveFloat = 5.0
     row_length: Annotated[int, Field(ge=4)] = 128
     batch_rows: PositiveInt = 64
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if any(source.name for source in (*self.train, *self.dev)):
+            raise ValueError("only the sources of data.test can have a 'name'")
+        return self
 
     @property
     def named_languages(self) -> set[str]:

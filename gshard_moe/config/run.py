@@ -1,5 +1,6 @@
 """Training, decoding and the whole config. docs/configuration.md explains each key."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -108,7 +109,8 @@ class Config(Section):
             )
         rows //= microbatches
         if self.model.num_experts > 1 and (size % length or rows % self.group_rows):
-            legal = [n * length for n in range(1, rows + 1) if rows % n == 0]
+            small = [n for n in range(1, min(math.isqrt(rows), 2**16) + 1) if rows % n == 0]
+            legal = sorted(n * length for m in small for n in (m, rows // m))
             raise ValueError(
                 f"a routing group is a run of whole rows, and groups of {size} tokens do not "
                 f"divide a (micro)batch of {rows} rows of {length}; set "

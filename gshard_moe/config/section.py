@@ -13,9 +13,12 @@ from pydantic import (
     ValidationError,
 )
 
+from gshard_moe.config.numbers import not_a_number
 from gshard_moe.errors import UserError, suggest
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+_NUMBER_KINDS = {"int_parsing": int, "int_from_float": int, "float_parsing": float}
 
 
 class _HashableDict(dict[str, Any]):
@@ -72,6 +75,8 @@ class Section(BaseModel):
         if problem["type"] == "value_error":
             reason = str(problem["ctx"]["error"]).removesuffix(".")
             return f"Bad config{key and ' at ' + key}: {reason}{'' if reason[-1] == '?' else '.'}"
+        if kind := _NUMBER_KINDS.get(problem["type"]):
+            return f"Bad config at {key}: {not_a_number(problem['input'], kind)}."
         if problem["type"] == "model_type":
             return f"Bad config at {key}: {problem['input']!r} is not a mapping of keys."
         return f"Bad config at {key}: {problem['msg']}; got {problem['input']!r}."

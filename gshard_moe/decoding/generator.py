@@ -13,6 +13,7 @@ from flax import nnx
 from gshard_moe.config import Direction
 from gshard_moe.data.files.lines import one_line
 from gshard_moe.decoding.decoder import Decoder
+from gshard_moe.decoding.room import require_room
 from gshard_moe.decoding.sampling import sample
 from gshard_moe.errors import UserError
 from gshard_moe.routing import Languages
@@ -63,7 +64,9 @@ class Generator(Decoder):
                 "Shorten it."
             )
         rows = samples + -samples % self.model.placement.count("batch")
-        given_BT = np.full((rows, 1 + min(longest, len(ids) + (max_length or longest))), -1)
+        steps = 1 + min(longest, len(ids) + (max_length or longest))
+        require_room(self.model, rows, 1, steps, "Lower samples or max_length.")
+        given_BT = np.full((rows, steps), -1)
         given_BT[:, : 1 + len(ids)] = start, *ids
         seed_B2 = np.stack([np.full(rows, seed), np.arange(rows)], 1)
         languages = self._language_ids(Direction("", language), rows)

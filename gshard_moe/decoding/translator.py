@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,8 @@ from gshard_moe.config import DecodeConfig, Direction
 from gshard_moe.data.files.lines import one_line
 from gshard_moe.decoding.beam_search import Hypotheses, beam_search
 from gshard_moe.decoding.decoder import Decoder
+from gshard_moe.decoding.room import require_room
+from gshard_moe.decoding.routes import Pair, RouteTracer
 from gshard_moe.decoding.splitting import split_line
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.routing import Languages
@@ -30,6 +32,13 @@ _FULL_BATCH_LENGTH = 128  # longer sentences go in smaller batches, to bound mem
 class Hypothesis(NamedTuple):
     text: str
     score: float  # the log-probability over the length penalty
+
+
+class _Part(NamedTuple):
+    """A line, or a part of a long one."""
+
+    hypotheses: list[Hypothesis]
+    ids: Pair | None = None  # of its source and its best translation
 
 
 class Translator(Decoder):
@@ -71,6 +80,44 @@ class Translator(Decoder):
         **options: Any,
     ) -> list[list[Hypothesis]]:
         """Up to `n` translations of each sentence, best first."""
+        lines, _ = self._lines(sentences, n, target_lang, source_lang, options)
+        return list(map(_joined, lines))
+
+    def nbest_with_routes(
+        self,
+        sentences: Sequence[str],
+        n: int,
+        target_lang: str | None = None,
+        source_lang: str | None = None,
+        **options: Any,
+    ) -> list[tuple[list[Hypothesis], dict[str, Any]]]:
+        """As `nbest`, and for the best translation the routes that `--routes` writes."""
+        if self.model.config.model.num_experts == 1:
+            raise UserError("This model is dense, so its tokens have no routes.")
+        lines, direction = self._lines(sentences, n, target_lang, source_lang, options)
+        pairs = [part.ids for parts in lines for part in parts if part.ids]
+        traced = iter(self._tracer(pairs, direction))
+        found = []
+        for parts in lines:
+            own = [next(traced) for part in parts if part.ids]
+            routes = {
+                side: [t for part in own for t in part[side]] for side in ("source", "target")
+            }
+            found.append((_joined(parts), routes))
+        return found
+
+    @functools.cached_property
+    def _tracer(self) -> RouteTracer:
+        return RouteTracer(self.model)
+
+    def _lines(
+        self,
+        sentences: Sequence[str],
+        n: int,
+        target_lang: str | None,
+        source_lang: str | None,
+        options: Mapping[str, Any],
+    ) -> tuple[list[list[_Part]], Direction]:
         if isinstance(sentences, str):
             raise UserError("Pass a list of sentences, not one string.")
         decode = self.decode.updated(**options)
@@ -90,13 +137,13 @@ class Translator(Decoder):
                 *(long, len(lines), self.longest),
             )
         found = iter(self._nbest([part for parts in lines for part in parts], n, direction, decode))
-        return [_joined(list(itertools.islice(found, len(parts)))) for parts in lines]
+        return [list(itertools.islice(found, len(parts))) for parts in lines], direction
 
     def _nbest(
         self, texts: list[str], n: int, direction: Direction, decode: DecodeConfig
-    ) -> list[list[Hypothesis]]:
+    ) -> list[_Part]:
         sources = self.vocabulary.encode_source(texts, direction.target)
-        results = [[Hypothesis("", 0.0)] for _ in texts]
+        results = [_Part([Hypothesis("", 0.0)]) for _ in texts]
         order = sorted((i for i, text in enumerate(texts) if text), key=lambda i: len(sources[i]))
         cut = 0
         for indices, shape in self._batches(order, sources, decode.batch_size):
@@ -104,11 +151,14 @@ class Translator(Decoder):
             found, limit_B = self._decode(batch, shape, direction, decode, n)
             cut += np.sum(found.length_BK[:, 0] == limit_B)
             for i, *row in zip(indices, *found, strict=False):
-                results[i] = [
+                hypotheses = [
                     Hypothesis(self.vocabulary.decode_target(ids[:length].tolist()), float(score))
                     for rank, (ids, length, score) in enumerate(zip(*row, strict=True))
                     if rank == 0 or np.isfinite(score)
                 ]
+                ids_KT, length_K, _ = row
+                best = [*ids_KT[0, : length_K[0]].tolist(), self.vocabulary.ends[1]]
+                results[i] = _Part(hypotheses, (sources[i], best))
         if cut:
             log.warning("%d of %d translations stopped at the length limit.", cut, len(texts))
         return results
@@ -155,6 +205,9 @@ class Translator(Decoder):
         def limit(source_length: int) -> int:
             return decode.max_length or 2 * source_length + 16
 
+        steps = limit(shape[1]) + 1
+        remedy = "Lower decode.beam_size, decode.batch_size or decode.max_length."
+        require_room(self.model, shape[0], decode.beam_size, steps, remedy)
         token_BL, real_BL = np.zeros(shape, np.int32), np.zeros(shape, bool)
         limit_B = np.full(shape[0], -1, np.int32)
         for row, ids in enumerate(sources):
@@ -166,7 +219,7 @@ class Translator(Decoder):
             *(token_BL, real_BL, start_B, limit_B),
             self._language_ids(direction, shape[0]),
             beams=decode.beam_size,
-            steps=limit(shape[1]) + 1,
+            steps=steps,
             alpha=decode.length_penalty,
             keep=keep,
         )
@@ -196,11 +249,11 @@ def search(
     return beam_search(step, cache, start_B, limit_B, end=len(writable_V) - 1, **options)
 
 
-def _joined(parts: list[list[Hypothesis]]) -> list[Hypothesis]:
+def _joined(parts: list[_Part]) -> list[Hypothesis]:
     """A line that was translated in parts has one translation, with their mean score."""
     if len(parts) == 1:
-        return parts[0]
-    texts, scores = zip(*(hypotheses[0] for hypotheses in parts), strict=True)
+        return parts[0].hypotheses
+    texts, scores = zip(*(part.hypotheses[0] for part in parts), strict=True)
     return [Hypothesis(" ".join(filter(None, texts)), sum(scores) / len(scores))]
 
 

@@ -1,5 +1,6 @@
 """Scoring a run's checkpoints, and saving what they wrote under `eval/`."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -17,9 +18,11 @@ from gshard_moe.decoding import Translator
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import TIERS, HeldOut, Translations, mean_bleu, resource_tiers
 from gshard_moe.evaluation.likelihood import Likelihood
+from gshard_moe.evaluation.sets import set_names, with_only
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file, write_json
 from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.history import flattened
 from gshard_moe.runs.trained import TrainedModel
 from gshard_moe.sharding.mesh import MeshSizes
 
@@ -36,19 +39,19 @@ def evaluate(
     mesh: MeshSizes = None,
     overrides: Sequence[str] = (),
 ) -> Any:
-    """Scores a checkpoint on the `dev` or `test` set, and returns what `eval --json` prints.
+    """Scores a checkpoint, and returns what `eval --json` prints.
 
-    `step` is `latest`, `best` or a number, for one dict; or `all`, for a list of them.
+    `split` is `dev`, `test` or the name of a test set, and `step` is `latest`, `best`, `all` or a
+    number. The result is a dict, or a list of them for `all` or for several test sets.
     """
     run = RunFolder(workdir)
-    evaluation = Evaluation(run, run.config(overrides), split, mesh)
-    summaries = [evaluation.score(number).summary for number in evaluation.steps(step)]
-    return summaries if step == "all" else summaries[0]
-
-
-def check_split(split: str) -> None:
-    if split not in ("dev", "test"):
-        raise UserError(f"--split is dev or test; got '{split}'.")
+    config = run.config(overrides)
+    sets = [Evaluation(run, config, name, mesh) for name in set_names(config, split)]
+    steps, summaries = sets[0].steps(step), []
+    while sets:  # each lets go of its model before the next loads one
+        evaluation = sets.pop(0)
+        summaries += [evaluation.score(number).summary for number in steps]
+    return summaries if step == "all" or len(summaries) > 1 else summaries[0]
 
 
 class Scored(NamedTuple):
@@ -57,11 +60,13 @@ class Scored(NamedTuple):
 
 
 class Evaluation:
-    """One run on its dev or test set."""
+    """One run on one held-out set, whose `name` is as `set_names` gives it."""
 
-    def __init__(self, run: RunFolder, config: Config, split: str, mesh: MeshSizes) -> None:
-        check_split(split)
+    def __init__(self, run: RunFolder, config: Config, name: str, mesh: MeshSizes) -> None:
+        split = "dev" if name == "dev" else "test"
+        stored, config = with_only(run.config(), name), with_only(config, name)
         self._run, self._config, self._split, self._mesh = run, config, split, mesh
+        self._name = name
         self._sizes, self._checkpoints = run.directions(), Checkpoints(run.checkpoints)
         corpus = leader_first(lambda: held_out_corpus(config.data, split, self._sizes))
         if not corpus:
@@ -72,10 +77,13 @@ class Evaluation:
             log.warning("data.%s has no text for %s, so the means leave that out.", split, names)
         self.held_out = HeldOut(corpus, config.eval)
         require_same("text", list(self.held_out.lines.values()))
-        # Results for other files or settings are kept apart from the usual ones.
+        old, new = flattened(stored), flattened(config)
+        overrides = {key: value for key, value in new.items() if value != old[key]}
+        self._measured = self.held_out.measure(config) | {"overrides": overrides}
         self._settings = _settings(config, split)
-        usual = self._settings == _settings(run.config(), split)
-        self._label = split if usual else f"{split}-{self._settings[:8]}"
+        if name not in ("dev", "test") and not stored.data.test:  # a new set has its own name
+            stored = stored.updated(data=stored.data.updated(test=config.data.test))
+        self._is_usual = self._settings == _settings(stored, split)
         self._model: TrainedModel | None = None
         self._likelihood: Likelihood | None = None
         self._translator: Translator | None = None
@@ -90,13 +98,13 @@ class Evaluation:
 
     def score(self, step: int, reuse: bool = False) -> Scored:
         """With `reuse`, saved translations serve if weights, text and settings are the same."""
-        folder = self._run.path / "eval" / str(step) / self._label
+        folder = self._run.path / "eval" / str(step) / on_leader(lambda: self._label(step))
         if self._config.model.encoder_layers:
             return self._score_translations(step, folder, reuse)
         model = self.model(step)
         self._likelihood = self._likelihood or Likelihood(model)
         figures = self._likelihood.perplexities(self.held_out.lines)
-        summary = {"step": step, "split": self._split, **figures}
+        summary = self._heading(step) | figures
         if is_leader():
             write_json(folder / "scores.json", summary)
         return Scored(summary, {})
@@ -110,6 +118,22 @@ class Evaluation:
         ]
         return lines[:: -(-len(lines) // count)]
 
+    def _label(self, step: int) -> str:
+        """Results for other files or settings are kept apart from the usual ones."""
+        path = self._run.path / "eval" / str(step) / self._name / "scores.json"
+        is_free = True
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            earlier = json.loads(path.read_bytes())["measured"]["overrides"].get("data.test")
+            is_free = earlier == self._measured["overrides"].get("data.test")
+        return self._name if self._is_usual and is_free else f"{self._name}-{self._settings[:8]}"
+
+    def _heading(self, step: int) -> dict[str, Any]:
+        """What a score says of itself."""
+        digest = on_leader(lambda: self._checkpoints.digest(step))
+        checkpoint = {"workdir": str(self._run.path), "step": step, "digest": digest}
+        measured = {"checkpoint": checkpoint, **self._measured}
+        return {"step": step, "split": self._split, "name": self._name, "measured": measured}
+
     def _score_translations(self, step: int, folder: epath.Path, reuse: bool) -> Scored:
         inputs = [self._checkpoints.info(step), list(self.held_out.lines.items()), self._settings]
         digest = _digest(inputs)
@@ -118,11 +142,11 @@ class Evaluation:
             translations = dict(zip(self.held_out.lines, saved, strict=True))
         else:
             on_leader(lambda: folder.parents[1].mkdir(exist_ok=True))  # fails now if read-only
-            log.info("Translating the %s set with checkpoint %d", self._split, step)
+            log.info("Translating the %s set with checkpoint %d", self._name, step)
             model = self.model(step)
             self._translator = self._translator or Translator(model)
             translations = self.held_out.translate(self._translator)
-        summary = {"step": step, "split": self._split, **self._summarize(translations, folder)}
+        summary = self._heading(step) | self._summarize(translations, folder)
         if is_leader() and not saved:
             (folder / "scores.json").unlink(missing_ok=True)  # it vouches for the other files
             for direction, lines in translations.items():

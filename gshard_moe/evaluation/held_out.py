@@ -1,13 +1,17 @@
 """A dev or test set: translating it, and scoring each direction."""
 
 import collections
+import hashlib
 import itertools
+import json
 import statistics
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
-from gshard_moe.config import Direction, EvalConfig
+from gshard_moe.config import Config, Direction, EvalConfig
 from gshard_moe.data.batching.faults import in_wrong_script
 from gshard_moe.data.corpus.bitext import Bitext
+from gshard_moe.data.corpus.record import file_records
 from gshard_moe.data.languages import scripts
 from gshard_moe.decoding import Translator
 from gshard_moe.errors import UserError
@@ -26,6 +30,7 @@ class HeldOut:
         self, corpus: Sequence[Bitext], config: EvalConfig, most: int | None = None
     ) -> None:
         """With `most`, a direction keeps that many lines, evenly spread."""
+        self._corpus = corpus
         self.lines: dict[Direction, list[tuple[str, ...]]] = collections.defaultdict(list)
         for bitext in corpus:
             # Only a language model skips lines: the empty ones, as in training.
@@ -38,6 +43,20 @@ class HeldOut:
                 self.lines[direction] = [lines[i * len(lines) // most] for i in range(most)]
         languages = sorted({direction.target for direction in self.lines if direction.source})
         self.scorers = {language: Scorer(language, config.tokenizers) for language in languages}
+
+    def measure(self, config: Config) -> dict[str, Any]:
+        """What a score on these lines measures. Scores with the same digest can be compared."""
+        settings = {}
+        if config.model.encoder_layers:
+            decode = config.decode.model_dump(exclude={"batch_size"})
+            settings = {"decode": decode, "tokenizers": config.eval.tokenizers}
+        content = json.dumps([sorted(self.lines.items()), settings], sort_keys=True)
+        return {
+            "digest": hashlib.sha256(content.encode()).hexdigest(),
+            "sentences": sum(map(len, self.lines.values())),
+            "files": file_records(self._corpus),
+            **settings,
+        }
 
     def translate(self, translator: Translator) -> Translations:
         for direction in self.lines:

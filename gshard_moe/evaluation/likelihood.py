@@ -28,7 +28,21 @@ class Likelihood:
 
     def total(self, lines: Lines) -> tuple[float, int]:
         """The summed cross-entropy of the targets, and their tokens, end marks included."""
-        batches = held_out_batches(self._model, lines)
+        return self._sums(held_out_batches(self._model, lines))
+
+    def by_direction(self, lines: Lines) -> dict[Direction, tuple[float, int]]:
+        """The `total` of each, from batches of one shape."""
+        model = self._model
+        packed, rows = _packed(model, lines)
+        usual = math.ceil(sum(map(len, packed.values())) / len(packed))
+        unit = model.placement.count("batch")
+        rows = min(rows, usual + -usual % unit)
+        return {
+            d: self._sums(in_batches({d: own}, rows, model.vocabulary, model.config.model.routing))
+            for d, own in packed.items()
+        }
+
+    def _sums(self, batches: Sequence[Batch]) -> tuple[float, int]:
         return (
             sum(float(self._nats(self._model.weights, batch)) for batch in batches),
             sum(int(np.count_nonzero(batch["target_segment"])) for batch in batches),
@@ -46,8 +60,8 @@ class Likelihood:
             }
 
         sums = {
-            str(d): (*self.total({d: own}), sum(len(line[1].encode()) + 1 for line in own))
-            for d, own in lines.items()
+            str(d): (*own, sum(len(line[1].encode()) + 1 for line in lines[d]))
+            for d, own in self.by_direction(lines).items()
         }
         languages = {name: figures(*own) for name, own in sums.items()}
         return figures(*map(sum, zip(*sums.values(), strict=True))) | {"languages": languages}
@@ -55,6 +69,14 @@ class Likelihood:
 
 def held_out_batches(model: TrainedModel, lines: Lines, cut: bool = False) -> list[Batch]:
     """In rows as long as in training. A longer pair is `cut`, or else makes all rows longer."""
+    packed, rows = _packed(model, lines, cut)
+    return in_batches(packed, rows, model.vocabulary, model.config.model.routing)
+
+
+def _packed(
+    model: TrainedModel, lines: Lines, cut: bool = False
+) -> tuple[dict[Direction, np.ndarray], int]:
+    """Each direction's rows, and how many of them a batch may hold."""
     config, vocabulary = model.config, model.vocabulary
     length, unit = config.data.row_length, model.placement.count("batch")
     rows = min(_MOST_ROWS, math.ceil(config.data.batch_rows / config.train.microbatches / unit))
@@ -73,4 +95,4 @@ def held_out_batches(model: TrainedModel, lines: Lines, cut: bool = False) -> li
         d: pack(fitted(sources), fitted(targets), length)
         for d, (sources, targets) in encoded.items()
     }
-    return in_batches(packed, rows * unit, vocabulary, config.model.routing)
+    return packed, rows * unit

@@ -13,6 +13,13 @@ def moe_layers(model: ModelConfig) -> int:
     return _expert_places(model) if model.num_experts > 1 else 0
 
 
+def moe_layer_names(model: ModelConfig, side: str) -> list[str]:
+    """Such as `encoder_2`, for the `source` or `target` side. Layers count from 1."""
+    stack = "encoder" if side == "source" else "decoder"
+    layers = getattr(model, f"{stack}_layers") if model.num_experts > 1 else 0
+    return [f"{stack}_{n}" for n in range(model.moe_every, layers + 1, model.moe_every)]
+
+
 def parameters(weights: Any) -> int:
     return sum(math.prod(x.shape) for x in jax.tree.leaves(weights))
 

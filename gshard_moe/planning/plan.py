@@ -16,6 +16,7 @@ from gshard_moe.planning.ranking import abstract_program, ranking
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.mesh import MeshSizes, format_mesh, mesh_sizes
 from gshard_moe.sharding.placement import default_spread, dotted
+from gshard_moe.training import footprint
 from gshard_moe.training.step import TrainStep
 
 
@@ -47,7 +48,7 @@ def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool)
     except UserError as error:
         raise UserError(f"On {topology}: {error}") from None
     program = abstract_program(config, sizes)
-    memory = estimate.memory(program, topology)
+    memory = footprint.memory(program, topology.is_tpu)
     summary = {
         "topology": str(topology),
         "devices": topology.devices,
@@ -89,7 +90,7 @@ def _advice(program: TrainStep, topology: Topology) -> list[str]:
     """Single changes that save memory, the largest saving first."""
 
     def needed(program: TrainStep) -> int:
-        return sum(estimate.memory(program, topology).values())
+        return sum(footprint.memory(program, topology.is_tpu).values())
 
     options = sorted((needed(changed), flag) for flag, changed in _changes(program))
     advice = [

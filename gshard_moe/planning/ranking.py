@@ -14,6 +14,7 @@ from gshard_moe.planning import estimate
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.mesh import mesh_sizes
 from gshard_moe.sharding.placement import divisors
+from gshard_moe.training import footprint
 from gshard_moe.training.step import TrainStep
 
 
@@ -34,7 +35,7 @@ def ranking(config: Config, topology: Topology) -> list[dict[str, Any]]:
     layouts = dict.fromkeys([config.sharding, *(ShardingConfig(layout=name) for name in LAYOUTS)])
     for layout, sizes in ((x, s) for x in layouts for s in _meshes(config, x, topology.devices)):
         program = abstract_program(config.updated(sharding=layout), sizes)
-        size = sum(estimate.memory(program, topology).values())
+        size = sum(footprint.memory(program, topology.is_tpu).values())
         seconds = sum(estimate.step_seconds(program, topology).values())
         entry = {
             "layout": layout.layout,

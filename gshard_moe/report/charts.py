@@ -15,20 +15,21 @@ _FULL_COLOUR = 4  # times an even load
 
 
 def curves(
-    lines: Sequence[Mapping[str, Any]], labels: Mapping[str, str], percent: bool = False
-) -> str | None:
-    """The metrics with the keys of `labels` against the step, if the run logged any."""
+    series: Mapping[str, Mapping[str, Sequence[float]]], starts: Sequence[int], percent: bool
+) -> str:
+    """Each label's `values` against its `steps`, with a line at each of `starts`."""
     figure = Figure(figsize=(3.4, 2.4), layout="constrained")
     axes = figure.subplots()
-    for key, label in labels.items():
-        if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
-            steps, values = zip(*points[:: -(1 + len(points) // _MOST_POINTS)], strict=True)
-            axes.plot(steps, values, marker="." if len(points) < 20 else "", label=label)
-    if not axes.lines:
-        return None
+    for label, own in series.items():
+        count = len(own["steps"])
+        shown = slice(None, None, -(1 + count // _MOST_POINTS))
+        marker = "." if count < 20 else ""
+        axes.plot(own["steps"][shown], own["values"][shown], marker=marker, label=label)
+    for step in starts:
+        axes.axvline(step, color="#596273", linestyle=":", linewidth=1, gid=f"start-{step}")
     if percent:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    if len(labels) > 1:
+    if len(series) > 1:
         axes.legend(frameon=False, fontsize=8)
     axes.set(xlabel="step", xlim=(0, None), ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))

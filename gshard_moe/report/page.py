@@ -19,9 +19,10 @@ from gshard_moe.evaluation.checkpoints import Evaluation
 from gshard_moe.evaluation.held_out import short_names
 from gshard_moe.evaluation.likelihood import Lines
 from gshard_moe.evaluation.load import expert_load
+from gshard_moe.evaluation.sets import set_names
 from gshard_moe.models import VocabSizes, abstract_model
 from gshard_moe.models.sizes import idle_parameters, parameters
-from gshard_moe.report import charts, findings
+from gshard_moe.report import charts, findings, training
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.files import write_file
 from gshard_moe.runs.folder import RunFolder
@@ -32,6 +33,11 @@ from gshard_moe.sharding.mesh import MeshSizes
 log = logging.getLogger(__name__)
 
 _SAMPLES, _MEASURED_PAIRS = 30, 500  # in all, and for each direction
+_NAME = "report.html"
+_DATA_KEYS = (
+    *("step", "parameters", "active", "findings"),
+    *("history", "curves", "expert_load", "scores"),
+)
 _STACKS = {"source": "Encoder", "target": "Decoder"}
 
 
@@ -44,6 +50,27 @@ def write_report(
 ) -> epath.Path:
     """Writes `report.html` in `workdir`, and returns its path."""
     run = RunFolder(workdir)
+    _write(run, _gather(run, step, mesh, overrides))
+    return run.path / _NAME
+
+
+def report_data(
+    workdir: PathName,
+    *,
+    step: str | int = "latest",
+    mesh: MeshSizes = None,
+    overrides: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Writes the report, and returns the data behind its plots and tables, as `--json` prints."""
+    run = RunFolder(workdir)
+    page = _gather(run, step, mesh, overrides)
+    _write(run, page)
+    return {"report": str(run.path / _NAME), **{key: page[key] for key in _DATA_KEYS}}
+
+
+def _gather(
+    run: RunFolder, step: str | int, mesh: MeshSizes, overrides: Sequence[str]
+) -> dict[str, Any]:
     config, lines = run.config(overrides), read_metrics(run.path)
     if step == "all":
         raise UserError("A report is about one --step: latest, best or a number.")
@@ -55,39 +82,44 @@ def write_report(
         "model": config.model,
         "parameters": total,
         "active": total - idle_parameters(config.model),
-        "curves": _curves(config, lines),
+        "curves": training.curves(config, lines),
+        "history": run.history(),
         "findings": list(findings.about_training(lines)),
         "faults": findings.FAULTS,
+        "scores": [],
+        "expert_load": {},
     }
-    path, has_text = run.path / "report.html", config.data.test or config.data.dev
+    names = set_names(config, "test" if config.data.test else "dev")
     try:
-        evaluation = Evaluation(run, config, "test" if config.data.test else "dev", mesh)
+        first, *others = (Evaluation(run, config, name, mesh) for name in names)
     except UserError as error:  # the curves are worth having, as for a run that was moved
-        if has_text and (overrides or path.exists()):
+        if (config.data.test or config.data.dev) and (overrides or (run.path / _NAME).exists()):
             raise
         log.warning("The report has no scores. %s", error)
-        page["unscored"] = str(error)
-    else:
-        scored = _scored(config, evaluation, number)
-        page |= scored | {"findings": scored["findings"] + page["findings"]}
-
-    if is_leader():
-        loader = jinja2.PackageLoader("gshard_moe.report", ".")
-        templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
-        write_file(path, templates.get_template("page.html").render(page).encode(errors="replace"))
-    return path
+        return page | {"unscored": str(error)}
+    while others:  # each lets go of its model before the next loads one
+        page["scores"].append(others.pop(0).score(number, reuse=True).summary)
+    scored = _scored(config, first, number)
+    page["scores"].insert(0, scored["summary"])
+    return page | scored | {"findings": scored["findings"] + page["findings"]}
 
 
-def _curves(config: Config, lines: Sequence[dict[str, Any]]) -> dict[str, str]:
-    found = {
-        "Loss": charts.curves(lines, {"loss": "training", "dev_loss": "dev, unsmoothed"}),
-        "Dev BLEU": charts.curves(lines, {"dev_bleu": "mean"}),
+def _write(run: RunFolder, page: dict[str, Any]) -> None:
+    if not is_leader():
+        return
+    starts = training.starts(page["history"])
+    drawn = {
+        "starts": starts,
+        "curves": training.pictures(page["curves"], starts),
+        "heat_maps": {
+            layer: charts.heat_map(np.array(load["choices"]), load["languages"])
+            for layer, load in page["expert_load"].items()
+        },
     }
-    if config.model.num_experts > 1:
-        extremes = {"max_load": "busiest expert", "min_load": "idlest expert"}
-        found["Load, where 1 is even"] = charts.curves(lines, extremes)
-        found["Dropped choices"] = charts.curves(lines, {"dropped_fraction": ""}, percent=True)
-    return {title: url for title, url in found.items() if url}
+    loader = jinja2.PackageLoader("gshard_moe.report", ".")
+    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    text = templates.get_template("page.html").render(page | drawn)
+    write_file(run.path / _NAME, text.encode(errors="replace"))
 
 
 def _scored(config: Config, evaluation: Evaluation, step: int) -> dict[str, Any]:
@@ -98,7 +130,10 @@ def _scored(config: Config, evaluation: Evaluation, step: int) -> dict[str, Any]
         directions = sorted(held_out, key=lambda direction: -model.directions.get(direction, 0))
         loads = _by_layer(model, {d: held_out[d][:_MEASURED_PAIRS] for d in directions})
         names = list(short_names(directions).values())
-        page["heat_maps"] = {layer: charts.heat_map(load, names) for layer, load in loads.items()}
+        page["expert_load"] = {
+            layer: {"languages": names, "choices": load_DE.tolist()}
+            for layer, load_DE in loads.items()
+        }
         page["findings"] += findings.about_routers(loads, config.model.routing)
     if not translations:  # a language model
         return page

@@ -6,12 +6,13 @@ Checkpoint 0 holds weights that came from another run, and has no optimizer stat
 
 import concurrent.futures
 import functools
+import hashlib
 import itertools
 import json
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,8 +21,8 @@ from etils import epath
 
 from gshard_moe.cluster.processes import is_leader, on_all, on_leader
 from gshard_moe.errors import Damaged, RunError, UserError
-from gshard_moe.runs import files
-from gshard_moe.runs.checksums import checksums
+from gshard_moe.runs import abandoned_reads, files, ranking, stores
+from gshard_moe.runs.checksums import Part, checksum, checksums
 from gshard_moe.sharding.placement import dotted
 
 log = logging.getLogger(__name__)
@@ -33,14 +34,6 @@ _PASSING = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
 )
 _LEFTOVER = re.compile(r"\d+(\.removed|\.orbax-checkpoint-tmp.*)?")
-
-
-def rank(scores: Mapping[str, float | None]) -> tuple[float, float]:
-    """Larger is better: dev BLEU decides, and then dev loss. A missing score is the worst."""
-    bleu, loss = scores.get("dev_bleu"), scores.get("dev_loss")
-    if loss is None or math.isnan(loss):
-        loss = math.inf
-    return bleu or 0, -loss
 
 
 class Checkpoints:
@@ -62,23 +55,27 @@ class Checkpoints:
     def info(self, step: int) -> dict[str, Any]:
         """Empty if it is damaged."""
         try:
-            info = json.loads((self.folder / str(step) / "info" / "metadata").read_bytes())
+            info = self._metadata(step)
             return {key: info[key] for key in ("vocabulary", "checksums")}
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return {}
 
-    def scores(self, step: int) -> dict[str, float]:
-        """On the dev set. Empty if the step was not scored."""
+    def digest(self, step: int) -> str:
+        """Of the weights. It is the same on every mesh, and in every copy."""
+        sums = self.info(step).get("checksums", {}).get("weights")
+        return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
+
+    def progress(self, step: int) -> dict[str, Any]:
+        """What the trainer noted with a sound checkpoint. The first release noted nothing."""
+        return self._metadata(step).get("progress", {})
+
+    def scores(self, step: int) -> dict[str, Any]:
+        """On the dev set, with what they `measured`. Empty if there are none that can be read."""
         try:
-            return json.loads((self.folder / str(step) / _SCORES).read_bytes())
+            scores = json.loads((self.folder / str(step) / _SCORES).read_bytes())
         except (FileNotFoundError, ValueError):
             return {}
-
-    def best(self) -> int | None:
-        """The step with the highest dev BLEU, and failing that the lowest dev loss."""
-        scores = {step: self.scores(step) for step in self.steps()}
-        ranks = {step: rank(own) for step, own in scores.items() if own}
-        return max(ranks, key=ranks.__getitem__, default=None)
+        return scores if ranking.is_readable(scores) else {}
 
     def select(self, which: str | int) -> list[int]:
         """The steps that `latest`, `best`, `all` or a number stands for."""
@@ -88,9 +85,7 @@ class Checkpoints:
         if which in ("latest", "all"):
             return steps if which == "all" else steps[-1:]
         if which == "best":
-            if (best := self.best()) is None:
-                log.warning("No checkpoint has a dev score, so the latest stands for the best.")
-            return [best or steps[-1]]
+            return [self._best() or steps[-1]]
         if str(which) not in map(str, steps):
             raise UserError(
                 f"No checkpoint at step '{which}'. Choose from: latest, best, all, "
@@ -106,6 +101,24 @@ class Checkpoints:
             raise UserError(
                 f"{self.folder / str(step)} is damaged: {error} Choose another --step."
             ) from None
+
+    def _metadata(self, step: int) -> dict[str, Any]:
+        return json.loads((self.folder / str(step) / "info" / "metadata").read_bytes())
+
+    def _scored(self) -> tuple[dict[int, dict[str, Any]], list[int]]:
+        """The scores by step, and the steps whose scores cannot be read."""
+        steps = [step for step in self.steps() if (self.folder / str(step) / _SCORES).exists()]
+        scores = {step: own for step in steps if (own := self.scores(step))}
+        return scores, [step for step in steps if step not in scores]
+
+    def _best(self) -> int | None:
+        scores, unreadable = self._scored()
+        for step in unreadable:
+            path = self.folder / str(step) / _SCORES
+            log.warning("%s cannot be read, so the best is chosen without step %d.", path, step)
+        if not scores:
+            log.warning("No checkpoint has a dev score, so the latest stands for the best.")
+        return ranking.best_step(scores) if scores else None
 
     def _restore(self, step: int, vocabulary: str, shapes: dict[str, Any]) -> dict[str, Any]:
         """Raises `Damaged` in all processes if any of them finds damage."""
@@ -127,17 +140,19 @@ class Checkpoints:
             for item, tree in shapes.items():
                 args = ocp.args.StandardRestore(_flatten(tree))
                 try:
-                    found[item] = handler.restore(self.folder / str(step) / item, args=args)
+                    with stores.merged(self.folder / str(step) / item) as folder:
+                        found[item] = handler.restore(folder, args=args)
                 except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
                     raise  # no fault of the checkpoint
                 except Exception as error:  # Orbax wraps some causes in a bare Exception
+                    abandoned_reads.silence()
                     if _PASSING.search(f"{error} {error.__cause__}"):
                         raise RunError(f"Cannot read checkpoint {step} now: {error}") from None
-                    raise Damaged(f"Its {item} cannot be read: {str(error)[:200]}.") from None
+                    raise Damaged(f"Its {item} cannot be read: {_cause(error)}.") from None
 
         on_all(read)
         for item, arrays in found.items():
-            if checksums(arrays) != info["checksums"][item]:
+            if checksums(arrays)[0] != info["checksums"][item]:
                 raise Damaged(f"Its {item} do not match their checksums.")
         return {
             item: jax.tree.map_with_path(functools.partial(_look_up, found[item]), tree)
@@ -155,18 +170,25 @@ class Checkpoints:
 
 
 class CheckpointWriter(Checkpoints):
-    """Saves in the background, and keeps the latest few checkpoints, the best, and 0.
+    """Saves in the background, and removes no checkpoint until a newer one has been read back.
+
+    It keeps the latest few, the best on each dev set, the one that `protect` names, and 0.
 
     Orbax's manager would lose two promises: a step is scored after it is saved, which the manager
     cannot record, and a crash while one is deleted must not leave half of it under its name.
     """
 
-    def __init__(self, folder: epath.Path, keep: int) -> None:
+    def __init__(
+        self, folder: epath.Path, keep: int, on_saved: Callable[[], None] = lambda: None
+    ) -> None:
+        """The leader calls `on_saved` for each checkpoint that it has read back."""
         super().__init__(folder)
-        self._keep = keep
+        self._keep, self._on_saved = keep, on_saved
+        self._protected: int | None = None
+        self._may_prune = False
         self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         self._background = concurrent.futures.ThreadPoolExecutor(1)
-        self._saving: concurrent.futures.Future[None] | None = None
+        self._tasks: list[concurrent.futures.Future[None]] = []
 
     def resume(self, vocabulary: str, **shapes: Any) -> tuple[int, dict[str, Any]]:
         """The newest sound checkpoint, or step 0 if there are none. Damaged ones are set aside."""
@@ -181,73 +203,119 @@ class CheckpointWriter(Checkpoints):
         if damaged and not found:
             raise UserError(
                 f"No checkpoint in {self.folder} can be loaded. Step {step}: {damaged[step]} "
-                "Nothing was changed. To start again, move that folder away."
+                "Nothing was changed. To start again, choose another --workdir."
             )
         on_leader(lambda: self._tidy(damaged))
         return step, found
 
-    def save(self, step: int, vocabulary: str, **trees: Any) -> None:
+    def save(
+        self, step: int, vocabulary: str, progress: Mapping[str, Any] | None = None, **trees: Any
+    ) -> None:
         """Returns once the arrays are copied to the host."""
         self.wait()
         flat = {item: _flatten(tree) for item, tree in trees.items()}
-        info = {
-            "step": step,
-            "vocabulary": vocabulary,
-            "checksums": {item: checksums(arrays) for item, arrays in flat.items()},
-        }
+        sums, parts = {}, {}
+        for item, arrays in flat.items():
+            sums[item], parts[item] = checksums(arrays)
+        info = {"step": step, "vocabulary": vocabulary, "checksums": sums}
+        info["progress"] = progress or {}
         args = {item: ocp.args.StandardSave(arrays) for item, arrays in flat.items()}
         args = ocp.args.Composite(info=ocp.args.JsonSave(info), **args)
-        self._writer.save(self.folder / str(step), args)
-        self._saving = self._background.submit(self._finish)
+        self._may_prune = False
+        self._writer.save(stores.LiteralPath(self.folder / str(step)), args)
+        self._tasks.append(self._background.submit(self._finish, step, parts))
 
-    def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
+    def add_scores(self, step: int, scores: Mapping[str, Any]) -> None:
         """Apart from `save`, so that a failure while scoring loses no training."""
         self.wait()
         if is_leader():
-            finite = {name: value for name, value in scores.items() if math.isfinite(value)}
+            finite = {k: v for k, v in scores.items() if k == "measured" or math.isfinite(v)}
             files.write_json(self.folder / str(step) / _SCORES, finite)
             self._prune()
 
+    def label_scores(self, measured: Mapping[str, Any]) -> None:
+        """Says what they measured, in those scores that do not."""
+        for step, scores in self._scored()[0].items():
+            if "measured" not in scores:
+                files.write_json(self.folder / str(step) / _SCORES, scores | {"measured": measured})
+
+    def protect(self, step: int | None) -> None:
+        """Keeps `step` however old it gets, in place of the one that was named before."""
+        if step != self._protected:
+            self._protected = step
+            self._tasks.append(self._background.submit(self._prune))
+
+    def set_aside(self, step: int, label: str) -> epath.Path:
+        """Keeps a checkpoint under a name that does not count as one."""
+        path = self.folder / str(step)
+        names = (path.with_name(f"{label}-{step}-{n}") for n in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        if files.is_remote(path):
+            files.copy_tree(path, aside)
+            _remove(path)
+        else:
+            path.rename(aside)
+        return aside
+
     def raise_failure(self) -> None:
         """Reports a save that has failed, without waiting for one in progress."""
-        if self._saving and self._saving.done():
-            self.wait()
+        while self._tasks and self._tasks[0].done():
+            self._tasks.pop(0).result()
 
     def wait(self) -> None:
-        saving, self._saving = self._saving, None
-        if saving:
-            saving.result()
+        concurrent.futures.wait(self._tasks)
+        self.raise_failure()
 
     def close(self) -> None:
         self._background.shutdown()
         self.wait()
 
-    def _finish(self) -> None:
+    def _finish(self, step: int, parts: Mapping[str, Sequence[Part]]) -> None:
         self._writer.wait_until_finished()
+        on_all(lambda: self._read_back(step, parts), channel="saving")
+        self._may_prune = True
         if is_leader():
-            self._prune()
+            self._on_saved()
+        self._prune()
+
+    def _read_back(self, step: int, parts: Mapping[str, Sequence[Part]]) -> None:
+        """Each process reads its own parts, one at a time."""
+        folder = stores.LiteralPath(self.folder / str(step))
+        try:
+            self._metadata(step)
+            for item, own in parts.items():
+                ocp.StandardCheckpointHandler().metadata(folder / item)
+                for name, place, expected in own:
+                    if checksum(stores.read_part(folder / item, name, place)) != expected:
+                        raise Damaged(f"{name} differs from what was written")
+        except Exception as error:  # Orbax and TensorStore raise many kinds
+            raise RunError(
+                f"{folder} was written, but cannot be read back: {_cause(error)}. No older "
+                "checkpoint was removed. Check the disk, and run the same command."
+            ) from None
 
     def _prune(self) -> None:
-        best = self.best()
+        if not (self._may_prune and is_leader()):
+            return
+        scores, unreadable = self._scored()  # one of the latter may be the best
+        kept = {0, self._protected, *ranking.best_of_each_set(scores), *unreadable}
         for step in self.steps()[: -self._keep]:
-            if step not in (best, 0) and self.info(step):
+            if step not in kept and self.info(step):
                 _remove(self.folder / str(step))
 
     def _tidy(self, damaged: Mapping[int, Damaged]) -> None:
         for step, reason in damaged.items():
-            path = self.folder / str(step)
-            names = (path.with_name(f"damaged-{step}-{n}") for n in itertools.count(1))
-            aside = next(name for name in names if not name.exists())
-            if files.is_remote(path):
-                files.copy_tree(path, aside)
-                _remove(path)
-            else:
-                path.rename(aside)
+            aside = self.set_aside(step, "damaged")
             log.warning("Checkpoint %d is damaged. %s It is kept as %s.", step, reason, aside)
         complete = set(map(str, self.steps()))
         for path in self.folder.iterdir() if self.folder.exists() else ():
             if _LEFTOVER.fullmatch(path.name) and path.name not in complete and path.is_dir():
                 path.rmtree()
+
+
+def _cause(error: Exception) -> str:
+    """Without the pages of detail that TensorStore adds."""
+    return str(error.__cause__ or error).partition(" [source locations")[0][:200].removesuffix(".")
 
 
 def _remove(path: epath.Path) -> None:

@@ -1,6 +1,7 @@
 """Checksums of sharded arrays, the same on every mesh. Orbax may not see a flipped bit."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,18 +10,34 @@ from gshard_moe.cluster.processes import on_all
 from gshard_moe.errors import Damaged
 
 
-def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
-    """The sum of each array's 32-bit words. Refuses values that are not finite."""
+class Part(NamedTuple):
+    """Of an array. Exactly one process answers for it."""
+
+    name: str
+    place: tuple[slice, ...]
+    checksum: int
+
+
+def checksum(values: np.ndarray) -> int:
+    """The sum of the 32-bit words."""
+    return int(values.ravel().view(np.uint32).sum(dtype=np.uint32))
+
+
+def checksums(arrays: Mapping[str, jax.Array]) -> tuple[dict[str, int], list[Part]]:
+    """Of each whole array, and of this process's parts. Refuses values that are not finite."""
+    parts = []
 
     def of_own_parts() -> dict[str, int]:
         sums = dict.fromkeys(arrays, 0)
         for name, array in arrays.items():
             for shard in array.addressable_shards:
                 if shard.replica_id == 0:
-                    part = np.asarray(shard.data).ravel()
-                    if not np.isfinite(part).all():
+                    values = np.asarray(shard.data)
+                    if not np.isfinite(values).all():
                         raise Damaged(f"{name} is not finite, so it is not a usable checkpoint.")
-                    sums[name] += int(part.view(np.uint32).sum(dtype=np.uint32))
+                    parts.append(Part(name, shard.index, checksum(values)))
+                    sums[name] += parts[-1].checksum
         return sums
 
-    return on_all(of_own_parts, lambda parts: {k: sum(p[k] for p in parts) % 2**32 for k in arrays})
+    totals = on_all(of_own_parts, lambda sums: {k: sum(s[k] for s in sums) % 2**32 for k in arrays})
+    return totals, parts

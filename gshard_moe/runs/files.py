@@ -8,11 +8,13 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from etils import epath
 
 from gshard_moe.errors import RunError, UserError
+from gshard_moe.outputs import replacing
 
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large")
 
@@ -26,12 +28,8 @@ def write_file(path: epath.Path, content: bytes) -> None:
     if is_remote(path):
         path.write_bytes(content)
         return
-    draft = path.with_name(f".{path.name}.partial")
-    with open(draft, "wb") as file:
+    with replacing(Path(path)) as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(draft, path)
 
 
 def write_json(path: epath.Path, value: Any) -> None:

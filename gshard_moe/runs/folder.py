@@ -1,6 +1,5 @@
 """The run folder: all that is needed to resume, score or translate, wherever it is moved."""
 
-import importlib.metadata
 import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -9,17 +8,14 @@ from typing import Any
 from gshard_moe.config import Config, Direction, changed_keys, load_config, to_yaml
 from gshard_moe.config.paths import PathName, as_path
 from gshard_moe.errors import UserError
+from gshard_moe.outputs import RUN_FILES, require_outside_runs
+from gshard_moe.runs import history
 from gshard_moe.runs.files import write_file, write_json
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
-_LIBRARIES = ("gshard-moe", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "sentencepiece")
-_OUR_NAMES = (
-    *("run.json", "config.yaml", "checkpoints", "metrics.jsonl", "eval", "report.html"),
-    *("vocabulary.json", "sentencepiece.model", "sentencepiece.target.model"),
-)
 # Keys that fix the shapes or the meaning of what a checkpoint holds.
 _FIXED_KEYS = (
     "model.width",
@@ -39,6 +35,7 @@ _FIXED_KEYS = (
     "data.vocab.target_size",
 )
 _OPTIMIZER_KEY = "train.optimizer.name"
+_SAMPLE_KEY = "data.vocab.sample_sentences"
 
 
 class RunFolder:
@@ -72,14 +69,35 @@ class RunFolder:
             self.require_same_model(config)
         return config
 
+    def history(self) -> list[dict[str, Any]]:
+        """A record of each start, oldest first."""
+        if history.has_history(self.path) or not self.started():
+            return history.read_history(self.path)
+        return [history.inferred_line(self.config(), self._info())]
+
     def has_trained(self) -> bool:
         return "mesh" in self._info()
+
+    def has_saved(self) -> bool:
+        """Whether there ought to be a checkpoint."""
+        info = self._info()
+        return info.get("has_checkpoint", False) or "origin" in info
+
+    def record_saved(self, has_checkpoint: bool = True) -> None:
+        if self._info().get("has_checkpoint") != has_checkpoint:
+            write_json(self.path / "run.json", self._info() | {"has_checkpoint": has_checkpoint})
 
     def check(self, config: Config) -> None:
         """Refuses to train `config` here if that would overwrite anything, and lists changes."""
         if self.started():
             self.require_same_model(config)
-            for key, (old, new) in changed_keys(self.config(), config).items():
+            changes = changed_keys(self.config(), config)
+            if _SAMPLE_KEY in changes:
+                raise UserError(
+                    f"{_SAMPLE_KEY} can have no effect, as {self.path} already has its vocabulary. "
+                    f"Keep it at {changes[_SAMPLE_KEY][0]}, or train in another --workdir."
+                )
+            for key, (old, new) in changes.items():
                 log.info("Changed since the last start: %s: %s -> %s", key, _show(old), _show(new))
         elif self._is_unfinished_copy():
             raise UserError(f"{self.path} is half written. Repeat the command that began it.")
@@ -104,17 +122,26 @@ class RunFolder:
         config: Config,
         files: Mapping[str, bytes],
         directions: Mapping[Direction, int],
+        start: Mapping[str, Any],
         **facts: Any,
     ) -> None:
-        """Writes `run.json`, with `facts` about this start, then `files` and the config."""
+        """Writes `run.json`, the history, `files` and the config.
+
+        The first gets `facts` about this start, and the history gets `start` as well.
+        """
+        old, before = self._info(), self.config() if self.started() else None
+        if before and not history.has_history(self.path):
+            history.append_history(self.path, *self.history())
         sizes = {str(direction): size for direction, size in directions.items()}
-        info = self._info() | {
+        info = old | {
             "format_version": FORMAT_VERSION,
-            "versions": {name: _version(name) for name in _LIBRARIES},
+            "versions": history.versions(),
             **facts,
-            "directions": self._info().get("directions", {}) | sizes,
+            "directions": old.get("directions", {}) | sizes,
         }
         write_json(self.path / "run.json", info)
+        noted = {"origin": old.get("origin"), **facts, **start}
+        history.append_history(self.path, history.start_line(config, before, noted))
         for name, content in files.items():
             write_file(self.path / name, content)
         write_file(self.config_path, to_yaml(config).encode())
@@ -123,7 +150,8 @@ class RunFolder:
         return "origin" in self._info() and not self.has_trained() and not self.started()
 
     def _check_no_clash(self) -> None:
-        for name in () if self._info() else _OUR_NAMES:
+        require_outside_runs(self.path)
+        for name in () if self._info() else RUN_FILES:
             if (self.path / name).exists():
                 raise UserError(
                     f"{self.path} is not a run folder, and a run would overwrite its {name}. "
@@ -161,10 +189,3 @@ class RunFolder:
 
 def _show(value: Any) -> str:
     return f"[{', '.join(map(str, value))}]" if isinstance(value, tuple) else str(value)
-
-
-def _version(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:  # run from a checkout
-        return None

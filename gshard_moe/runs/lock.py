@@ -14,6 +14,7 @@ from etils import epath
 
 from gshard_moe.cluster.processes import on_all, on_leader
 from gshard_moe.errors import RunError, UserError
+from gshard_moe.outputs import require_outside_runs
 from gshard_moe.runs import files
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ def exclusive(folder: epath.Path) -> Iterator[Check]:
     with contextlib.ExitStack() as held:
 
         def acquire() -> None:
+            require_outside_runs(folder)
             remote = files.is_remote(folder)
             lock = _lease(folder / _NAME) if remote else _file_lock(Path(folder, _NAME))
             checks.append(held.enter_context(lock))

@@ -1,6 +1,6 @@
 """`metrics.jsonl` and TensorBoard events."""
 
-import json
+import logging
 import math
 import os
 import tempfile
@@ -13,20 +13,21 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
 
-from gshard_moe.runs import files
+from gshard_moe.runs import files, json_lines
+from gshard_moe.runs.json_lines import encode
 
-_NAME = "metrics.jsonl"
+log = logging.getLogger(__name__)
+
+_NAME, _DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
 _UPLOAD_SECONDS = 60
 
 
 def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
-    path = folder / _NAME
-    lines = path.read_bytes().split(b"\n") if path.exists() else []
-    return [json.loads(line) for line in lines[:-1] if line]  # a crash may cut the last one
+    return json_lines.read(folder / _NAME, _is_sound)
 
 
 class MetricsLog:
-    """One line for each logged step. Opening it forgets whatever came after `step`.
+    """One line for each logged step. Opening it sets aside whatever came after `step`.
 
     For a bucket the files grow in a local folder, and are uploaded whole now and then.
     """
@@ -37,8 +38,7 @@ class MetricsLog:
         self._local = epath.Path(self._staging.name) if self._staging else folder
         self._flushed = time.monotonic()
         self._last: dict[str, Any] = {}
-        kept = [line for line in read_metrics(folder) if line["step"] <= step]
-        files.write_file(self._local / _NAME, b"".join(map(_encode, kept)))
+        files.write_file(self._local / _NAME, b"".join(map(encode, _kept_lines(folder, step))))
         # Not SummaryWriter: once its thread dies of a full disk, closing it hangs.
         (self._local / "tensorboard").mkdir(exist_ok=True)
         name = f"tensorboard/events.out.tfevents.{int(time.time())}.{step}"
@@ -54,11 +54,11 @@ class MetricsLog:
         if last.get("step") == step:
             self._last = last | self._last
             files.write_file(
-                path, path.read_bytes().removesuffix(_encode(last)) + _encode(self._last)
+                path, path.read_bytes().removesuffix(encode(last)) + encode(self._last)
             )
         else:
             with open(path, "ab") as file:
-                file.write(_encode(self._last))
+                file.write(encode(self._last))
         for name, value in finite.items():
             self._event(step=step, summary=scalar(name, value))
         self._events.flush()
@@ -84,5 +84,22 @@ class MetricsLog:
         self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
-def _encode(line: Mapping[str, Any]) -> bytes:
-    return json.dumps(line).encode() + b"\n"
+def _kept_lines(folder: epath.Path, step: int) -> list[dict[str, Any]]:
+    """The sound lines up to `step`. The others are copied to a file of their own."""
+    lines = json_lines.parse(folder / _NAME, _is_sound)
+    sound = json_lines.sound_lines(folder / _NAME, lines)
+    others = [text for text, line in lines if text.strip() and (not line or line["step"] > step)]
+    if others:
+        json_lines.append(folder / _DISCARDED, others)
+    if (last := max((line["step"] for line in sound), default=0)) > step:
+        log.warning(
+            "The run had reached step %d, but has no checkpoint after step %d, and goes on from "
+            "there. The later metrics are kept in %s.",
+            *(last, step, folder / _DISCARDED),
+        )
+    return [line for line in sound if line["step"] <= step]
+
+
+def _is_sound(line: Mapping[str, Any]) -> bool:
+    has_numbers = all(isinstance(value, int | float | None) for value in line.values())
+    return has_numbers and isinstance(line.get("step"), int)

@@ -129,6 +129,11 @@ def shardings(arrays: Any) -> Any:
     return jax.tree.map(lambda array: array.sharding, arrays)
 
 
+def device_bytes(tree: Any) -> int:
+    shapes = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in shapes)
+
+
 def dotted(path: Any) -> str:
     """The name of an array in a tree, as checkpoints and `plan` give it."""
     return jax.tree_util.keystr(path, simple=True, separator=".")

@@ -13,7 +13,8 @@ from gshard_moe.config.paths import PathName, as_path
 from gshard_moe.config.run import require_config
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import Stopped, UserError
-from gshard_moe.evaluation.checkpoints import Evaluation, check_split
+from gshard_moe.evaluation.checkpoints import Evaluation
+from gshard_moe.evaluation.sets import set_names
 from gshard_moe.models import VocabSizes, abstract_model
 from gshard_moe.models.sizes import idle_parameters, parameters
 from gshard_moe.runs.checkpoints import Checkpoints
@@ -53,8 +54,10 @@ def run_sweep(
     Each run has a folder of its own in `workdir`, and calls the `callbacks`. With `train.patience`,
     each is scored at its best step.
     """
-    check_split(split)
     require_config(config)
+    name, *others = set_names(config, split)
+    if others:
+        log.info("The sweep is scored on the test set '%s'. --split names another.", name)
     counts = ({num_experts} if isinstance(num_experts, int) else set(num_experts)) - {1}
     if not counts or min(counts) < 2:
         raise UserError(f"A sweep needs expert counts of 2 or more; got {num_experts}.")
@@ -70,7 +73,8 @@ def run_sweep(
     on_leader(lambda: _check_folders(folder, configs, runs))
     for count in configs:
         mesh_sizes(mesh, jax.device_count(), count)
-    if not leader_first(lambda: find_texts(config)).held_out[split]:
+    held_out = leader_first(lambda: find_texts(config)).held_out
+    if not held_out["dev" if name == "dev" else "test"]:
         raise UserError(f"A sweep is scored on data.{split}. Set that, or change --split.")
 
     entries, samples = [], []
@@ -82,7 +86,7 @@ def run_sweep(
         if stop:
             raise Stopped(stop, f"Finished {run.path} and stopped. The same command resumes.")
         on_all()
-        evaluation = Evaluation(run, with_languages_of(configs[count], run), split, mesh)
+        evaluation = Evaluation(run, with_languages_of(configs[count], run), name, mesh)
         if config.train.patience:  # its last steps made it no better
             [step] = evaluation.steps("best")
         summary, translations = evaluation.score(step, reuse=True)
@@ -92,7 +96,7 @@ def run_sweep(
         add_gains(entry, own, entries[0], samples[0])
 
     plot = folder / f"gains.{split}.svg"
-    result = {"split": split, "steps": config.train.steps, "runs": entries, "plot": str(plot)}
+    result = {"split": name, "steps": config.train.steps, "runs": entries, "plot": str(plot)}
     if is_leader():
         write_file(plot, gain_plot(entries))
         write_json(folder / f"sweep.{split}.json", result)

@@ -12,20 +12,20 @@ from gshard_moe.training.step import Arrays, TrainStep
 _PREFETCH = 4
 
 
-def feed(rows: TrainingRows, program: TrainStep, first: int, last: int) -> Iterator[Arrays]:
-    """The batches of steps `first` to `last`, loaded ahead in a thread."""
+def feed(rows: TrainingRows, program: TrainStep, seen: int, steps: int) -> Iterator[Arrays]:
+    """The next `steps` batches after `seen` rows, loaded ahead in a thread."""
     shape, sharding = program.batch_shape.shape, program.batch_shape.sharding
     held_B = np.zeros(shape[1], bool)
     for index in sharding.addressable_devices_indices_map(shape).values():
         held_B[index[1]] = True
     row_AB = program.row_AB[:, held_B]
 
-    def load(step: int) -> Arrays:
-        offset = (step - 1) * program.config.data.batch_rows
+    def load(number: int) -> Arrays:
+        offset = seen + number * program.config.data.batch_rows
         return {
             name: jax.make_array_from_process_local_data(sharding, array, shape)
             for name, array in rows.load(np.where(row_AB < 0, -1, offset + row_AB)).items()
         }
 
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCH)
-    return iter(grain.MapDataset.range(first, last + 1).map(load).to_iter_dataset(options))
+    return iter(grain.MapDataset.range(steps).map(load).to_iter_dataset(options))

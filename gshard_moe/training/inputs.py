@@ -1,7 +1,7 @@
 """All that a run reads, found and checked before it writes anything."""
 
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gshard_moe.cluster.processes import leader_first, on_leader, require_same
 from gshard_moe.config import Config, Direction
@@ -10,6 +10,7 @@ from gshard_moe.data.batching.batches import TrainingRows
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
 from gshard_moe.data.corpus.mixture import Corpus
+from gshard_moe.data.corpus.record import source_records
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary, build_vocabulary, load_pieces
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import HeldOut
@@ -33,9 +34,13 @@ class Inputs(NamedTuple):
     vocabulary: Vocabulary
     rows: TrainingRows
     dev: HeldOut | None
+    sources: list[dict[str, Any]]  # as the run's history has them
 
 
-def prepare_inputs(config: Config, run: RunFolder, given: Vocabulary | None) -> Inputs:
+def find_inputs(
+    config: Config, run: RunFolder, given: Vocabulary | None
+) -> tuple[Config, Vocabulary, Texts]:
+    """As much as the model's sizes depend on."""
     paths = {"train": True, "dev": True, "test": True, "vocab": {"model", "target_model"}}
     require_same("config", config.model_dump(mode="json", exclude={"data": paths}))  # type: ignore[arg-type]
     texts = leader_first(lambda: find_texts(config))  # finds every mistake before the long work
@@ -50,6 +55,10 @@ def prepare_inputs(config: Config, run: RunFolder, given: Vocabulary | None) -> 
 
     files = on_leader(vocabulary_files)
     vocabulary = Vocabulary.from_files(lambda name: bytes.fromhex(files[name]), run.path)
+    return config, vocabulary, texts
+
+
+def prepare_inputs(config: Config, vocabulary: Vocabulary, texts: Texts) -> Inputs:
     inputs = leader_first(lambda: _prepare(config, vocabulary, texts))
     dev = inputs.dev and list(inputs.dev.lines.values())
     require_same("text", [[part.digest for part in inputs.rows.parts], dev])
@@ -83,7 +92,12 @@ def _prepare(config: Config, vocabulary: Vocabulary, texts: Texts) -> Inputs:
         log.warning("%s", text)
     if warnings[_MOST_WARNINGS:]:
         log.warning("`gshard-moe check` shows %d more findings.", len(warnings) - _MOST_WARNINGS)
-    return Inputs(config, corpus.sizes, vocabulary, rows, dev)
+    sources = [
+        record
+        for split, bitexts in {"train": list(corpus), **held_out}.items()
+        for record in source_records(split, getattr(config.data, split), bitexts)
+    ]
+    return Inputs(config, corpus.sizes, vocabulary, rows, dev, sources)
 
 
 def _check_same_vocabulary(

@@ -7,9 +7,9 @@ from gshard_moe.cluster.processes import on_leader
 from gshard_moe.config import Config
 from gshard_moe.config.paths import PathName
 from gshard_moe.errors import Stopped
-from gshard_moe.runs.metrics import read_metrics
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.training.callbacks import Callback, Hook, hooks
+from gshard_moe.training.changes import refuse_idle_changes
 from gshard_moe.training.patience import Patience
 from gshard_moe.training.profiling import profiled
 from gshard_moe.training.stopping import stop_requests
@@ -33,22 +33,30 @@ def train(
     the run. Ctrl-C or SIGTERM saves, and raises `Stopped`.
     """
     with Trainer(config, workdir, mesh=mesh, init_from=init_from) as trainer:
-        late_signal = fit(trainer, callbacks, profile)
+        late_signal = fit(trainer, callbacks, profile, strict=True)
     if late_signal:  # or a script would go on to its next run
         raise Stopped(late_signal, f"Finished {trainer.run.path} and stopped.", finished=True)
     return trainer.step
 
 
-def fit(trainer: Trainer, callbacks: Sequence[Callback], profile: bool = False) -> int | None:
-    """Returns the number of a signal that came too late to stop the run."""
+def fit(
+    trainer: Trainer, callbacks: Sequence[Callback], profile: bool = False, strict: bool = False
+) -> int | None:
+    """Returns the number of a signal that came too late to stop the run.
+
+    With `strict`, a run that has already ended is refused any new settings.
+    """
     settings, folder = trainer.config.train, trainer.run.path
-    if trainer.step >= settings.steps:
-        log.info("%s is already at step %d. A larger --steps extends it.", folder, trainer.step)
-        return None
-    history = on_leader(lambda: _dev_scores(trainer)) if settings.patience else []
+    history = on_leader(trainer.dev_history) if settings.patience else []
     patience = Patience(settings.patience, history)
-    if patience.has_run_out:
-        log.info("%s has stopped early. A larger train.patience extends it.", folder)
+    if trainer.step >= settings.steps or patience.has_run_out:
+        ending = f"{folder} has stopped early. A larger train.patience extends it."
+        if trainer.step >= settings.steps:
+            ending = f"{folder} is already at step {trainer.step}. A larger --steps extends it."
+        if strict:
+            config, sources = trainer.config, trainer.sources
+            on_leader(lambda: refuse_idle_changes(trainer.run, config, sources, ending))
+        log.info("%s", ending)
         return None
     watching = hooks(trainer, patience, callbacks)
     remaining = range(trainer.step + 1, settings.steps + 1)
@@ -86,9 +94,3 @@ def _stop(trainer: Trainer, signal: int) -> None:
     trainer.save()
     trainer.wait()
     raise Stopped(signal, f"Saved step {trainer.step} and stopped. The same command resumes.")
-
-
-def _dev_scores(trainer: Trainer) -> list[dict[str, float]]:
-    """Up to the checkpoint that the run resumes from."""
-    lines = read_metrics(trainer.run.path)
-    return [line for line in lines if "dev_loss" in line and line["step"] <= trainer.step]

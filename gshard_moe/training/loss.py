@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 import jax
 import jax.numpy as jnp
 
-from gshard_moe.config import RoutingConfig
+from gshard_moe.config import ModelConfig, RoutingConfig
 from gshard_moe.errors import UserError
+from gshard_moe.models.sizes import moe_layer_names
 from gshard_moe.routing import RouterStats
 from gshard_moe.training.objective import Outcome, Term
 
@@ -15,6 +16,7 @@ _TAKEN_NAMES = {
     *("step", "loss", "balance_loss", "z_loss", "grad_norm", "learning_rate", "tokens", "finite"),
     *("dropped_fraction", "max_load", "min_load", "dev_loss", "dev_bleu", "skipped_steps"),
     *("tokens_per_second", "step_seconds", "input_wait_fraction", "utilisation"),
+    *("tokens_seen", "epochs"),
 }
 
 
@@ -50,17 +52,26 @@ def _router_terms(
                 yield f"router/{name}", Term(sum_L.sum(), 1.0, side)
 
 
-def router_metrics(routers: Mapping[str, RouterStats]) -> dict[str, jax.Array]:
-    """Over all layers: the share of choices that were dropped, and the extremes of the load."""
+def router_metrics(routers: Mapping[str, RouterStats], model: ModelConfig) -> dict[str, jax.Array]:
+    """The share of dropped choices and the extremes of the load, overall and by layer."""
     if not routers:
         return {"dropped_fraction": jnp.zeros(())}
     load_LE = jnp.concatenate([stats.load for stats in routers.values()])
     dropped_L = jnp.concatenate([stats.dropped for stats in routers.values()])
+    metrics = _load_metrics(load_LE, dropped_L)
+    layers = [name for side in routers for name in moe_layer_names(model, side)]
+    by_layer = jax.vmap(_load_metrics)(load_LE, dropped_L)
+    for name, value_L in by_layer.items():
+        metrics |= {f"{name}/{layer}": x for layer, x in zip(layers, value_L, strict=True)}
+    return metrics
+
+
+def _load_metrics(load: jax.Array, dropped: jax.Array) -> dict[str, jax.Array]:
     # A choice of an expert that does not exist is dropped without adding to any load.
-    choices = jnp.maximum(load_LE.sum(), dropped_L.sum())
-    relative_LE = load_LE / jnp.maximum(load_LE.mean(-1, keepdims=True), 1e-9)  # 1 is even
+    choices = jnp.maximum(load.sum(), dropped.sum())
+    relative = load / jnp.maximum(load.mean(-1, keepdims=True), 1e-9)  # 1 is even
     return {
-        "dropped_fraction": dropped_L.sum() / jnp.maximum(choices, 1),
-        "max_load": relative_LE.max(),
-        "min_load": relative_LE.min(),
+        "dropped_fraction": dropped.sum() / jnp.maximum(choices, 1),
+        "max_load": relative.max(),
+        "min_load": relative.min(),
     }

@@ -2,22 +2,26 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 
 from gshard_moe.errors import RunError
 from gshard_moe.hardware.chips import peak_flops
 from gshard_moe.models.sizes import step_flops
+from gshard_moe.training.soundness import Diverged
 from gshard_moe.training.step import Arrays, TrainStep
 
 log = logging.getLogger(__name__)
 
 _MOST_SKIPPED = 10  # in a row
 
+Watch = Callable[[int, Mapping[str, float]], None]  # gets each step, once its metrics are there
+
 
 class Meter:
-    def __init__(self, program: TrainStep) -> None:
+    def __init__(self, program: TrainStep, watch: Watch = lambda *_: None) -> None:
+        self._watch = watch
         peak = peak_flops(program.mesh.devices.flat[0].device_kind)
         self._ideal_seconds = (
             peak and step_flops(program.config, program.vocab) / peak / program.mesh.size
@@ -25,6 +29,7 @@ class Meter:
         self.skipping = 0  # how many of the latest steps in a row were not finite
         self._skipped = 0
         self._pending: tuple[int, Arrays] | None = None
+        self._collected: dict[str, float] = {}
         self._latest: dict[str, float] = {}
         self._tokens = self._steps = 0  # since the last reading, as is the time
         self._since = self._waited = 0.0
@@ -44,15 +49,23 @@ class Meter:
             yield batch
 
     def add(self, step: int, metrics: Arrays) -> None:
-        self._collect()
-        self._pending = step, metrics
+        before, self._pending = self._pending, (step, metrics)
         self._steps += 1
+        if before:
+            self._collect(*before)
+
+    def settle(self) -> None:
+        """Waits for the newest step."""
+        pending, self._pending = self._pending, None
+        if pending:
+            self._collect(*pending)
 
     def read(self) -> dict[str, float]:
         """The newest step's metrics, and the speed since the last reading."""
         if not self._steps:
             return dict(self._latest)
-        values = self._collect()
+        self.settle()
+        values = self._collected
         seconds = time.perf_counter() - self._since
         values["tokens_per_second"] = self._tokens / seconds
         values["step_seconds"] = seconds / self._steps
@@ -66,19 +79,19 @@ class Meter:
         self._waited = 0.0
         return dict(values)
 
-    def _collect(self) -> dict[str, float]:
-        if not self._pending:
-            return {}
-        (step, arrays), self._pending = self._pending, None
+    def _collect(self, step: int, arrays: Arrays) -> None:
         values = {name: float(value) for name, value in jax.device_get(arrays).items()}
+        if not values["tokens"]:
+            raise RunError(f"The batch of step {step} has no real tokens, so nothing was learnt.")
+        self._watch(step, values)
         self._tokens += int(values.pop("tokens"))
         self.skipping = 0 if values.pop("finite") else self.skipping + 1
+        self._collected = values
         if self.skipping:
             self._skipped += 1
             log.warning("Step %d was skipped: its loss or gradient is not finite.", step)
         if self.skipping == _MOST_SKIPPED:
-            raise RunError(
+            raise Diverged(
                 f"Training diverged: {_MOST_SKIPPED} steps in a row were not finite, up to step "
-                f"{step}. The checkpoints are unharmed. Lower train.optimizer.learning_rate."
+                f"{step}."
             )
-        return values

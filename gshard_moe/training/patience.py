@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gshard_moe.runs.checkpoints import rank
+from gshard_moe.runs.ranking import rank
 
 
 class Patience:

@@ -75,12 +75,18 @@ class TrainStep:
         self._shardings = shardings(self.state_shapes)
 
         # Rows of padding give every device whole routing groups, and change no result.
-        row_AB = np.arange(config.data.batch_rows).reshape(config.train.microbatches, -1)
+        rows = config.data.batch_rows // config.train.microbatches
         unit = placement.row_unit(config.group_rows if config.model.num_experts > 1 else 1)
-        self.row_AB = np.pad(row_AB, [(0, 0), (0, -row_AB.shape[1] % unit)], constant_values=-1)
-        shape = (*self.row_AB.shape, config.data.row_length)
+        shape = (config.train.microbatches, rows + -rows % unit, config.data.row_length)
         sharding = placement.sharding((None, "batch", None), shape)
         self.batch_shape = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+
+    @functools.cached_property
+    def row_AB(self) -> np.ndarray:
+        """The number of each row within its batch, or -1 for padding."""
+        A, B, _ = self.batch_shape.shape
+        row_AB = np.arange(self.config.data.batch_rows).reshape(A, -1)
+        return np.pad(row_AB, [(0, 0), (0, B - row_AB.shape[1])], constant_values=-1)
 
     def warnings(self) -> Iterator[str]:
         """About memory and work that are wasted because sizes do not divide."""
@@ -174,7 +180,7 @@ class TrainStep:
         grads, (losses, routers) = self._gradients(state.weights, batch, step, frozen)
         metrics = {
             **losses,
-            **loss.router_metrics(routers),
+            **loss.router_metrics(routers, self.config.model),
             "tokens": jax.tree.reduce(jnp.add, tokens),
         }
         norm = global_norm(grads)

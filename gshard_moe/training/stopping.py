@@ -20,9 +20,12 @@ def stop_requests() -> Iterator[Callable[[], int | None]]:
     if shared:
         share_sigterm()
 
+    handler = signal.getsignal(signal.SIGINT)
+    interrupt = handler if callable(handler) else signal.default_int_handler
+
     def note(number: int, _: object) -> None:
         received.append(number)
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+        signal.signal(signal.SIGINT, interrupt)  # a second Ctrl-C does not wait
         if shared:
             os.kill(os.getpid(), signal.SIGTERM)
 

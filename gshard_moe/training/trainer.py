@@ -16,22 +16,25 @@ from gshard_moe.config.run import require_config
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.models import VocabSizes
-from gshard_moe.runs.checkpoints import CheckpointWriter
 from gshard_moe.runs.files import reporting_write_errors
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.lock import exclusive
-from gshard_moe.runs.metrics import MetricsLog
+from gshard_moe.runs.metrics import MetricsLog, read_metrics
 from gshard_moe.runs.trained import TrainedModel
 from gshard_moe.sharding.collectives import count_collectives
 from gshard_moe.sharding.mesh import MeshSizes, format_mesh
 from gshard_moe.sharding.placement import Placement
+from gshard_moe.training.changes import warn_of_changed_text
 from gshard_moe.training.feed import feed
 from gshard_moe.training.fine_tuning import start_from
-from gshard_moe.training.inputs import prepare_inputs
+from gshard_moe.training.footprint import require_room
+from gshard_moe.training.inputs import find_inputs, prepare_inputs
+from gshard_moe.training.keeper import Keeper
 from gshard_moe.training.languages import with_languages_of
 from gshard_moe.training.meter import Meter
 from gshard_moe.training.objective import OBJECTIVES
 from gshard_moe.training.precision import settled
+from gshard_moe.training.soundness import Diverged
 from gshard_moe.training.step import Arrays, State, TrainStep
 from gshard_moe.training.validation import Validation
 
@@ -79,17 +82,20 @@ class Trainer:
             require_same("mesh", dict(devices.shape))
             config = with_languages_of(settled(config, run), run)
             on_leader(lambda: run.check(config))
-            self._inputs = inputs = prepare_inputs(config, run, vocabulary)
-            self.config = config = inputs.config
-            sizes = VocabSizes(*inputs.vocabulary.sizes)
-            self._program = TrainStep(config, sizes, devices, objective)
-            self._frozen = objective.load_frozen(inputs.vocabulary, devices)
+            config, vocabulary, texts = find_inputs(config, run, vocabulary)
+            self.config = config
+            self._program = TrainStep(config, VocabSizes(*vocabulary.sizes), devices, objective)
+            on_all(lambda: require_room(self._program))
+            self._inputs = inputs = prepare_inputs(config, vocabulary, texts)
+            on_leader(lambda: warn_of_changed_text(run, inputs.sources))
+            self._frozen = objective.load_frozen(vocabulary, devices)
             _describe(self._program)
 
-            self._checkpoints = CheckpointWriter(run.checkpoints, config.train.keep_checkpoints)
-            cleanup.callback(self._checkpoints.close)
-            self.step, self.state = self._resume()
-            self._saved_step = self.step
+            self._keeper = Keeper(run, inputs)
+            cleanup.callback(self._keeper.checkpoints.close)
+            self.step, found = self._keeper.resume(self._program.state_shapes)
+            weights = found.get("weights")
+            self.state = State(**found) if self.step else self._program.initial_state(weights)
             self._cleanup = cleanup.pop_all()
         self._closed = False
 
@@ -97,6 +103,8 @@ class Trainer:
         return self
 
     def __exit__(self, *error: Any) -> None:
+        if not self._closed:
+            self._keeper.finish(self.step)
         self._closed = True
         self._cleanup.__exit__(*error)
 
@@ -122,13 +130,16 @@ class Trainer:
         step = np.int32(self.step + 1)
         self.state, arrays = update(self.state, next(batches), step, self._frozen)
         self.step += 1
-        meter.add(self.step, arrays)
+        with self._retreating():
+            meter.add(self.step, arrays)
 
     def metrics(self) -> Metrics:
         """The newest step's loss and other metrics, and the speed since they were last read."""
-        metrics = self._running().meter.read()
-        self._checkpoints.raise_failure()
-        return metrics
+        with self._retreating():
+            metrics = self._running().meter.read()
+        self._keeper.checkpoints.raise_failure()
+        seen = self._keeper.seen
+        return metrics and metrics | {"tokens_seen": seen.tokens, "epochs": seen.epochs}
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """Adds values to this step's line in `metrics.jsonl`, and to TensorBoard."""
@@ -138,24 +149,45 @@ class Trainer:
 
     def save(self) -> None:
         """Writes a checkpoint of this step in the background, unless there is one."""
-        if self.step == self._saved_step:
+        if self.step == self._keeper.saved_step:
             return
+        with self._retreating():
+            self._running().meter.settle()
         if metrics_log := self._running().metrics_log:
             self._check_lock()
             metrics_log.flush()
-        self._checkpoints.save(self.step, self._inputs.vocabulary.digest, **self.state._asdict())
-        self._saved_step = self.step
+        self._keeper.save(self.step, self.state)
 
     def wait(self) -> None:
-        """Returns once the newest checkpoint is written."""
-        self._checkpoints.wait()
+        """Returns once the newest checkpoint is written and read back."""
+        self._keeper.checkpoints.wait()
 
     def validate(self) -> Metrics:
         """Scores the dev set. If this step is saved, its checkpoint competes to be `best`."""
         scores = self._validation(self.state.weights)
-        if self.step and self.step == self._saved_step:
-            self._checkpoints.add_scores(self.step, scores)
+        if self.step and self.step == self._keeper.saved_step:
+            self._keeper.add_scores(scores)
         return scores
+
+    @property
+    def sources(self) -> list[dict[str, Any]]:
+        """The digest and size of each source, as the run's history records them."""
+        return self._inputs.sources
+
+    def dev_history(self) -> list[dict[str, Any]]:
+        """The logged lines with dev scores up to this step, since the dev set last changed."""
+        digest = self._dev_digest
+        first = self.step
+        for start in reversed(self.run.history()):
+            if start.get("dev_digest", digest) not in (digest, None):
+                break
+            first = min(first, start["from_step"])
+        lines = read_metrics(self.run.path)
+        return [line for line in lines if "dev_loss" in line and first < line["step"] <= self.step]
+
+    @property
+    def _dev_digest(self) -> str | None:
+        return (self._keeper.dev_measure or {}).get("digest")
 
     @property
     def can_validate(self) -> bool:
@@ -168,7 +200,7 @@ class Trainer:
 
     @functools.cached_property
     def _validation(self) -> Validation:
-        _, sizes, vocabulary, _, dev = self._inputs
+        _, sizes, vocabulary, _, dev, _ = self._inputs
         if dev is None:
             raise UserError(
                 "There is nothing to validate on. Set data.dev, and train.eval_every to a number "
@@ -178,12 +210,14 @@ class Trainer:
         model = TrainedModel(self.config, vocabulary, sizes, mesh, graph, self.state.weights)
         return Validation(dev, model)
 
-    def _resume(self) -> tuple[int, State]:
-        shapes = self._program.state_shapes._asdict()
-        step, found = self._checkpoints.resume(self._inputs.vocabulary.digest, **shapes)
-        if step:
-            return step, State(**found)
-        return 0, self._program.initial_state(found.get("weights"))
+    @contextlib.contextmanager
+    def _retreating(self) -> Iterator[None]:
+        """Around whatever takes in a step's loss."""
+        try:
+            yield
+        except Diverged as error:
+            self._closed = True  # its state must not be saved
+            raise self._keeper.retreat(error) from None
 
     def _running(self) -> _Running:
         if self._closed:
@@ -197,10 +231,14 @@ class Trainer:
         update = program.compile(self._frozen)
         metrics_log = None
         if is_leader():
+            if self.run.started():
+                self._keeper.label_old_scores()
+            start = {"from_step": self.step, "sources": inputs.sources}
             self.run.record_start(
                 self.config,
                 inputs.vocabulary.files(),
                 inputs.sizes,
+                start | {"rows_seen": self._keeper.seen.rows, "dev_digest": self._dev_digest},
                 mesh=dict(program.mesh.shape),
                 kernels=program.kernels(),
                 processes=jax.process_count(),
@@ -211,8 +249,9 @@ class Trainer:
         on_all()
         if self.step:
             log.info("Resuming from step %d", self.step)
-        meter = Meter(program)
-        batches = feed(inputs.rows, program, self.step + 1, self.config.train.steps)
+        meter = Meter(program, self._keeper.watch)
+        remaining = max(self.config.train.steps - self.step, 0)
+        batches = feed(inputs.rows, program, self._keeper.seen.rows, remaining)
         return _Running(update, meter.timed(batches), meter, metrics_log)
 
 

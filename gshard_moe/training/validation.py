@@ -15,12 +15,12 @@ class Validation:
 
     def __call__(self, weights: Any) -> dict[str, float]:
         self._model.weights = weights
-        nats, tokens = self._likelihood.total(self._dev.lines)
-        if not self._translator:
-            return {"dev_loss": nats / tokens}
-        scores = self._dev.score(self._dev.translate(self._translator))
-        return {
-            "dev_loss": nats / tokens,
-            "dev_bleu": mean_bleu(scores),
-            **{f"dev_bleu/{d}": score.bleu for d, score in scores.items()},
-        }
+        sums = self._likelihood.by_direction(self._dev.lines)
+        nats, tokens = map(sum, zip(*sums.values(), strict=True))
+        found = {"dev_loss": nats / tokens}
+        found |= {f"dev_loss/{d}": nats / tokens for d, (nats, tokens) in sums.items()}
+        if self._translator:
+            scores = self._dev.score(self._dev.translate(self._translator))
+            found["dev_bleu"] = mean_bleu(scores)
+            found |= {f"dev_bleu/{d}": score.bleu for d, score in scores.items()}
+        return found

@@ -11,9 +11,8 @@ import gshard_moe.layers
 from gshard_moe.config import load_config
 from gshard_moe.config.layouts import LAYOUTS, TENSORS
 from gshard_moe.errors import UserError
-from gshard_moe.planning.estimate import device_bytes
 from gshard_moe.runs.checkpoints import CheckpointWriter
-from gshard_moe.sharding.placement import Placement
+from gshard_moe.sharding.placement import Placement, device_bytes
 from gshard_moe.training.step import State
 from tests import small
 from tests.commands import metrics, settings

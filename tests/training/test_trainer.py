@@ -1,4 +1,4 @@
-"""Training from Python. One very small language model serves all, so its step compiles once."""
+"""Training from Python."""
 
 import io
 import signal
@@ -10,25 +10,7 @@ import gshard_moe
 from gshard_moe import Trainer, UserError
 from gshard_moe.training.patience import Patience
 from tests.commands import metrics
-
-SMALL = [
-    "model={width: 16, hidden: 16, decoder_layers: 1, moe_every: 1, dtype: float32}",
-    "model.routing.group_size=32",
-    "data={batch_rows: 8, row_length: 32}",
-    "train={steps: 12, log_every: 2, checkpoint_every: 5, eval_every: 4, eval_sentences: 4}",
-]
-
-
-def small(*overrides):
-    return gshard_moe.load_config("tiny_lm", [*SMALL, *overrides])
-
-
-def losses(folder):
-    return {line["step"]: line["loss"] for line in metrics(folder)}
-
-
-def saved(folder):
-    return sorted(int(path.name) for path in (folder / "checkpoints").iterdir())
+from tests.training.small_runs import losses, saved, small
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +86,7 @@ def test_an_own_loop_equals_ours(unbroken, tmp_path):
         with pytest.raises(UserError, match="at its last step, 12"):
             trainer.train_step()
     assert losses(tmp_path).items() >= losses(unbroken[0]).items()
-    assert scores == {"dev_loss": unbroken[1][-1]["dev_loss"]}
+    assert scores == dict.fromkeys(["dev_loss", "dev_loss/en"], unbroken[1][-1]["dev_loss"])
     assert metrics(tmp_path)[-1]["mine"] == 1 and saved(tmp_path) == [12]
     with pytest.raises(UserError, match="closed"):
         trainer.log({"late": 1})

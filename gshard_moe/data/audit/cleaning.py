@@ -22,6 +22,7 @@ from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
 from gshard_moe.data.files.patterns import fill
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
+from gshard_moe.outputs import require_outside_runs
 
 _CONFIG, _REMOVED = "config.yaml", "removed.jsonl"
 
@@ -75,6 +76,7 @@ def _new_folder(output: str | os.PathLike[str]) -> Path:
     if "://" in os.fspath(output):
         raise UserError(f"`clean` writes to a local folder, and {output} is none.")
     folder = Path(output).expanduser()
+    require_outside_runs(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{output} exists. Give --output a new or empty folder.")
     return folder

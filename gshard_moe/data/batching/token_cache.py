@@ -1,11 +1,16 @@
 """The token cache: each bitext, tokenised and packed once into a file of equal rows."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import json
 import logging
 import math
+import multiprocessing.resource_tracker
+import os
+import signal
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +18,7 @@ from typing import Any
 import joblib
 import numpy as np
 
-from gshard_moe.cache import cached, entry_path
+from gshard_moe.cache import cached, discard, entry_path, is_cached
 from gshard_moe.data.batching.faults import Fault, flag_duplicates
 from gshard_moe.data.batching.tokenizing import Chunk, Job, process
 from gshard_moe.data.corpus.alignment import misaligned_stretches
@@ -21,7 +26,7 @@ from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.languages import scripts
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
-from gshard_moe.errors import UserError
+from gshard_moe.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +57,16 @@ class CachedRows:
 
     def __getitem__(self, index: int) -> np.ndarray:
         # Opened for each row: a thousand directions would need too many open files.
-        size = 2 * self.length * 4
-        with open(self._path, "rb", buffering=0) as file:
-            file.seek(index * size)
-            return np.frombuffer(file.read(size), np.int32).reshape(2, self.length)
+        size, content = 2 * self.length * 4, b""
+        with contextlib.suppress(FileNotFoundError), open(self._path, "rb", buffering=0) as file:
+            content = os.pread(file.fileno(), size, index * size)
+        if len(content) < size or not any(content[size // 2 :]):  # every row has a target
+            discard(self._entry)
+            raise RunError(
+                f"The cache entry {self._entry} is damaged: row {index} has no tokens. The "
+                "checkpoints are unharmed. Run the same command, which makes the entry again."
+            )
+        return np.frombuffer(content, np.int32).reshape(2, self.length)
 
     def hashes(self) -> np.ndarray:
         """[N,2]: of each line's source and target."""
@@ -73,7 +84,7 @@ def cached_rows(corpus: Corpus, vocabulary: Vocabulary, length: int) -> list[Cac
         texts = [file.digest for file in b.files[:2]]
         return [_VERSION, texts, vocabulary.digest, b.direction, b.tag, length]
 
-    if missing := [b for b in corpus if not entry_path("rows", key(b)).is_dir()]:
+    if missing := [b for b in corpus if not is_cached("rows", key(b))]:
         chunks = _chunks(missing, vocabulary, length)
         for bitext in missing:
             own = itertools.islice(chunks, math.ceil(bitext.size / CHUNK_PAIRS))
@@ -111,7 +122,16 @@ def _chunks(corpus: Sequence[Bitext], vocabulary: Vocabulary, length: int) -> It
     workers = (
         min(joblib.cpu_count(), _MOST_WORKERS) if total > _PARALLEL_CHUNKS * CHUNK_PAIRS else 1
     )
-    for chunk in joblib.Parallel(workers, return_as="generator", batch_size=1)(tasks()):
+    warnings.filterwarnings("ignore", r"\d+ tasks ", module="joblib")  # that Ctrl-C left undone
+    if workers > 1:
+        multiprocessing.resource_tracker.ensure_running()  # whose start would clear the mask
+    # Workers inherit the mask. Otherwise each would answer Ctrl-C with a traceback.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        results = joblib.Parallel(workers, return_as="generator", batch_size=1)(tasks())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    for chunk in results:
         done += len(chunk.hash_N2)
         log.info("Tokenising pairs", extra={"progress": (done, total)})
         yield chunk

@@ -1,6 +1,7 @@
 """Names with placeholders, such as `train.{pair}.{lang}.gz`."""
 
 import glob
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -51,7 +52,7 @@ def values_found(pattern: str, name: str, checksums: Mapping[str, str]) -> dict[
     pieces = (re.escape(literal).replace(r"\*", "[^/]*") for literal in literals)
     regex = re.compile("".join(a + b for a, b in zip(pieces, [*groups, ""], strict=True)))
     found = {}
-    for path in matching([part for literal in literals for part in literal.split("*")], checksums):
+    for path in matching(_with_gaps(_GAP.join(literals)).split(_GAP), checksums):
         if match := regex.fullmatch(path):
             values = dict(zip(names, match.groups(), strict=True))
             if not paired or f"-{values[name]}-" in f"-{values['pair']}-":
@@ -69,7 +70,7 @@ def why_no_language(word: str) -> str | None:
 def files_named(name: str, checksums: Mapping[str, str]) -> list[File]:
     """The files that a name stands for, where `*` is anything."""
     is_plain = "*" not in name or Path(name).exists()
-    names = [name] if is_plain else matching(name.split("*"), checksums)
+    names = [name] if is_plain else matching(_with_gaps(name).split(_GAP), checksums)
     return [file for name in names if (file := find_file(name, checksums))]
 
 
@@ -89,10 +90,18 @@ def matching(literals: list[str], checksums: Mapping[str, str]) -> list[str]:
     ]
 
 
+def _with_gaps(name: str) -> str:
+    """With a gap for each `*`, except in a folder that really has one in its name."""
+    starred = (match.end() for match in re.finditer(r"\*[^/]*/", name))
+    end = max((end for end in starred if os.path.isdir(name[:end])), default=0)
+    return name[:end] + name[end:].replace("*", _GAP)
+
+
 def _listed(literals: list[str]) -> list[str]:
     if is_url(literals[0]):
         raise UserError(f"Cannot list the files at {literals[0]}; name each direction and file.")
-    if not literals[0].startswith("gs://"):
-        return sorted(glob.glob("*".join(map(glob.escape, literals))))
-    folder, _, start = literals[0].rpartition("/")
-    return sorted(map(str, epath.Path(folder).glob("*".join([start, *literals[1:]]))))
+    pattern = "*".join(map(glob.escape, literals))
+    if not pattern.startswith("gs://"):
+        return sorted(glob.glob(pattern))
+    bucket, _, rest = pattern.removeprefix("gs://").partition("/")
+    return sorted(map(str, epath.Path(f"gs://{bucket}").glob(rest)))

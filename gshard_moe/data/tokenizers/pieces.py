@@ -113,6 +113,9 @@ class Pieces:
     def decode(self, ids: Sequence[int]) -> str:
         return self._processor.decode(list(ids))
 
+    def piece(self, number: int) -> str:
+        return self._processor.id_to_piece(number)
+
     def byte_ids(self) -> list[int]:
         ids = (self._processor.piece_to_id(f"<0x{byte:02X}>") for byte in range(256))
         return [i for i in ids if self._processor.is_byte(i)]

@@ -111,6 +111,13 @@ class Vocabulary:
         """One line of text, from ids without the end mark."""
         return one_line(self.target.decode(ids))
 
+    def piece(self, number: int, side: str) -> str:
+        """How an id of the `source` or `target` side is shown."""
+        pieces = self.source if side == "source" else self.target
+        if number < pieces.size:
+            return pieces.piece(int(number))
+        return f"<{('/s', *self.target_languages, *self.tags)[number - pieces.size]}>"
+
     def writable(self) -> np.ndarray:
         """For each id up to the end mark, whether a translation may hold it."""
         allowed_V = np.ones(self.target.size + 1, bool)

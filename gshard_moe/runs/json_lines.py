@@ -1,0 +1,55 @@
+"""Logs with a JSON object on each line, of which a broken line costs only itself."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from etils import epath
+
+from gshard_moe.runs.files import write_file
+
+log = logging.getLogger(__name__)
+
+Line = dict[str, Any]
+
+_MOST_NAMED = 5
+
+
+def encode(line: Mapping[str, Any]) -> bytes:
+    return json.dumps(line).encode() + b"\n"
+
+
+def parse(path: epath.Path, is_sound: Callable[[Line], bool]) -> list[tuple[bytes, Line | None]]:
+    """Each line with its object, or with None if it is broken."""
+
+    def parsed(text: bytes) -> Line | None:
+        try:
+            line = json.loads(text)
+        except ValueError:
+            return None
+        return line if isinstance(line, dict) and is_sound(line) else None
+
+    texts = path.read_bytes().split(b"\n") if path.exists() else []
+    return [(text, parsed(text)) for text in texts]
+
+
+def read(path: epath.Path, is_sound: Callable[[Line], bool]) -> list[Line]:
+    return sound_lines(path, parse(path, is_sound))
+
+
+def sound_lines(path: epath.Path, lines: list[tuple[bytes, Line | None]]) -> list[Line]:
+    """Warns of the others, except for a last line that is still being written."""
+    broken = [n for n, (text, line) in enumerate(lines[:-1], 1) if text.strip() and not line]
+    if broken:
+        more = f" and {len(broken) - _MOST_NAMED} more" if broken[_MOST_NAMED:] else ""
+        numbers = ", ".join(map(str, broken[:_MOST_NAMED])) + more
+        log.warning("%s is broken at line %s, which is left out.", path, numbers)
+    return [line for _, line in lines if line]
+
+
+def append(path: epath.Path, texts: Iterable[bytes]) -> None:
+    """By replacing the file, which is atomic, and works on a bucket too."""
+    old = path.read_bytes() if path.exists() else b""
+    lines = [old, *texts] if old else texts
+    write_file(path, b"".join(text.removesuffix(b"\n") + b"\n" for text in lines))

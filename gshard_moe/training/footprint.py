@@ -1,0 +1,164 @@
+"""What one device holds and sends in a training step, by arithmetic on its shapes."""
+
+import math
+
+import jax.numpy as jnp
+
+from gshard_moe.config import ModelConfig
+from gshard_moe.hardware.memory import require_memory
+from gshard_moe.kernels.choice import loss_chunk
+from gshard_moe.routing import expert_capacity
+from gshard_moe.sharding.placement import device_bytes
+from gshard_moe.training.step import TrainStep
+
+
+def memory(program: TrainStep, is_tpu: bool, keeps_scores: bool = True) -> dict[str, int]:
+    """Bytes on one device, by kind. A fused attention kernel keeps no scores."""
+    weights, stacks = device_bytes(program.state_shapes.weights), stack_shares(program)
+    # With rematerialisation, a device holds the insides of only one period at a time.
+    activations = sum(s.kept(is_tpu, keeps_scores) for s in stacks)
+    if program.config.model.remat:
+        activations += max(s.period(is_tpu, keeps_scores) for s in stacks)
+    count = program.placement.count
+    tokens = math.prod(program.batch_shape.shape[1:]) // count("group", "embeddings")
+    vocab = (program.vocab.target or program.vocab.source) // count("vocab", "embeddings")
+    return {
+        "weights": weights,
+        "optimizer": device_bytes(program.state_shapes.optimizer),
+        "gradients": weights * (2 if program.config.train.microbatches > 1 else 1),
+        "activations": round(activations) + 4 * min(tokens * vocab, loss_chunk("tpu")),
+    }
+
+
+def require_room(program: TrainStep) -> None:
+    """Refuses a step that cannot fit. Half of the activations count, as their estimate is rough."""
+    is_tpu = program.mesh.devices.flat[0].platform == "tpu"
+    sizes = memory(program, is_tpu, program.kernels()["attention"] == "reference")
+    activations = sizes.pop("activations") / 2
+    state = sum(sizes.values())
+    if activations > state:
+        remedy = "Lower data.row_length or data.batch_rows, or raise train.microbatches"
+    else:
+        experts = "model.num_experts, " * (program.config.model.num_experts > 1)
+        remedy = f"Lower {experts}model.width, model.hidden or the number of layers"
+    remedy = f"{remedy}; or use more devices. `gshard-moe plan` shows where the memory goes."
+    require_memory(program.mesh, state + activations, "A training step", remedy)
+
+
+def passes_over_weights(model: ModelConfig) -> int:
+    """How often a step multiplies by a weight, apart from taking the weight's gradient."""
+    return 3 if model.remat in (True, "exchanges") else 2
+
+
+def item_size(program: TrainStep) -> int:
+    return jnp.dtype(program.config.model.dtype).itemsize
+
+
+class StackShare:
+    """One device's share of the encoder or the decoder, in one microbatch."""
+
+    def __init__(self, program: TrainStep, part: str, layers: int, attentions: int) -> None:
+        self.program, self.model, self.item = program, program.config.model, item_size(program)
+        self.layers, self.attentions = layers, attentions
+        self.parts = parts = {
+            name: program.placement.count(name, part)
+            for name in program.config.sharding.rules_of(part)
+        }
+        _, rows, self.length = program.batch_shape.shape
+        self.tokens = rows * self.length / (parts["batch"] * parts["length"])
+        self.stream = self.tokens * self.model.width * self.item  # before any split of the width
+        # A stage works on its own layers only, and also while the pipeline fills and drains.
+        periods = max(layers // self.model.moe_every, 1)
+        ticks = 1 + (parts["layer"] - 1) / program.placement.microbatches(part)
+        self.share = math.ceil(periods / parts["layer"]) / periods * ticks
+        self.slots, self.moe_layers = 0.0, 0
+        if (E := self.model.num_experts) > 1:
+            size, routing = self.model.routing.group_size, self.model.routing
+            capacity = expert_capacity(routing.capacity_factor or 1, size, E, routing.top_k)
+            self.slots = rows * self.length / parts["group"] / size * E * capacity
+            self.moe_layers = layers // self.model.moe_every
+        self.buffer = self.slots * self.model.width * self.item / parts["embed"]  # one exchange
+
+    def repetition(self) -> float:
+        """The work of all devices over the work that there is."""
+        parts = self.parts
+        busy = parts["batch"] * parts["length"] * min(parts["heads"], parts["mlp"])
+        return self.program.mesh.size / busy * self.share
+
+    def kept(self, is_tpu: bool, keeps_scores: bool) -> float:
+        """What the forward pass keeps for the backward one."""
+        remat = self.model.remat
+        if not remat:
+            return self._insides(self.layers, is_tpu, keeps_scores) * self.share
+        periods = math.ceil(self.layers / self.model.moe_every)
+        size = periods * self.stream / self.parts["embed"]
+        if remat in ("exchanges", "products") and self.model.routing.capacity_factor:
+            size += 2 * self.moe_layers * self.buffer
+        if remat == "products":
+            size += self._products()
+        return size * self.share
+
+    def period(self, is_tpu: bool, keeps_scores: bool) -> float:
+        return self._insides(self.model.moe_every, is_tpu, keeps_scores) / self.parts["layer"]
+
+    def traffic(self) -> dict[str, float]:
+        model, parts = self.model, self.parts
+        turns = self.program.config.train.microbatches * self.share
+
+        def sent(size: float, name: str, passes: int) -> float:
+            return passes * turns * size * (parts[name] - 1) / parts[name]
+
+        keys = (
+            2 * self.tokens * parts["length"] * model.attention_width * self.item / parts["heads"]
+        )
+        attentions = self.layers * self.attentions
+        # Dropless routing repeats its all-to-alls in the backward pass, whatever `remat` is.
+        exchanges = 3 if model.remat is True or not model.routing.capacity_factor else 2
+        return {
+            "all-to-all": 2 * self.moe_layers * sent(self.buffer, "expert", exchanges),
+            "all-reduce": 2 * attentions * sent(self.stream, "heads", passes_over_weights(model))
+            + 2 * self.layers * sent(self.stream, "mlp", passes_over_weights(model)),
+            "all-gather": attentions * sent(keys, "length", 3 if model.remat else 2),
+            "collective-permute": 2 * self.attentions * self.stream * (parts["layer"] > 1),
+        }
+
+    def _products(self) -> float:
+        """The results of the products with weights, but for those that an exchange holds."""
+        model, parts, tokens = self.model, self.parts, self.tokens
+        output = self.stream / parts["embed"]
+        attention = output + 3 * tokens * model.attention_width * self.item / parts["heads"]
+        unit = (2 if model.activation == "swiglu" else 1) * self.item / parts["mlp"]
+        dense = output + tokens * model.hidden * unit
+        rows = self.slots + tokens * model.shared_experts if self.slots else tokens
+        sparse = rows * model.expert_width * unit  # it ends a period, whose result is kept anyway
+        places = self.layers // model.moe_every
+        feed_forwards = (self.layers - places) * dense + places * sparse
+        return self.layers * self.attentions * attention + feed_forwards
+
+    def _insides(self, layers: int, is_tpu: bool, keeps_scores: bool) -> float:
+        model, parts, tokens, item = self.model, self.parts, self.tokens, self.item
+        sublayer = 3 * self.stream / parts["embed"]  # the residual, its norm and the dropout mask
+        heads = (2 + 2 * parts["length"]) * model.attention_width * item
+        scores = 8 * model.heads * self.length if keeps_scores else 0
+        attention = sublayer + tokens * (heads + scores) / parts["heads"]
+        saved = 3 if model.activation == "swiglu" else 1  # tensors of the hidden width
+        dense = sublayer + saved * tokens * model.hidden * item / parts["mlp"]
+        hidden = saved * model.expert_width * item / parts["mlp"]
+        sparse = sublayer + tokens * hidden
+        if self.slots:
+            sparse = sublayer + self.slots * (2 * model.width * item / parts["embed"] + hidden)
+            sparse += tokens * (3 * 4 * model.num_experts + model.shared_experts * hidden)
+            if model.routing.dispatch == "einsum" or (model.routing.dispatch == "auto" and is_tpu):
+                sparse += 2 * model.routing.group_size * self.slots * item
+        places = layers // model.moe_every
+        return layers * self.attentions * attention + (layers - places) * dense + places * sparse
+
+
+def stack_shares(program: TrainStep) -> list[StackShare]:
+    model = program.config.model
+    if not model.encoder_layers:
+        return [StackShare(program, "decoder", model.decoder_layers, 1)]
+    return [
+        StackShare(program, "encoder", model.encoder_layers, 1),
+        StackShare(program, "decoder", model.decoder_layers, 2),
+    ]
