@@ -28,7 +28,7 @@ def ours(config: Config, source_BL: np.ndarray) -> Callable[[], None]:
     # A large length penalty makes every output run to its limit, which is checked below.
     # The cache has the room that `Translator` gives it by default.
     options = {"beams": BEAMS, "steps": 2 * LENGTH + 17, "alpha": 8.0, "keep": 1}
-    run = jax.jit(functools.partial(search, graph, np.ones(size, bool), **options))
+    run = jax.jit(functools.partial(search, graph, np.ones(size, bool), end=size - 1, **options))
     start_B, limit_B = np.zeros(SENTENCES, np.int32), np.full(SENTENCES, LENGTH - 1)
 
     def decode() -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gshard_moe.config import Config, load_config
     from gshard_moe.convert.export import export
+    from gshard_moe.convert.importing import import_model
     from gshard_moe.convert.resize import resize
     from gshard_moe.data.audit.check import check
     from gshard_moe.data.audit.cleaning import clean
@@ -37,6 +38,7 @@ __all__ = [
     "clean",
     "evaluate",
     "export",
+    "import_model",
     "load_config",
     "load_plugin",
     "plan",
@@ -64,6 +66,7 @@ _MODULES = {
     "clean": "data.audit.cleaning",
     "evaluate": "evaluation.checkpoints",
     "export": "convert.export",
+    "import_model": "convert.importing",
     "load_config": "config",
     "load_plugin": "plugins",
     "plan": "planning.plan",

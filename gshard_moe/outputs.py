@@ -14,7 +14,7 @@ from gshard_moe.errors import RunError, UserError
 RUN_FILES = (
     *("run.json", "config.yaml", "history.jsonl", "checkpoints", "eval", "report.html"),
     *("metrics.jsonl", "metrics.discarded.jsonl"),
-    *("vocabulary.json", "sentencepiece.model", "sentencepiece.target.model"),
+    *("vocabulary.json", "sentencepiece.model", "sentencepiece.target.model", "tokenizer"),
 )
 _SHARED_FOLDERS = ("eval", "tensorboard")  # a new file in them does no harm
 
@@ -53,7 +53,7 @@ def output_file(name: str, flag: str) -> Path:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block has ended well."""
-    draft = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):08x}.partial")  # of any length
+    draft = _draft(path)
     try:
         with draft.open("wb") as file:
             yield file
@@ -64,6 +64,29 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(name: PathName) -> Iterator[Path]:
+    """A local folder that gets this name once the block has ended well."""
+    if "://" in os.fspath(name):
+        raise UserError(f"This output is a local folder; got {name}.")
+    path = Path(name).expanduser().resolve()
+    require_outside_runs(path)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} exists already. Choose a new folder.")
+    draft = _draft(path)
+    shutil.rmtree(draft, ignore_errors=True)  # of a process that was killed
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f".{zlib.crc32(os.fsencode(path.name)):08x}.partial")  # of any length
 
 
 def write_output(path: Path, text: str) -> None:

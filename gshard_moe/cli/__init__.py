@@ -23,6 +23,7 @@ COMMANDS = (
     "clean",
     "sweep",
     "resize",
+    "import",
     "export",
     "report",
     "generate",

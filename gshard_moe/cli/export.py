@@ -1,6 +1,7 @@
-"""Copy a run's weights without the optimizer, averaged if you like.
+"""Copy a run's weights, averaged if you like, or write them for another library.
 
-Example:
+Examples:
+  gshard-moe export --workdir=runs/mine --output=out --format=transformers
   gshard-moe export --workdir=runs/multi30k --output=models/multi30k --average_last=3
 """
 
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 def define(values: flags.Flags) -> None:
     flags.define_conversion(values)
     flags.number(values, "average_last", "Average this many checkpoints, ending with --step.")
+    flags.text(values, "format", "gshard (a run folder), transformers or ctranslate2.", "gshard")
 
 
 def run(values: flags.Flags) -> None:
@@ -27,6 +29,7 @@ def run(values: flags.Flags) -> None:
             output,
             step=values.step,
             average_last=values.average_last or 1,
+            format=values.format,
             mesh=values.mesh,
             overrides=values.set,
         )

@@ -86,6 +86,10 @@ def define_mesh(values: Flags) -> None:
 
 def define_devices(values: Flags) -> None:
     define_mesh(values)
+    define_processes(values)
+
+
+def define_processes(values: Flags) -> None:
     number(values, "cpu_devices", "Run on this many virtual CPU devices in this process.")
     text(values, "coordinator", "HOST:PORT of process 0. Not needed on Cloud TPU, Slurm or MPI.")
     number(values, "num_processes", "With --coordinator: how many processes there are.")

@@ -42,8 +42,9 @@ class TrainingProgress:
         else:
             log.info("%s", line)
         if "dev_loss" in metrics:
-            bleu = f"  dev BLEU {metrics['dev_bleu']:.2f}" if "dev_bleu" in metrics else ""
-            log.info("step %d  dev loss %.3f%s", step, metrics["dev_loss"], bleu)
+            from gshard_moe.training.validation import described  # which loads JAX
+
+            log.info("step %d  %s", step, described(metrics))
         if step == self._steps:
             self.close()
 

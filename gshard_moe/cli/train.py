@@ -31,12 +31,15 @@ def define(values: flags.Flags) -> None:
 
 def run(values: flags.Flags) -> None:
     from gshard_moe.config import load_config
+    from gshard_moe.config.loading import load_over
     from gshard_moe.runs.folder import RunFolder
 
     folder = RunFolder(values.workdir or Path("runs", Path(values.config or "").stem))
     source = RunFolder(values.init_from) if values.init_from else None
     if values.config:
-        config = load_config(values.config, flags.overrides(values))
+        parent = folder if folder.is_fine_tuned() else source
+        base = {"model": parent.config().model.model_dump()} if parent else {}
+        config = load_over(base, values.config, flags.overrides(values))
         if (
             not values.workdir
             and folder.started()

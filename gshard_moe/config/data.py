@@ -117,13 +117,12 @@ class Source(Section):
 
 
 _Sources = Annotated[tuple[Source, ...], BeforeValidator(as_list)]
-_VocabSize = Annotated[int, Field(ge=300)]  # 256 of the pieces are bytes
 
 
 class VocabConfig(Section):
-    size: _VocabSize = 32000
+    size: PositiveInt = 32000
     model: str | None = None
-    target_size: _VocabSize | None = None
+    target_size: PositiveInt | None = None
     target_model: str | None = None
     sample_sentences: PositiveInt = 1_000_000
 

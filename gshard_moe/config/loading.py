@@ -1,11 +1,12 @@
 """From YAML files, presets and `KEY=VALUE` overrides to a checked `Config`, and back."""
 
+import functools
 import io
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 from ruamel.yaml import YAML
@@ -25,6 +26,11 @@ if not _PRESETS.is_dir():
     _PRESETS = Path(__file__).parents[2] / "configs"
 
 
+class _Layer(NamedTuple):
+    tree: Tree
+    is_own: bool  # the user's, and not a preset's or a stored run's
+
+
 def presets() -> list[str]:
     return sorted(
         path.relative_to(_PRESETS).with_suffix("").as_posix() for path in _PRESETS.rglob("*.yaml")
@@ -33,11 +39,23 @@ def presets() -> list[str]:
 
 def load_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """Reads a YAML file or a preset, then applies overrides such as `model.width=256`."""
-    changes: Tree = {}
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        changes = _merge(changes, _parse_override(override))
-    tree = _inherit(_read(os.fspath(name), os.getcwd(), ()), _anchor(changes, os.getcwd()))
-    return Config.checked(tree)
+    return load_over({}, name, overrides)
+
+
+def load_over(base: Tree, name: str | os.PathLike[str], overrides: Sequence[str]) -> Config:
+    """As `load_config`, with `base` in the place of the defaults."""
+    layers = [*_read(os.fspath(name), os.getcwd(), ()), _Layer(_parsed(overrides), True)]
+    config = Config.checked(functools.reduce(_inherit, [layer.tree for layer in layers], base))
+    # In these sections, fine-tuning tells what the user chose from what only came along.
+    own = functools.reduce(_merge, [layer.tree for layer in layers if layer.is_own])
+    for outer, inner in ("train", "optimizer"), ("data", "vocab"):
+        section = getattr(getattr(config, outer), inner)
+        section.model_fields_set.intersection_update((own.get(outer) or {}).get(inner) or ())
+    return config
+
+
+def with_overrides(tree: Tree, overrides: Sequence[str]) -> Config:
+    return Config.checked(_inherit(tree, _parsed(overrides)))
 
 
 def to_yaml(config: Config) -> str:
@@ -54,12 +72,15 @@ def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
 
 
-def _read(name: str, folder: str, children: tuple[str, ...]) -> Tree:
+def _read(name: str, folder: str, children: tuple[str, ...]) -> list[_Layer]:
+    """The file, after those that it extends."""
     path = as_path(_absolute(name, folder))
+    is_preset = False
     # A user's `tiny.yaml` may extend the preset of the same name.
     if os.fspath(path) in children or not path.exists() or path.is_dir():
         if name.removesuffix(".yaml") in presets():
             path = epath.Path(_PRESETS / f"{name.removesuffix('.yaml')}.yaml")
+            is_preset = True
         elif os.fspath(path) not in children:
             raise UserError(f"No config file or preset '{name}'. {suggest(name, presets())}")
     if os.fspath(path) in children:
@@ -71,8 +92,18 @@ def _read(name: str, folder: str, children: tuple[str, ...]) -> Tree:
     folder, parent = os.fspath(path.parent), tree.pop("extends", None)
     if not isinstance(parent, str | None):
         raise UserError(f"'extends' in {path} must name one preset or file.")
-    base = _read(parent, folder, (*children, os.fspath(path))) if parent else {}
-    return _inherit(base, _anchor(tree, folder))
+    base = _read(parent, folder, (*children, os.fspath(path))) if parent else []
+    is_own = not (is_preset or _is_of_run(path))
+    return [*base, _Layer(_anchor(tree, folder), is_own)]
+
+
+def _is_of_run(path: epath.Path) -> bool:
+    return path.name == "config.yaml" and (path.parent / "run.json").exists()
+
+
+def _parsed(overrides: Sequence[str]) -> Tree:
+    listed = [overrides] if isinstance(overrides, str) else overrides
+    return _anchor(functools.reduce(_merge, map(_parse_override, listed), {}), os.getcwd())
 
 
 def _parse_override(override: str) -> Tree:

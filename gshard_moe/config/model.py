@@ -1,9 +1,23 @@
 """The model and its routing. docs/configuration.md explains each key."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
+from gshard_moe.config.architectures import (
+    ARCHITECTURES,
+    GATED_ACTIVATIONS,
+    Activation,
+    Architecture,
+    ArchitectureName,
+)
 from gshard_moe.config.section import NO_OPTIONS, Fraction, Options, Section
 
 
@@ -37,6 +51,7 @@ class RoutingConfig(Section):
 
 
 class ModelConfig(Section):
+    architecture: ArchitectureName = "gshard"
     width: PositiveInt = 512
     hidden: PositiveInt = 2048
     heads: PositiveInt = 8
@@ -47,12 +62,25 @@ class ModelConfig(Section):
     expert_hidden: PositiveInt | None = None
     shared_experts: NonNegativeInt = 0
     moe_every: PositiveInt = 2
-    activation: Literal["relu", "swiglu"] = "relu"
+    activation: Activation = "relu"
+    tie_output: bool = True
+    scale_embeddings: bool = True
+    position_buckets: Annotated[int, Field(ge=4)] = 32
+    position_distance: Annotated[int, Field(le=2**16)] = 128
     dropout: Fraction = 0.1
     dtype: Literal["auto", "float32", "bfloat16"] = "float32"
     remat: bool | Literal["exchanges", "products"] = False
     fused_attention: bool | None = False
     routing: RoutingConfig = RoutingConfig()
+
+    @property
+    def switches(self) -> Architecture:
+        return ARCHITECTURES[self.architecture]
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether a feed-forward layer has a third matrix."""
+        return self.activation in GATED_ACTIVATIONS
 
     @property
     def attention_width(self) -> int:
@@ -85,4 +113,23 @@ class ModelConfig(Section):
                 f"a token cannot choose {self.routing.top_k} of {self.num_experts} experts; "
                 "lower model.routing.top_k"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_positions(self) -> Self:
+        positions = self.switches.positions
+        if positions == "relative":
+            if self.position_distance <= self.position_buckets // 2:
+                raise ValueError("position_distance must be over half of position_buckets")
+            if self.fused_attention:
+                raise ValueError(
+                    "the fused kernels lack t5's relative positions; set model.fused_attention "
+                    "to false"
+                )
+            return self
+        for key in "position_buckets", "position_distance":
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} has no effect unless model.architecture is t5")
+        if positions != "interleaved" and (self.width % 2 or self.width < 4):
+            raise ValueError(f"{self.architecture} needs an even model.width of at least 4")
         return self

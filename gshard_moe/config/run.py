@@ -4,6 +4,8 @@ import math
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -14,9 +16,15 @@ from pydantic import (
 
 from gshard_moe.config.data import DataConfig, Direction
 from gshard_moe.config.model import ModelConfig
-from gshard_moe.config.section import NO_OPTIONS, Fraction, Options, Section
+from gshard_moe.config.section import NO_OPTIONS, Fraction, Options, Section, as_list
 from gshard_moe.config.sharding import ShardingConfig
 from gshard_moe.errors import UserError
+
+Part = Literal["embeddings", "encoder", "decoder", "routers", "all_but_experts"]
+
+
+def _distinct(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+    return tuple(sorted(set(parts)))
 
 
 class OptimizerConfig(Section):
@@ -45,6 +53,7 @@ class TrainConfig(Section):
     eval_every: NonNegativeInt = 1000
     eval_sentences: PositiveInt = 200
     patience: PositiveInt | None = None
+    freeze: Annotated[tuple[Part, ...], BeforeValidator(as_list), AfterValidator(_distinct)] = ()
 
 
 class DecodeConfig(Section):
@@ -96,6 +105,15 @@ class Config(Section):
                 "a language model has one vocabulary; set data.vocab.target_size and "
                 "data.vocab.target_model to null"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_freeze(self) -> Self:
+        parts = set(self.train.freeze)
+        if self.model.num_experts == 1 and (idle := parts & {"routers", "all_but_experts"}):
+            raise ValueError(f"train.freeze has {min(idle)}, but the model has no experts")
+        if "encoder" in parts and not self.model.encoder_layers:
+            raise ValueError("train.freeze has encoder, but the model has none")
         return self
 
     @model_validator(mode="after")

@@ -57,7 +57,15 @@ class Section(BaseModel):
             raise UserError("\n".join(map(cls._explain, error.errors()))) from None
 
     def updated(self, **changes: Any) -> Self:
-        return self.checked(dict(self) | changes)
+        changed = self.checked(dict(self) | changes)
+        changed.model_fields_set.intersection_update({*self.model_fields_set, *changes})
+        return changed
+
+    def over(self, base: Self) -> Self:
+        """With the values of `base` for the keys that were not set."""
+        own = {name: getattr(self, name) for name in self.model_fields_set}
+        inner = {k: v.over(getattr(base, k)) for k, v in own.items() if isinstance(v, Section)}
+        return base.updated(**own | inner)
 
     def leaves(self) -> Iterator[tuple[str, Any]]:
         """Every dotted key with its value."""

@@ -1,1 +1,1 @@
-"""New run folders from trained ones: resizing and exporting."""
+"""Models from other models: importing, resizing and exporting."""

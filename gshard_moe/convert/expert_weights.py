@@ -10,8 +10,9 @@ import numpy as np
 
 Layer = dict[str, Any]
 
-_EXPERT_AXIS = {"wg": 2, "bias": 1, "wi": 1, "wv": 1, "wo": 1}
+_EXPERT_AXIS = {"wg": 2, "bias": 1, "wi": 1, "wv": 1, "wo": 1, "bi": 1, "bo": 1}
 _SPREAD = 4.0  # of the router's scores among copies, over that among the old experts
+_NEARLY_EVEN = 1e-4  # times a new router: enough to spread the tokens
 
 
 def from_dense(fresh: Layer, old: Layer) -> Layer:
@@ -20,6 +21,13 @@ def from_dense(fresh: Layer, old: Layer) -> Layer:
     if "shared" in fresh:
         layer["shared"] = fresh["shared"] | {"wo": jnp.zeros_like(fresh["shared"]["wo"])}
     return layer
+
+
+def from_dense_for_top_1(fresh: Layer, old: Layer) -> Layer:
+    """A lone choice is weighted by its probability. That starts at 1/E, which experts undo."""
+    layer, E = from_dense(fresh, old), fresh["wg"].shape[-1]
+    scaled = {key: E * layer[key] for key in ("wo", "bo") if key in layer}
+    return layer | scaled | {"wg": _NEARLY_EVEN * layer["wg"]}
 
 
 def multiplied(fresh: Layer, old: Layer) -> Layer:

@@ -5,12 +5,19 @@ from collections.abc import Sequence
 import jax
 
 from gshard_moe.cluster.processes import on_leader
-from gshard_moe.config.paths import PathName
-from gshard_moe.errors import UserError
+from gshard_moe.config import Config
+from gshard_moe.config.paths import PathName, as_path
+from gshard_moe.convert.formats import FORMATS, misfits
+from gshard_moe.convert.stored_model import StoredModel
+from gshard_moe.errors import UserError, suggest
+from gshard_moe.outputs import new_folder
 from gshard_moe.runs.checkpoints import Checkpoints
+from gshard_moe.runs.files import reporting_write_errors
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.trained import TrainedModel
 from gshard_moe.sharding.mesh import MeshSizes
+
+_OURS = "gshard"
 
 
 def export(
@@ -19,29 +26,59 @@ def export(
     *,
     step: str | int = "latest",
     average_last: int = 1,
+    format: str = _OURS,
     mesh: MeshSizes = None,
     overrides: Sequence[str] = (),
 ) -> list[int]:
     """Writes the mean weights of the `average_last` checkpoints that end with `step`.
 
-    `output` is a new folder, without the optimizer's state. Returns the checkpoints' steps.
+    `output` is a new folder, without the optimizer's state: a run folder, or one in the `format`
+    `transformers` or `ctranslate2`. Returns the checkpoints' steps.
     """
-    if average_last < 1:
-        raise UserError(f"average_last is 1 or more; got {average_last}.")
-    source, target = RunFolder(workdir), RunFolder(output)
+    if format not in (known := [_OURS, *FORMATS]):
+        raise UserError(f"Unknown format '{format}'. {suggest(format, known)}")
+    source = RunFolder(workdir)
+    config = source.config(overrides)
+    steps = on_leader(lambda: _steps(source, step, average_last))
+    if format != _OURS:
+        on_leader(lambda: _to_library(format, source, config, steps, output))
+        return steps
+    target = RunFolder(output)
     on_leader(target.check_new)
-    model = TrainedModel.load(source, step, mesh, source.config(overrides))
-    steps = [s for s in on_leader(Checkpoints(source.checkpoints).steps) if s <= model.step]
-    steps = [s for s in steps if s] or steps  # checkpoint 0 comes before all training here
-    if len(steps) < average_last:
-        raise UserError(
-            f"Cannot average {average_last} checkpoints: up to step {model.step}, {source.path} "
-            f"has {len(steps)}. Lower --average_last, or train with more train.keep_checkpoints."
-        )
-    steps, total = steps[-average_last:], model.weights
+    model = TrainedModel.load(source, steps[-1], mesh, config)
+    total = model.weights
     for other in steps[:-1]:
         model.restore(source, other)
         total = jax.tree.map(jax.numpy.add, total, model.weights)
     model.weights = jax.tree.map(lambda w: w / len(steps), total)
     model.save_as(target, command="export", workdir=str(source.path), steps=steps)
     return steps
+
+
+def _steps(source: RunFolder, step: str | int, count: int) -> list[int]:
+    if count < 1:
+        raise UserError(f"average_last is 1 or more; got {count}.")
+    if step == "all":
+        raise UserError("Name one step: latest, best or a number.")
+    checkpoints = Checkpoints(source.checkpoints)
+    [last] = checkpoints.select(step)
+    steps = [s for s in checkpoints.steps() if s <= last]
+    steps = [s for s in steps if s] or steps  # checkpoint 0 comes before all training here
+    if len(steps) < count:
+        raise UserError(
+            f"Cannot average {count} checkpoints: up to step {last}, {source.path} "
+            f"has {len(steps)}. Lower --average_last, or train with more train.keep_checkpoints."
+        )
+    return steps[-count:]
+
+
+def _to_library(
+    format: str, source: RunFolder, config: Config, steps: Sequence[int], output: PathName
+) -> None:
+    model = StoredModel(source, config, steps)
+    reasons = misfits(config, model.vocabulary)
+    if format in reasons:
+        others = [name for name in (*FORMATS, _OURS) if name not in reasons]
+        raise UserError(f"{reasons[format]} As it is, --format={' or '.join(others)} can hold it.")
+    with new_folder(output) as folder, reporting_write_errors(as_path(output)):
+        FORMATS[format].write(model, folder)

@@ -15,13 +15,15 @@ from gshard_moe.config import Config, Direction, load_config
 from gshard_moe.config.paths import PathName
 from gshard_moe.convert import expert_weights
 from gshard_moe.convert.expert_weights import Layer
+from gshard_moe.convert.formats import misfits
 from gshard_moe.data.corpus.finding import expand, narrowed, training_corpus
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.evaluation.load import expert_load
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import VocabSizes, build_model
-from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.folder import OPTIMIZER_KEYS, RunFolder
 from gshard_moe.runs.trained import TrainedModel, model_outline
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.sharding.placement import Placement, shardings
@@ -55,8 +57,9 @@ def resize(
     config = load_config(source.config_path, [*overrides, f"model.num_experts={after}"])
     _check_counts(before, after, bool(keep_langs))
     free = _NEW_WITH_EXPERTS if before == 1 else ()
-    source.require_same_model(config, but=["model.num_experts", "train.optimizer.name", *free])
+    source.require_same_model(config, but=["model.num_experts", *OPTIMIZER_KEYS, *free])
     on_leader(target.check_new)
+    _warn_of_lost_formats(source, config)
     directions = source.directions()
     config = with_languages(config, directions)
     if keep_langs:
@@ -78,10 +81,7 @@ def resize(
             for side, load_DLE in expert_load(old, lines).items()
         }
     else:
-        grow = expert_weights.from_dense if before == 1 else expert_weights.multiplied
-        convert = dict.fromkeys(_SIDES.values(), grow)
-        if config.model.routing.top_k == 1:
-            log.warning("A top-1 gate scales by a probability, so the outputs will change.")
+        convert = dict.fromkeys(_SIDES.values(), _growth(before, config.model.routing.top_k))
 
     def converted(weights: Any) -> Any:
         rngs = nnx.Rngs(jax.random.fold_in(hash_key(config.seed), after))
@@ -93,6 +93,22 @@ def resize(
     weights = jax.jit(converted, out_shardings=shardings(shapes))(old.weights)
     new = TrainedModel(config, old.vocabulary, directions, old.mesh, graph, weights)
     new.save_as(target, command="resize", workdir=str(source.path), steps=[old.step])
+
+
+def _growth(before: int, top_k: int) -> Callable[[Layer, Layer], Layer]:
+    if before == 1:
+        return expert_weights.from_dense_for_top_1 if top_k == 1 else expert_weights.from_dense
+    if top_k == 1:
+        log.warning("A top-1 gate scales by a probability, so the outputs will change.")
+    return expert_weights.multiplied
+
+
+def _warn_of_lost_formats(source: RunFolder, config: Config) -> None:
+    vocabulary = Vocabulary.load(source.path)
+    earlier = misfits(source.config(), vocabulary)
+    for name, reason in misfits(config, vocabulary).items():
+        if name not in earlier:
+            log.warning("The result cannot be exported as %s can. %s", source.path.name, reason)
 
 
 def _check_counts(before: int, after: int, has_languages: bool) -> None:

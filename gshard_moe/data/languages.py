@@ -80,6 +80,30 @@ def variants(wanted: str, tags: Collection[str], asked: Collection[str] = ()) ->
     return regional
 
 
+def closest(wanted: str, codes: Collection[str]) -> str | None:
+    """The one of a public model's codes that serves a language, as deu_Latn does for de."""
+    tag = spelled(wanted)
+    near = [code for code in codes if spelled(code) == tag]
+    near = near or [code for code in codes if _meant(code)[0] == _meant(tag)[0]]
+    in_script = [code for code in near if _script(spelled(code)) == _script(tag)]
+    if in_script or "-" in tag:
+        near = in_script
+    in_region = [code for code in near if _meant(code) == _meant(tag)]
+    near = in_region or [code for code in near if not _meant(code)[1]] or near
+    if len(near) > 1:
+        raise UserError(f"'{wanted}' could be {' or '.join(near)}. Write one of these.")
+    return near[0] if near else None
+
+
+@functools.lru_cache(4096)
+def _meant(code: str) -> tuple[str, str]:
+    """The language and the region, if any. Dari's prs is fa and AF."""
+    base, *rest = spelled(code).split("-")
+    base, *implied = get_global("language_aliases").get(base, base).split("_")
+    region = next((part for part in [*rest, *implied] if len(part) != 4), "")
+    return "nb" if base == "no" else base, region
+
+
 def is_same_tag(first: str, second: str) -> bool:
     return _shortest(spelled(first)) == _shortest(spelled(second))
 

@@ -33,7 +33,8 @@ class Generator(Decoder):
         if model.config.model.encoder_layers:
             raise UserError("This run holds a translation model. Use `translate`.")
         super().__init__(model)
-        continuation = functools.partial(_continue, model.graph, model.vocabulary.writable())
+        writable_V, end = model.vocabulary.writable(), model.vocabulary.ends[1]
+        continuation = functools.partial(_continue, model.graph, writable_V, end)
         self._continue = model.placement.jit(continuation, "temperature", "top_p")
 
     def generate(
@@ -81,6 +82,7 @@ class Generator(Decoder):
 def _continue(
     graph: nnx.GraphDef,
     writable_V: np.ndarray,
+    end: int,
     weights: Any,
     given_BT: jax.Array,
     seed_B2: jax.Array,
@@ -94,4 +96,4 @@ def _continue(
         return jnp.where(writable_V, logits_BV[:, : len(writable_V)], -jnp.inf), cache
 
     key_B = jax.vmap(lambda seed: jax.random.fold_in(jax.random.key(seed[0]), seed[1]))(seed_B2)
-    return sample(step, cache, given_BT, key_B, end=len(writable_V) - 1, **options)
+    return sample(step, cache, given_BT, key_B, end=end, **options)

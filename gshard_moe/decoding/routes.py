@@ -10,6 +10,7 @@ from flax import nnx
 
 from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import in_batches
+from gshard_moe.data.batching.packing import in_row
 from gshard_moe.layers.moe import MoE
 from gshard_moe.models.sizes import moe_layer_names
 from gshard_moe.routing import Routing
@@ -71,7 +72,7 @@ class RouteTracer:
         rows_R2L = np.zeros((len(pairs), 2, length), np.int32)
         for row_2L, pair in zip(rows_R2L, pairs, strict=True):
             for row_L, ids in zip(row_2L, pair, strict=True):
-                row_L[: len(ids)] = ids
+                row_L[: len(ids)] = in_row(ids)
         rows = min(max(_BATCH_TOKENS // length, 1), len(pairs))
         rows += -rows % model.placement.count("batch")
         traced = []

@@ -19,7 +19,7 @@ from gshard_moe.decoding.decoder import Decoder
 from gshard_moe.decoding.room import require_room
 from gshard_moe.decoding.routes import Pair, RouteTracer
 from gshard_moe.decoding.splitting import split_line
-from gshard_moe.errors import UserError, suggest
+from gshard_moe.errors import UserError
 from gshard_moe.routing import Languages
 from gshard_moe.runs.trained import TrainedModel
 
@@ -55,8 +55,9 @@ class Translator(Decoder):
         self.vocabulary = model.vocabulary
         self.decode, self.longest = model.config.decode, model.config.data.row_length
         self.source_languages = {direction.source for direction in model.directions}
+        writable_V, end = self.vocabulary.writable(), self.vocabulary.ends[1]
         self._search = model.placement.jit(
-            functools.partial(search, model.graph, self.vocabulary.writable()),
+            functools.partial(search, model.graph, writable_V, end=end),
             *("beams", "steps", "alpha", "keep"),
         )
 
@@ -124,10 +125,14 @@ class Translator(Decoder):
         if not 1 <= n <= decode.beam_size:
             raise UserError(f"nbest must be from 1 to the beam size, {decode.beam_size}; got {n}.")
         language = self.check_languages(source_lang, target_lang)
-        direction = Direction(source_lang or self._usual_source(), language)
+        source = self.vocabulary.choose_source(source_lang, self.source_languages)
+        if not source and self.model.config.model.routing.languages:
+            log.warning("The router is told each sentence's languages. Give source_lang too.")
+        direction = Direction(source, language)
+        room = self.longest - len(self.vocabulary.source_prefix(direction)) - 1
 
         def fits(text: str) -> bool:
-            return len(self.vocabulary.encode_source([text], language)[0]) <= self.longest
+            return len(self.vocabulary.source.ragged([text]).token_T) <= room
 
         lines = [split_line(one_line(sentence), fits) for sentence in sentences]
         if long := sum(len(parts) > 1 for parts in lines):
@@ -142,7 +147,8 @@ class Translator(Decoder):
     def _nbest(
         self, texts: list[str], n: int, direction: Direction, decode: DecodeConfig
     ) -> list[_Part]:
-        sources = self.vocabulary.encode_source(texts, direction.target)
+        prefix, end = self.vocabulary.source_prefix(direction), self.vocabulary.ends[0]
+        sources = list(self.vocabulary.source.ragged(texts).framed(prefix, end))
         results = [_Part([Hypothesis("", 0.0)]) for _ in texts]
         order = sorted((i for i, text in enumerate(texts) if text), key=lambda i: len(sources[i]))
         cut = 0
@@ -165,18 +171,9 @@ class Translator(Decoder):
 
     def check_languages(self, source: str | None, target: str | None) -> str:
         """Refuses languages that the model has not seen, and returns the target language."""
-        if source is not None and source not in self.source_languages:
-            hint = suggest(source, self.source_languages)
-            raise UserError(f"This model does not translate from '{source}'. {hint}")
+        if source is not None:
+            self.vocabulary.choose_source(source, self.source_languages)
         return self.vocabulary.choose_language(target, "target_lang")
-
-    def _usual_source(self) -> str:
-        """The model's only source language, or else none."""
-        if len(self.source_languages) == 1:
-            return min(self.source_languages)
-        if self.model.config.model.routing.languages:
-            log.warning("The router is told each sentence's languages. Give source_lang too.")
-        return ""
 
     def _batches(
         self, order: list[int], sources: list[list[int]], batch_size: int
@@ -202,8 +199,10 @@ class Translator(Decoder):
         decode: DecodeConfig,
         keep: int,
     ) -> tuple[Hypotheses, np.ndarray]:
+        forced = self.vocabulary.target_prefix(direction.target)
+
         def limit(source_length: int) -> int:
-            return decode.max_length or 2 * source_length + 16
+            return len(forced) + (decode.max_length or 2 * source_length + 16)
 
         steps = limit(shape[1]) + 1
         remedy = "Lower decode.beam_size, decode.batch_size or decode.max_length."
@@ -218,6 +217,7 @@ class Translator(Decoder):
             self.model.weights,
             *(token_BL, real_BL, start_B, limit_B),
             self._language_ids(direction, shape[0]),
+            np.full(shape[0], forced[0], np.int32) if forced else None,
             beams=decode.beam_size,
             steps=steps,
             alpha=decode.length_penalty,
@@ -235,18 +235,25 @@ def search(
     start_B: jax.Array,
     limit_B: jax.Array,
     languages: Languages | None = None,
+    forced_B: jax.Array | None = None,
     **options: Any,
 ) -> Hypotheses:
+    """`forced_B` is each output's first token. `options` are those of `beam_search`."""
     model = nnx.merge(graph, weights)
     beams, steps = options["beams"], options["steps"]
     logits_of, cache = model.start_decoding(token_BL, real_BL, beams, steps, languages)
 
-    def step(*args: Any) -> tuple[jax.Array, Any]:
-        logits_BKV, cache = logits_of(*args)
-        allowed_V = np.pad(writable_V, (0, logits_BKV.shape[-1] - len(writable_V)))
-        return jnp.where(allowed_V, jax.nn.log_softmax(logits_BKV), -jnp.inf), cache
+    def step(token_BK: jax.Array, position: jax.Array, *args: Any) -> tuple[jax.Array, Any]:
+        logits_BKV, cache = logits_of(token_BK, position, *args)
+        V = logits_BKV.shape[-1]
+        allowed_V = np.pad(writable_V, (0, V - len(writable_V)))
+        next_BKV = jnp.where(allowed_V, jax.nn.log_softmax(logits_BKV), -jnp.inf)
+        if forced_B is not None:
+            certain_B1V = jnp.where(jnp.arange(V) == forced_B[:, None, None], 0, -jnp.inf)
+            next_BKV = jnp.where(position == 0, certain_B1V, next_BKV)
+        return next_BKV, cache
 
-    return beam_search(step, cache, start_B, limit_B, end=len(writable_V) - 1, **options)
+    return beam_search(step, cache, start_B, limit_B, **options)
 
 
 def _joined(parts: list[_Part]) -> list[Hypothesis]:

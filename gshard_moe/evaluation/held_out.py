@@ -61,8 +61,9 @@ class HeldOut:
     def translate(self, translator: Translator) -> Translations:
         for direction in self.lines:
             translator.check_languages(*direction)
-        # Directions are decoded together to fill the batches, unless the router tells them apart.
-        is_apart = bool(translator.model.config.model.routing.languages)
+        # Directions are decoded together to fill the batches, unless the model tells them apart.
+        routing = translator.model.config.model.routing
+        is_apart = routing.languages or translator.vocabulary.names_source
         together = collections.defaultdict(list)
         for direction in self.lines:
             together[direction.target, direction.source if is_apart else None].append(direction)

@@ -21,8 +21,11 @@ def attend(
     value_BNTD: jax.Array,
     mask: Mask,
     fused: bool | None,
+    bias_NLT: jax.Array | None = None,
 ) -> jax.Array:
-    """`fused` is `model.fused_attention`."""
+    """`fused` is `model.fused_attention`. Only the reference can add a bias to the scores."""
+    if bias_NLT is not None:
+        return reference(query_BNLD, key_BNDT, value_BNTD, mask, bias_NLT)
     form = "reference"
     if isinstance(mask, Segments):
         _, _, length, head_size = query_BNLD.shape
@@ -31,12 +34,18 @@ def attend(
 
 
 def reference(
-    query_BNLD: jax.Array, key_BNDT: jax.Array, value_BNTD: jax.Array, mask: Mask
+    query_BNLD: jax.Array,
+    key_BNDT: jax.Array,
+    value_BNTD: jax.Array,
+    mask: Mask,
+    bias_NLT: jax.Array | None = None,
 ) -> jax.Array:
     query_BNLD *= query_BNLD.shape[-1] ** -0.5
     score_BNLT = jnp.einsum(
         "BNLD,BNDT->BNLT", query_BNLD, key_BNDT, preferred_element_type=jnp.float32
     )
+    if bias_NLT is not None:
+        score_BNLT += bias_NLT
     # A finite floor keeps rows that see nothing, which are padding, free of NaN.
     share_BNLT = jax.nn.softmax(jnp.where(dense(mask)[:, None], score_BNLT, -1e30))
     return jnp.einsum("BNLT,BNTD->BNLD", share_BNLT.astype(value_BNTD.dtype), value_BNTD)

@@ -120,6 +120,8 @@ def summary(model: ModelConfig, length: int, rule: str) -> dict[str, str]:
         "loss": loss(dtype),
         "update": update(rule),
     }
+    if model.switches.positions == "relative":
+        picked["attention"] = "reference"
     if model.num_experts > 1:
         method = dispatch(routing.dispatch, dtype) if routing.capacity_factor else "sorted"
         picked |= {"dispatch": method, "grouped": grouped(dtype)}

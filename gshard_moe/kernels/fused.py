@@ -9,14 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from gshard_moe.kernels.derivatives import derived_as
-
-
-class Weights(NamedTuple):
-    """The matrices of a feed-forward layer. Those of experts have a leading axis E."""
-
-    wi: jax.Array  # [M,H]
-    wo: jax.Array  # [H,M]
-    wv: jax.Array | None = None  # [M,H]: the linear half of SwiGLU, or None for a ReLU
+from gshard_moe.kernels.formula import Weights, by_row, feed_forward, row_experts
 
 
 class Products(NamedTuple):
@@ -44,8 +37,7 @@ def reference_rows(
 
 def reference_weights(x_RI: jax.Array, dy_RO: jax.Array, count_E: jax.Array) -> jax.Array:
     """`x.T @ dy` over each expert's rows. JAX could not differentiate it as a ragged product."""
-    expert_R = jnp.searchsorted(jnp.cumsum(count_E), jnp.arange(len(x_RI)), side="right")
-    own_RE = jax.nn.one_hot(expert_R, len(count_E), dtype=x_RI.dtype)
+    own_RE = jax.nn.one_hot(row_experts(count_E, len(x_RI)), len(count_E), dtype=x_RI.dtype)
     return jnp.einsum("RE,RI,RO->EIO", own_RE, x_RI, dy_RO, preferred_element_type=jnp.float32)
 
 
@@ -81,11 +73,13 @@ product.defvjp(_product_forward, _product_backward)
 
 def experts(kernels: Products, weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
     """The feed-forward layer of each row's expert."""
-    if weights.wv is None:
+    if weights.activation == "relu" and weights.bi is None:
         return _relu_experts(kernels, weights, x_RM, count_E)
-    gate_RH = jax.nn.silu(product(kernels, weights.wi, x_RM, count_E))
-    linear_RH = product(kernels, weights.wv, x_RM, count_E)
-    return product(kernels, weights.wo, gate_RH * linear_RH, count_E)
+
+    def multiply(x_RI: jax.Array, w_EIO: jax.Array) -> jax.Array:
+        return product(kernels, w_EIO, x_RI, count_E)
+
+    return feed_forward(multiply, weights, x_RM, spread=by_row(count_E, len(x_RM)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -104,7 +98,8 @@ def _relu_forward(
 
 
 def _relu_backward(kernels: Products, saved: Any, dy_RM: jax.Array) -> tuple[Any, ...]:
-    (wi, wo, _), x_RM, h_RH, count_E = saved
+    weights, x_RM, h_RH, count_E = saved
+    wi, wo = weights.wi, weights.wo
     dh_RH = _rows(kernels, dy_RM, wo, count_E, h_RH, transposed=True)
     dwo = _weights(kernels, wo, h_RH, dy_RM, count_E)
     dwi = _weights(kernels, wi, x_RM, dh_RH, count_E)

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gshard_moe.kernels import choice, feed_forward, fused
-from gshard_moe.kernels.fused import Weights
+from gshard_moe.kernels import choice, fused
+from gshard_moe.kernels.formula import Weights, by_row, feed_forward
 from gshard_moe.kernels.native import products as native
 
 
@@ -20,7 +20,8 @@ def grouped_experts(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> ja
 def reference(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
     used_R1 = jnp.arange(len(x_RM))[:, None] < count_E.sum()
     product = functools.partial(jax.lax.ragged_dot, group_sizes=count_E)
-    y_RM = feed_forward.reference(product, weights, jnp.where(used_R1, x_RM, 0))
+    spread = by_row(count_E, len(x_RM))
+    y_RM = feed_forward(product, weights, jnp.where(used_R1, x_RM, 0), spread=spread)
     return jnp.where(used_R1, y_RM, 0)
 
 
@@ -30,7 +31,7 @@ def _on_hopper(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Arr
     return hopper.experts(weights, x_RM, count_E)
 
 
-_expert = functools.partial(feed_forward.reference, jnp.matmul)
+_expert = functools.partial(feed_forward, jnp.matmul)
 
 
 def _of_expert(weights: Weights, e: jax.Array) -> Weights:
@@ -76,6 +77,7 @@ def _each_block(
         own_B1 = (start + jnp.arange(size) < end_E[e])[:, None]
         parts = (jnp.where(own_B1, jax.lax.dynamic_slice_in_dim(a, start, size), 0) for a in padded)
         y_BM, total = function(e, carry[1], *parts)
+        y_BM = jnp.where(own_B1, y_BM, 0)  # a bias makes something of nothing
         # The zeros at a block's end lie on rows that a later block writes.
         return jax.lax.dynamic_update_slice_in_dim(carry[0], y_BM, start, 0), total
 

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as gpu
 
 from gshard_moe.kernels import fused
 from gshard_moe.kernels.choice import HOPPER_TILE as TILE
-from gshard_moe.kernels.fused import Weights
+from gshard_moe.kernels.formula import Weights
 
 _DEPTH = 64  # of one step of a sum
 _STAGES = 3  # steps whose operands are in shared memory at once

@@ -9,11 +9,9 @@ from gshard_moe.kernels import choice
 from gshard_moe.kernels.derivatives import with_backward
 from gshard_moe.kernels.native import norm as native
 
-_EPSILON = 1e-6
 
-
-def rms_norm(x: jax.Array, scale_M: jax.Array) -> jax.Array:
-    return FORMS[choice.rows(x.dtype)](x, scale_M, _EPSILON)
+def rms_norm(x: jax.Array, scale_M: jax.Array, epsilon: float = 1e-6) -> jax.Array:
+    return FORMS[choice.rows(x.dtype)](x, scale_M, epsilon)
 
 
 def reference(x: jax.Array, scale_M: jax.Array, epsilon: float) -> jax.Array:

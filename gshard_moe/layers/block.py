@@ -1,4 +1,4 @@
-"""One pre-norm Transformer layer, for encoders and decoders."""
+"""One Transformer layer, for encoders and decoders."""
 
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ class Context(NamedTuple):
     memory_BTM: jax.Array | None = None  # the encoder's output
     memory_mask: Mask | None = None
     languages: Languages | None = None
+    bias_NLT: jax.Array | None = None  # of relative positions; the same for all rows
 
 
 class BlockCache(NamedTuple):
@@ -35,14 +36,11 @@ class BlockCache(NamedTuple):
     filled: jax.Array  # positions of `own` in use
 
 
-def norm(config: ModelConfig, rngs: nnx.Rngs) -> Norm:
-    return Norm(config.width, rngs)
-
-
 def _feed_forward(config: ModelConfig, sparse: bool, rngs: nnx.Rngs) -> FeedForward | MoE:
     hidden = config.expert_width if sparse else config.hidden
+    biases = config.switches.biases
     if not sparse or config.num_experts == 1:
-        return FeedForward(config.width, hidden, config.activation, rngs)
+        return FeedForward(config.width, hidden, config.activation, rngs, biases=biases)
     return MoE(
         config.width,
         hidden,
@@ -50,6 +48,7 @@ def _feed_forward(config: ModelConfig, sparse: bool, rngs: nnx.Rngs) -> FeedForw
         routing=config.routing,
         activation=config.activation,
         shared_experts=config.shared_experts,
+        biases=biases,
         rngs=rngs,
     )
 
@@ -58,11 +57,12 @@ class Block(nnx.Module):
     def __init__(self, config: ModelConfig, *, cross: bool, sparse: bool, rngs: nnx.Rngs) -> None:
         """`cross` adds attention to the encoder; `sparse` marks a place for experts."""
         self.dropout = config.dropout
-        self.attention_norm = norm(config, rngs)
+        self.norm_first = config.switches.norm_first
+        self.attention_norm = Norm(config, rngs)
         self.attention = Attention(config, rngs)
-        self.cross_norm = norm(config, rngs) if cross else None
+        self.cross_norm = Norm(config, rngs) if cross else None
         self.cross = Attention(config, rngs) if cross else None
-        self.feed_forward_norm = norm(config, rngs)
+        self.feed_forward_norm = Norm(config, rngs)
         self.feed_forward = _feed_forward(config, sparse, rngs)
 
     def __call__(
@@ -76,24 +76,37 @@ class Block(nnx.Module):
         train = keys is not None
         own_key, cross_key, out_key, gate_key = [None] * KEYS_PER_BLOCK if keys is None else keys
 
-        h_BLM = self.attention_norm(x_BLM)
+        h_BLM = self._enter(self.attention_norm, x_BLM)
         seen = self.attention.key_value(h_BLM)
         if cache:
             seen = cache.own.write(seen, cache.filled)
             cache = cache._replace(own=seen, filled=cache.filled + x_BLM.shape[1])
-        x_BLM += dropout(self.attention(h_BLM, seen, context.mask, train), self.dropout, own_key)
+        h_BLM = self.attention(h_BLM, seen, context.mask, train, context.bias_NLT)
+        x_BLM = self._leave(self.attention_norm, x_BLM, h_BLM, own_key)
 
         if self.cross and self.cross_norm:
             assert context.memory_BTM is not None and context.memory_mask is not None
             seen = (cache and cache.memory) or self.cross.key_value(context.memory_BTM)
-            h_BLM = self.cross(self.cross_norm(x_BLM), seen, context.memory_mask, train)
-            x_BLM += dropout(h_BLM, self.dropout, cross_key)
+            h_BLM = self._enter(self.cross_norm, x_BLM)
+            h_BLM = self.cross(h_BLM, seen, context.memory_mask, train)
+            x_BLM = self._leave(self.cross_norm, x_BLM, h_BLM, cross_key)
 
-        h_BLM, stats = self.feed_forward_norm(x_BLM), None
+        h_BLM, stats = self._enter(self.feed_forward_norm, x_BLM), None
         if isinstance(self.feed_forward, MoE):
             h_BLM, stats = self.feed_forward(
                 h_BLM, context.padding_BL, train=train, key=gate_key, languages=context.languages
             )
         else:
             h_BLM = self.feed_forward(h_BLM)
-        return x_BLM + dropout(h_BLM, self.dropout, out_key), stats, cache
+        return self._leave(self.feed_forward_norm, x_BLM, h_BLM, out_key), stats, cache
+
+    def _enter(self, norm: Norm, x_BLM: jax.Array) -> jax.Array:
+        """What a sublayer reads."""
+        return norm(x_BLM) if self.norm_first else x_BLM
+
+    def _leave(
+        self, norm: Norm, x_BLM: jax.Array, h_BLM: jax.Array, key_B: jax.Array | None
+    ) -> jax.Array:
+        """The residual stream with a sublayer's output."""
+        x_BLM += dropout(h_BLM, self.dropout, key_B)
+        return x_BLM if self.norm_first else norm(x_BLM)

@@ -1,14 +1,14 @@
-"""Token embeddings with sinusoidal positions, tied to the output layer."""
+"""Token embeddings with their positions, and the output layer, which is usually tied to them."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
 
+from gshard_moe.config import ModelConfig
 from gshard_moe.kernels.loss import cross_entropy_sum
 from gshard_moe.kernels.products import operand
-from gshard_moe.layers.weights import weight
+from gshard_moe.layers.positions import sinusoids
+from gshard_moe.layers.weights import bias, weight
 from gshard_moe.sharding.layout import constrain, in_part, shard_count
 
 _ROW_MULTIPLE = 128  # lets the table divide over a mesh axis, with one shape on every mesh
@@ -16,34 +16,53 @@ _IMPOSSIBLE = -1e9
 
 
 class Embedding(nnx.Module):
-    def __init__(self, vocab_size: int, width: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.vocab_size = vocab_size
-        self.dtype = dtype
+    def __init__(
+        self, config: ModelConfig, vocab_size: int, rngs: nnx.Rngs, writes: bool = True
+    ) -> None:
+        """One that `writes` is the output layer as well."""
+        M, switches = config.width, config.switches
+        self.vocab_size, self.dtype, self.positions = vocab_size, config.dtype, switches.positions
+        scaled = switches.scaled if config.scale_embeddings else None
+        self.input_scale = M**0.5 if scaled == "input" else 1
+        self.output_scale = M**-0.5 if scaled == "output" else 1
         rows = vocab_size + -vocab_size % _ROW_MULTIPLE
-        self.table = weight(rngs, (rows, width), ("vocab", "weight_embed"), fan_in=width)
+
+        def table() -> nnx.Param:
+            fan_in = 1 if scaled == "output" else M
+            return weight(rngs, (rows, M), ("vocab", "weight_embed"), fan_in)
+
+        self.table = table()
+        self.output = table() if writes and not config.tie_output else None
+        self.bias = bias((rows,), ("vocab",)) if writes and switches.output_bias else None
 
     def __call__(self, token_BL: jax.Array, position_BL: jax.Array) -> jax.Array:
-        return self._add(token_BL, _sinusoids(position_BL, self.table.shape[1]))
+        return self._add(token_BL, self._sinusoids(position_BL))
 
     def rows(self, token_BL: jax.Array, position_BL: jax.Array) -> jax.Array:
         """The same for whole rows, whose positions are below L. It saves a sine an element."""
-        sinusoid_LM = _sinusoids(jnp.arange(token_BL.shape[1]), self.table.shape[1])
+        sinusoid_LM = self._sinusoids(jnp.arange(token_BL.shape[1]))
         return self._add(token_BL, jax.lax.optimization_barrier(sinusoid_LM)[position_BL])
 
+    def _sinusoids(self, position_BL: jax.Array) -> jax.Array:
+        if self.positions == "relative":
+            return jnp.zeros((*jnp.shape(position_BL), 1))
+        return sinusoids(self.positions, position_BL, self.table.shape[1])
+
     def _add(self, token_BL: jax.Array, sinusoid_BLM: jax.Array) -> jax.Array:
-        width = self.table.shape[1]
         with in_part("embeddings"):
-            x_BLM = constrain(self.table[...], "vocab", None)[token_BL] * width**0.5
+            x_BLM = constrain(self.table[...], "vocab", None)[token_BL] * self.input_scale
             x_BLM = constrain(x_BLM, "batch", "length", None) + sinusoid_BLM
             return constrain(x_BLM.astype(self.dtype), "batch", "length", "embed")
 
     def logits(self, x_BLM: jax.Array) -> jax.Array:
         """Float32 scores. Any past `vocab_size` are padding, and are never chosen."""
         with in_part("embeddings"):
-            table_VM = self._output_table(self.table[...].astype(self.dtype))
+            table_VM = self._trimmed(self._output_table().astype(self.dtype))
             logits_BLV = jnp.einsum(
-                "BLM,VM->BLV", x_BLM, table_VM, preferred_element_type=jnp.float32
+                "BLM,VM->BLV", self._scaled(x_BLM), table_VM, preferred_element_type=jnp.float32
             )
+            if self.bias is not None:
+                logits_BLV += self._trimmed(self.bias[...][:, None])[:, 0]
             if len(table_VM) > self.vocab_size:
                 real_V = jnp.arange(len(table_VM)) < self.vocab_size
                 logits_BLV = jnp.where(real_V, logits_BLV, _IMPOSSIBLE)
@@ -54,21 +73,24 @@ class Embedding(nnx.Module):
     ) -> jax.Array:
         """Of `logits(x)`, summed over the real tokens."""
         with in_part("embeddings"):
-            table_VM = self._output_table(operand(self.table[...], x_BLM))
+            x_BLM, table_VM = self._scaled(x_BLM), self._output_table()
+            if self.bias is not None:  # as one more column, so that the kernels need no bias
+                x_BLM = jnp.pad(x_BLM, [(0, 0), (0, 0), (0, 1)], constant_values=1)
+                table_VM = jnp.column_stack([constrain(table_VM, "vocab", None), self.bias[...]])
+            table_VM = self._trimmed(operand(table_VM, x_BLM))
             return cross_entropy_sum(
                 x_BLM, table_VM, target_BL, real_BL, self.vocab_size, smoothing
             )
 
-    def _output_table(self, table_VM: jax.Array) -> jax.Array:
+    def _scaled(self, x_BLM: jax.Array) -> jax.Array:
+        return x_BLM if self.output_scale == 1 else x_BLM * self.output_scale
+
+    def _output_table(self) -> jax.Array:
+        return self.table[...] if self.output is None else self.output[...]
+
+    def _trimmed(self, table_VM: jax.Array) -> jax.Array:
         """With as little padding as gives every device an equal part, and moves no row."""
         shards = shard_count("vocab")
         if shards == 1:
             return constrain(table_VM[: self.vocab_size], None, None)
         return constrain(jnp.pad(table_VM, [(0, -len(table_VM) % shards), (0, 0)]), "vocab", None)
-
-
-def _sinusoids(position_BL: jax.Array, width: int) -> jax.Array:
-    index_M = np.arange(width)
-    frequency_M = np.float32(10_000.0 ** -(index_M // 2 * 2 / width))
-    phase_M = np.float32(index_M % 2 * np.pi / 2)  # odd columns are cosines
-    return jnp.sin(position_BL[..., None] * frequency_M + phase_M)

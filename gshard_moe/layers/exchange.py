@@ -8,7 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from gshard_moe.kernels import choice
 from gshard_moe.kernels.feed_forward import slotted_experts
-from gshard_moe.kernels.fused import Weights
+from gshard_moe.kernels.formula import Weights
 from gshard_moe.routing import Routing
 from gshard_moe.routing.dispatch import by_einsum, by_index
 from gshard_moe.sharding import constrain, local_slots

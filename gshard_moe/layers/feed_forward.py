@@ -1,18 +1,15 @@
 """The dense feed-forward layer: what one expert computes."""
 
-from typing import Literal
-
 import jax
 from flax import nnx
 
+from gshard_moe.config.architectures import GATED_ACTIVATIONS, Activation
 from gshard_moe.kernels import feed_forward
-from gshard_moe.kernels.fused import Weights
+from gshard_moe.kernels.formula import Weights
 from gshard_moe.kernels.products import operand
-from gshard_moe.layers.weights import weight
+from gshard_moe.layers.weights import bias, biased, weight
 from gshard_moe.sharding import constrain
 from gshard_moe.sharding.layout import Axes
-
-Activation = Literal["relu", "swiglu"]
 
 
 class Matrices(nnx.Module):
@@ -25,6 +22,7 @@ class Matrices(nnx.Module):
         activation: Activation,
         rngs: nnx.Rngs,
         num_experts: int | None = None,
+        biases: bool = False,
     ) -> None:
         M, H = width, hidden
         stack = (num_experts,) if num_experts else ()
@@ -36,15 +34,19 @@ class Matrices(nnx.Module):
 
         self.wi = widening()
         self.wo = weight(rngs, (*stack, H, M), (*stack_axes, "mlp", embed), fan_in=H)
-        self.wv = widening() if activation == "swiglu" else None
+        self.wv = widening() if activation in GATED_ACTIVATIONS else None
+        self.bi = bias((*stack, H), (*stack_axes, "mlp")) if biases else None
+        self.bo = bias((*stack, M), (*stack_axes, None)) if biases else None
+        self.activation = activation
 
     def matrices(self, like: jax.Array) -> Weights:
         """Ready to multiply the activations `like`."""
-        stored = Weights(self.wi[...], self.wo[...], None if self.wv is None else self.wv[...])
+        wv, bi = (None if w is None else w[...] for w in (self.wv, self.bi))
+        stored = Weights(self.wi[...], self.wo[...], wv, bi, self.activation)
         return jax.tree.map(lambda w: operand(w, like), stored)
 
 
 class FeedForward(Matrices):
     def __call__(self, x_BLM: jax.Array, axes: Axes = ("batch", "length")) -> jax.Array:
         y_BLM = feed_forward.dense(self.matrices(x_BLM), x_BLM, (*axes, "mlp"))
-        return constrain(y_BLM, *axes, "embed")
+        return constrain(biased(y_BLM, self.bo), *axes, "embed")

@@ -5,13 +5,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import RoutingConfig
+from gshard_moe.config.architectures import Activation
 from gshard_moe.errors import UserError
 from gshard_moe.kernels import choice
 from gshard_moe.kernels.grouped import grouped_experts
 from gshard_moe.kernels.products import exact_linear
 from gshard_moe.layers import noise
 from gshard_moe.layers.exchange import serve_slots
-from gshard_moe.layers.feed_forward import Activation, FeedForward, Matrices
+from gshard_moe.layers.feed_forward import FeedForward, Matrices
 from gshard_moe.layers.groups import Groups
 from gshard_moe.layers.weights import adopt_weights, weight
 from gshard_moe.routing import RouterStats, Routing, expert_capacity
@@ -41,13 +42,14 @@ class MoE(Matrices):
         routing: RoutingConfig | None = None,
         activation: Activation = "relu",
         shared_experts: int = 0,
+        biases: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         self.routing = config = routing or RoutingConfig()
         if num_experts < (least := max(2, config.top_k)):
             raise UserError(f"This gate needs at least {least} experts; got {num_experts}.")
         self.wg = weight(rngs, (width, num_experts), ("weight_embed", None), fan_in=width)
-        super().__init__(width, hidden, activation, rngs, num_experts)
+        super().__init__(width, hidden, activation, rngs, num_experts, biases)
         self.shared = (
             FeedForward(width, shared_experts * hidden, activation, rngs)
             if shared_experts
@@ -104,6 +106,9 @@ class MoE(Matrices):
         routing, losses = self.router(tokens, capacity)
 
         y_GSM = self._serve(x_GSM, routing, capacity)
+        if self.bo is not None:  # the mixture of the experts' biases needs no dispatch
+            weight_GSE = (jax.nn.one_hot(routing.expert, E) * routing.weight[..., None]).sum(2)
+            y_GSM += (weight_GSE @ self.bo[...]).astype(y_GSM.dtype)
         if self.shared:
             y_GSM += self.shared(x_GSM, ("group", None))
         return groups.join(y_GSM), _with_losses(routing.stats, losses, padding_GS)

@@ -26,7 +26,7 @@ def pipeline(
     if len(x_BLM) % (U * group_rows):
         raise UserError(f"{len(x_BLM)} rows do not make {U} microbatches of whole routing groups.")
 
-    def by_stage(w: jax.Array) -> jax.Array:  # a layer whose weights are zero changes nothing
+    def by_stage(w: jax.Array) -> jax.Array:
         w = jnp.pad(w, [(0, P * D - count)] + [(0, 0)] * (w.ndim - 1))
         return w.reshape(P, D, *w.shape[1:])
 
@@ -35,10 +35,15 @@ def pipeline(
         return _stacked(a.reshape(U, -1, *a.shape[3:]), None)
 
     def stage(x: jax.Array, rows: Any, layers: Any) -> tuple[jax.Array, Any]:
-        return jax.lax.scan(lambda x, own: layer(x, rows, *own), x, layers)
+        def run(x: jax.Array, own: Any) -> tuple[jax.Array, Any]:
+            weights, number, is_real = own
+            y, sums = layer(x, rows, weights, number)
+            return jnp.where(is_real, y, x) if count % P else y, sums
+
+        return jax.lax.scan(run, x, layers)
 
     stages = jax.vmap(stage, spmd_axis_name=mesh_axes("layer"))
-    layers = jax.tree.map(by_stage, (weights, jnp.arange(count)))
+    layers = jax.tree.map(by_stage, (weights, jnp.arange(count), jnp.ones(count, bool)))
     inputs = jax.tree.map(by_microbatch, (x_BLM, rows))
 
     def tick(buffer: Any, t: jax.Array) -> tuple[Any, Any]:

@@ -12,9 +12,11 @@ from jax.typing import DTypeLike
 from gshard_moe.config import ModelConfig
 from gshard_moe.kernels import choice
 from gshard_moe.layers.attention import KeyValue
-from gshard_moe.layers.block import KEYS_PER_BLOCK, Block, BlockCache, Context, norm
+from gshard_moe.layers.block import KEYS_PER_BLOCK, Block, BlockCache, Context
 from gshard_moe.layers.noise import dropout, split_rows
+from gshard_moe.layers.norm import Norm
 from gshard_moe.layers.pipeline import pipeline
+from gshard_moe.layers.positions import RelativePositions
 from gshard_moe.routing import RouterStats
 from gshard_moe.sharding.layout import constrain, in_part, shard_count
 
@@ -55,9 +57,11 @@ class Repeat(nnx.Module):
         self, x_BLM: jax.Array, context: Context, key_B: jax.Array | None
     ) -> tuple[jax.Array, list[RouterStats]]:
         graph, state = nnx.split(self.blocks)
+        bias_NLT, context = context.bias_NLT, context._replace(bias_NLT=None)  # it has no rows
 
         def period(x_BLM: jax.Array, rows: Any, state: Any, number: jax.Array) -> Any:
             (context, key_B2), found, keys = rows, [], None
+            context = context._replace(bias_NLT=bias_NLT)
             if key_B is not None:
                 own_B = jax.random.wrap_key_data(key_B2, impl=jax.random.key_impl(key_B))
                 keys = split_rows(own_B, (self.count, len(self.blocks), KEYS_PER_BLOCK))[number]
@@ -97,7 +101,9 @@ class Stack(nnx.Module):
         plan = [([False] * (config.moe_every - 1) + [True], periods), ([False], rest)]
         self.part, self.dropout = part, config.dropout
         self.repeats = nnx.List([Repeat(config, s, n, cross, rngs) for s, n in plan if n])
-        self.norm = norm(config, rngs)
+        self.norm = Norm(config, rngs) if config.switches.norm_first else None
+        is_relative = config.switches.positions == "relative"
+        self.positions = RelativePositions(config, part == "decoder") if is_relative else None
 
     def __call__(
         self, x_BLM: jax.Array, context: Context, key_B: jax.Array | None
@@ -105,13 +111,16 @@ class Stack(nnx.Module):
         """Trains if given keys. The statistics have one entry for each MoE layer."""
         count = len(self.repeats) + 1
         input_key, *keys = [None] * count if key_B is None else split_rows(key_B, (count,))
+        if self.positions:
+            place_L = jnp.arange(x_BLM.shape[1])
+            context = context._replace(bias_NLT=self.positions(place_L, place_L))
         with in_part(self.part):
             x_BLM, found = constrain(x_BLM, "batch", "length", "embed"), []
             x_BLM = dropout(x_BLM, self.dropout, input_key)
             for repeat, key in zip(self.repeats, keys, strict=True):
                 x_BLM, stats = repeat(x_BLM, context, key)
                 found += stats
-        return self.norm(x_BLM), found[0] if found else None
+        return self.norm(x_BLM) if self.norm else x_BLM, found[0] if found else None
 
     def rebalance(self, stats: RouterStats) -> None:
         """`MoE.rebalance` for all its layers, which are one stacked module."""
@@ -126,7 +135,7 @@ class CachedStack:
 
     def __init__(self, stack: Stack) -> None:
         self.blocks = [block for repeat in stack.repeats for block in repeat.unstack()]
-        self.part, self.norm = stack.part, stack.norm
+        self.part, self.norm, self.positions = stack.part, stack.norm, stack.positions
 
     def empty_cache(
         self, rows: int, positions: int, dtype: DTypeLike, memory_BTM: jax.Array | None = None
@@ -144,10 +153,15 @@ class CachedStack:
     def __call__(
         self, x_BLM: jax.Array, context: Context, caches: list[BlockCache]
     ) -> tuple[jax.Array, list[BlockCache]]:
+        """`x` holds one position of each of K beams, which take turns in the cache."""
+        if self.positions:
+            K, first = x_BLM.shape[1], caches[0]
+            key_T = jnp.arange(first.own.value_BNTD.shape[2]) // K
+            context = context._replace(bias_NLT=self.positions(first.filled[None] // K, key_T))
         updated = []
         with in_part(self.part):
             for block, cache in zip(self.blocks, caches, strict=True):
                 x_BLM, _, new = block(x_BLM, context, cache=cache)
                 assert new
                 updated.append(new)
-        return self.norm(x_BLM), updated
+        return self.norm(x_BLM) if self.norm else x_BLM, updated

@@ -18,6 +18,15 @@ def weight(rngs: nnx.Rngs, shape: tuple[int, ...], axes: Axes, fan_in: int) -> n
     return nnx.Param(value, logical_axes=tuple(axes))
 
 
+def bias(shape: tuple[int, ...], axes: Axes) -> nnx.Param:
+    return nnx.Param(jnp.zeros(shape), logical_axes=tuple(axes))
+
+
+def biased(x: jax.Array, own: nnx.Param | None) -> jax.Array:
+    """`x` plus a bias, if the architecture has one."""
+    return x if own is None else x + own[...].astype(x.dtype)
+
+
 def adopt_weights(module: nnx.Module) -> None:
     """Lets a router use plain Flax parameters. They name no logical axes, and are replicated."""
     for path, node in nnx.iter_graph(module):

@@ -20,7 +20,7 @@ from gshard_moe.routing import Languages, RouterStats
 class LanguageModel(nnx.Module):
     def __init__(self, config: ModelConfig, vocab_size: int, rngs: nnx.Rngs) -> None:
         config = with_dtype(config)
-        self.embedding = Embedding(vocab_size, config.width, config.dtype, rngs)
+        self.embedding = Embedding(config, vocab_size, rngs)
         self.decoder = Stack(config, "decoder", cross=False, rngs=rngs)
 
     def __call__(

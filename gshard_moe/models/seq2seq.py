@@ -24,9 +24,10 @@ class Seq2Seq(nnx.Module):
     ) -> None:
         """Without a `target_size`, both sides share one table."""
         config = with_dtype(config)
-        width, dtype = config.width, config.dtype
-        self.embedding = Embedding(target_size or source_size, width, dtype, rngs)
-        self.source_embedding = Embedding(source_size, width, dtype, rngs) if target_size else None
+        self.embedding = Embedding(config, target_size or source_size, rngs)
+        self.source_embedding = (
+            Embedding(config, source_size, rngs, writes=False) if target_size else None
+        )
         self.encoder = Stack(config, "encoder", cross=False, rngs=rngs)
         self.decoder = Stack(config, "decoder", cross=True, rngs=rngs)
 

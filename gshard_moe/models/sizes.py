@@ -46,7 +46,7 @@ def step_flops(config: Config, vocab: VocabSizes) -> int:
 
 
 def _feed_forward(model: ModelConfig, hidden: int) -> int:
-    return (3 if model.activation == "swiglu" else 2) * model.width * hidden
+    return (3 if model.is_gated else 2) * model.width * hidden
 
 
 def _expert_places(model: ModelConfig) -> int:

@@ -72,7 +72,8 @@ def _weight_traffic(program: TrainStep) -> collections.Counter[str]:
         rules = config.sharding.rules_of(part if part in ("encoder", "decoder") else "embeddings")
         tokens = {axis for axis in (*rules["batch"], *rules["length"]) if sizes.get(axis, 1) > 1}
         names = jax.tree.leaves(program.optimizer.axes[part], lambda x: isinstance(x, tuple))
-        for w, axes in zip(jax.tree.leaves(tree), names, strict=True):
+        trained = jax.tree.leaves(program.optimizer.trained[part])
+        for w, axes, is_trained in zip(jax.tree.leaves(tree), names, trained, strict=True):
             split = {
                 name: {a for a in rules[name] if a in tokens}
                 for name, entry in zip(axes, w.sharding.spec, strict=True)
@@ -81,6 +82,7 @@ def _weight_traffic(program: TrainStep) -> collections.Counter[str]:
             gathered = math.prod(sizes[a] for n, own in split.items() if n != "expert" for a in own)
             size = device_bytes(w)
             sent["all-gather"] += uses * (gathered - 1) * size * item_size(program) / 4
-            sent["reduce-scatter"] += (gathered - 1) * size
-            sent["all-reduce"] += 2 * size * bool(tokens.difference(*split.values()))
+            if is_trained:
+                sent["reduce-scatter"] += (gathered - 1) * size
+                sent["all-reduce"] += 2 * size * bool(tokens.difference(*split.values()))
     return sent

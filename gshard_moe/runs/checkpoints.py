@@ -12,10 +12,11 @@ import json
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
@@ -311,6 +312,14 @@ class CheckpointWriter(Checkpoints):
         for path in self.folder.iterdir() if self.folder.exists() else ():
             if _LEFTOVER.fullmatch(path.name) and path.name not in complete and path.is_dir():
                 path.rmtree()
+
+
+def write_outline(folder: epath.Path, names: Iterable[str]) -> None:
+    """A checkpoint with a stand-in for each weight, which `piecewise` replaces."""
+    weights = ocp.args.StandardSave({name: np.zeros(1, np.float32) for name in names})
+    args = ocp.args.Composite(info=ocp.args.JsonSave({}), weights=weights)
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as writer:
+        writer.save(stores.LiteralPath(folder), args)
 
 
 def _cause(error: Exception) -> str:

@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 
 # Keys that fix the shapes or the meaning of what a checkpoint holds.
 _FIXED_KEYS = (
+    "model.architecture",
     "model.width",
     "model.hidden",
     "model.heads",
@@ -29,12 +30,16 @@ _FIXED_KEYS = (
     "model.shared_experts",
     "model.moe_every",
     "model.activation",
+    "model.tie_output",
+    "model.scale_embeddings",
+    "model.position_buckets",
+    "model.position_distance",
     "model.routing.balance",
     "model.routing.languages",
     "data.vocab.size",
     "data.vocab.target_size",
 )
-_OPTIMIZER_KEY = "train.optimizer.name"
+OPTIMIZER_KEYS = ("train.optimizer.name", "train.freeze")  # fixed once there is a state for them
 _SAMPLE_KEY = "data.vocab.sample_sentences"
 
 
@@ -78,6 +83,10 @@ class RunFolder:
     def has_trained(self) -> bool:
         return "mesh" in self._info()
 
+    def is_fine_tuned(self) -> bool:
+        """Whether it began with `--init_from`."""
+        return self.started() and self._info().get("origin", {}).get("command") == "train"
+
     def has_saved(self) -> bool:
         """Whether there ought to be a checkpoint."""
         info = self._info()
@@ -116,6 +125,15 @@ class RunFolder:
         if self.checkpoints.exists():  # of a try that was cut short
             self.checkpoints.rmtree()
         write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, "origin": origin})
+
+    def discard(self) -> None:
+        """Removes what `record_origin` began. `run.json` goes last, as it tells whose it all is."""
+        for name in sorted(RUN_FILES, key=lambda name: (name != "config.yaml", name == "run.json")):
+            path = self.path / name
+            if path.is_dir():
+                path.rmtree()
+            else:
+                path.unlink(missing_ok=True)
 
     def record_start(
         self,
@@ -177,7 +195,7 @@ class RunFolder:
     def require_same_model(self, config: Config, but: Collection[str] = ()) -> None:
         """Refuses a config that the checkpoints here would not fit, the keys in `but` aside."""
         changes = changed_keys(load_config(self.config_path), config)
-        keys = [*_FIXED_KEYS, *[_OPTIMIZER_KEY] * self.has_trained()]
+        keys = [*_FIXED_KEYS, *OPTIMIZER_KEYS * self.has_trained()]
         if fixed := [key for key in keys if key in changes and key not in but]:
             details = "; ".join(f"{k} is {changes[k][0]} there, not {changes[k][1]}" for k in fixed)
             remedy = "use `resize`" if fixed == ["model.num_experts"] else "start a new run"

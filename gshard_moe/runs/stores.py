@@ -20,6 +20,7 @@ from etils.epath import gpath
 from gshard_moe.runs import files
 
 _INDEX, _PART = "manifest.ocdbt", "ocdbt.process_"
+_CHUNK_ROWS = 8192
 
 
 class LiteralPath(gpath.PosixGPath):
@@ -29,10 +30,22 @@ class LiteralPath(gpath.PosixGPath):
         return map(type(self), self._backend.glob(f"{glob.escape(str(self))}/{pattern}"))
 
 
-def read_part(folder: epath.Path, name: str, index: tuple[slice, ...]) -> np.ndarray:
+def read_part(folder: epath.Path, name: str, index: tuple[slice | int, ...]) -> np.ndarray:
     """A part of the array `name`, without taking memory on a device."""
     spec = {"driver": "zarr", "kvstore": _store(folder) | {"path": name}}
     return tensorstore.open(spec, read=True).result()[index].read().result()
+
+
+def new_array(folder: epath.Path, name: str, shape: tuple[int, ...], stacked: int) -> Any:
+    """In the place of `name`. Each index of the `stacked` first axes can be written alone."""
+    metadata = {
+        "shape": shape,
+        "chunks": (1,) * stacked + (min(shape[stacked], _CHUNK_ROWS), *shape[stacked + 1 :]),
+        "dtype": "<f4",
+        "compressor": None,
+    }
+    spec = {"driver": "zarr", "kvstore": _store(folder) | {"path": name}, "metadata": metadata}
+    return tensorstore.open(spec, create=True, delete_existing=True).result()
 
 
 @contextlib.contextmanager

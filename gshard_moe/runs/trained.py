@@ -12,15 +12,14 @@ from gshard_moe.cluster.processes import on_all, on_leader, require_same
 from gshard_moe.config import Config, Direction
 from gshard_moe.config.paths import PathName
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
-from gshard_moe.errors import RunError, UserError
+from gshard_moe.errors import UserError
 from gshard_moe.hardware.memory import require_memory
 from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.layers.weights import split_weights, weight_axes
 from gshard_moe.models import Model, VocabSizes, abstract_model
 from gshard_moe.runs.checkpoints import Checkpoints, CheckpointWriter
-from gshard_moe.runs.files import reporting_write_errors
 from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.lock import exclusive
+from gshard_moe.runs.new_run import new_run
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.sharding.placement import Placement, device_bytes
 
@@ -97,28 +96,11 @@ class TrainedModel:
 
     def save_as(self, run: RunFolder, **origin: Any) -> None:
         """Writes a new run folder, with these weights as checkpoint 0, and reads it back."""
-
-        def complete() -> None:
-            start = {"command": origin.get("command"), "to_step": 0, "origin": _lineage(origin)}
-            run.record_start(self.config, self.vocabulary.files(), self.directions, start)
-            same_vocabulary = Vocabulary.load(run.path).digest == self.vocabulary.digest
-            if not same_vocabulary or run.config().model != self.config.model:
-                raise RunError(f"{run.path} does not read back as it was written. Check the disk.")
-
-        with reporting_write_errors(run.path), exclusive(run.path):
-            on_leader(lambda: run.record_origin(origin))
-            with contextlib.closing(CheckpointWriter(run.checkpoints, 1)) as writer:
-                writer.save(0, self.vocabulary.digest, weights=self.weights)
-            on_leader(complete)
-
-
-def _lineage(origin: dict[str, Any]) -> dict[str, Any]:
-    """With what the source says of itself, as it may be moved or deleted."""
-    if not origin.keys() >= {"workdir", "steps"}:
-        return origin
-    source = RunFolder(origin["workdir"])
-    digests = list(map(Checkpoints(source.checkpoints).digest, origin["steps"]))
-    return origin | {"digests": digests, "history": source.history()}
+        with (
+            new_run(run, self.config, self.vocabulary, self.directions, origin),
+            contextlib.closing(CheckpointWriter(run.checkpoints, 1)) as writer,
+        ):
+            writer.save(0, self.vocabulary.digest, weights=self.weights)
 
 
 def _outline(weight: jax.Array) -> jax.ShapeDtypeStruct:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gshard_moe.cluster.processes import on_all
+from gshard_moe.training.forgetting import Forgetting
 from gshard_moe.training.patience import Patience
 from gshard_moe.training.trainer import Metrics, Trainer
 
@@ -60,6 +61,7 @@ def hooks(trainer: Trainer, patience: Patience, callbacks: Iterable[Callback]) -
         Hook(logs, write_metrics),
         Hook(saves, save),
         Hook(validates, validate),
+        Hook(validates, Forgetting(trainer)),
         Hook(validates, patience),
         Hook(logs, _agreed(callbacks)),
     ]

@@ -9,6 +9,7 @@ from gshard_moe.hardware.memory import require_memory
 from gshard_moe.kernels.choice import loss_chunk
 from gshard_moe.routing import expert_capacity
 from gshard_moe.sharding.placement import device_bytes
+from gshard_moe.training.freezing import only_trained
 from gshard_moe.training.step import TrainStep
 
 
@@ -19,13 +20,14 @@ def memory(program: TrainStep, is_tpu: bool, keeps_scores: bool = True) -> dict[
     activations = sum(s.kept(is_tpu, keeps_scores) for s in stacks)
     if program.config.model.remat:
         activations += max(s.period(is_tpu, keeps_scores) for s in stacks)
+    trained = only_trained(program.optimizer.trained, program.state_shapes.weights)
     count = program.placement.count
     tokens = math.prod(program.batch_shape.shape[1:]) // count("group", "embeddings")
     vocab = (program.vocab.target or program.vocab.source) // count("vocab", "embeddings")
     return {
         "weights": weights,
         "optimizer": device_bytes(program.state_shapes.optimizer),
-        "gradients": weights * (2 if program.config.train.microbatches > 1 else 1),
+        "gradients": device_bytes(trained) * (2 if program.config.train.microbatches > 1 else 1),
         "activations": round(activations) + 4 * min(tokens * vocab, loss_chunk("tpu")),
     }
 
@@ -127,7 +129,7 @@ class StackShare:
         model, parts, tokens = self.model, self.parts, self.tokens
         output = self.stream / parts["embed"]
         attention = output + 3 * tokens * model.attention_width * self.item / parts["heads"]
-        unit = (2 if model.activation == "swiglu" else 1) * self.item / parts["mlp"]
+        unit = (2 if model.is_gated else 1) * self.item / parts["mlp"]
         dense = output + tokens * model.hidden * unit
         rows = self.slots + tokens * model.shared_experts if self.slots else tokens
         sparse = rows * model.expert_width * unit  # it ends a period, whose result is kept anyway
@@ -141,7 +143,7 @@ class StackShare:
         heads = (2 + 2 * parts["length"]) * model.attention_width * item
         scores = 8 * model.heads * self.length if keeps_scores else 0
         attention = sublayer + tokens * (heads + scores) / parts["heads"]
-        saved = 3 if model.activation == "swiglu" else 1  # tensors of the hidden width
+        saved = 3 if model.is_gated else 1  # tensors of the hidden width
         dense = sublayer + saved * tokens * model.hidden * item / parts["mlp"]
         hidden = saved * model.expert_width * item / parts["mlp"]
         sparse = sublayer + tokens * hidden

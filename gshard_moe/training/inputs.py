@@ -16,6 +16,7 @@ from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import HeldOut
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.training.languages import with_languages
+from gshard_moe.training.parent_dev import parent_dev
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Texts(NamedTuple):
     corpus: Corpus
     held_out: dict[str, list[Bitext]]
     dev: HeldOut | None  # what is scored during training
+    parent_dev: HeldOut | None = None  # scored as well
 
 
 class Inputs(NamedTuple):
@@ -35,6 +37,7 @@ class Inputs(NamedTuple):
     rows: TrainingRows
     dev: HeldOut | None
     sources: list[dict[str, Any]]  # as the run's history has them
+    parent_dev: HeldOut | None
 
 
 def find_inputs(
@@ -44,6 +47,8 @@ def find_inputs(
     paths = {"train": True, "dev": True, "test": True, "vocab": {"model", "target_model"}}
     require_same("config", config.model_dump(mode="json", exclude={"data": paths}))  # type: ignore[arg-type]
     texts = leader_first(lambda: find_texts(config))  # finds every mistake before the long work
+    if config.train.eval_every and on_leader(run.is_fine_tuned):
+        texts = _with_parent_dev(config, texts, leader_first(lambda: parent_dev(run)))
     config = with_languages(config, texts.corpus.sizes)
 
     def vocabulary_files() -> dict[str, str]:
@@ -81,8 +86,22 @@ def find_texts(config: Config) -> Texts:
     return Texts(corpus, held_out, dev)
 
 
+def _with_parent_dev(config: Config, texts: Texts, corpus: list[Bitext]) -> Texts:
+    """Fine-tuning is scored however short it is. The parent's set stands in for a missing one."""
+    own, parent = (
+        HeldOut(bitexts, config.eval, config.train.eval_sentences) if bitexts else None
+        for bitexts in (texts.held_out["dev"], corpus)
+    )
+    require_same("text", parent and list(parent.lines.values()))
+    if own and parent and own.lines != parent.lines:
+        return texts._replace(dev=own, parent_dev=parent)
+    if parent and not own:
+        log.info("This run has no data.dev, so its dev scores are on its parent's dev set.")
+    return texts._replace(dev=own or parent)
+
+
 def _prepare(config: Config, vocabulary: Vocabulary, texts: Texts) -> Inputs:
-    corpus, held_out, dev = texts
+    corpus, held_out, dev, parent = texts
     rows = TrainingRows(config.data, corpus, vocabulary, config.seed, config.model.routing)
     summary = audit(config.data, config.train.steps, corpus, rows.parts, held_out)
     for text in summary["notes"]:
@@ -97,7 +116,7 @@ def _prepare(config: Config, vocabulary: Vocabulary, texts: Texts) -> Inputs:
         for split, bitexts in {"train": list(corpus), **held_out}.items()
         for record in source_records(split, getattr(config.data, split), bitexts)
     ]
-    return Inputs(config, corpus.sizes, vocabulary, rows, dev, sources)
+    return Inputs(config, corpus.sizes, vocabulary, rows, dev, sources, parent)
 
 
 def _check_same_vocabulary(
@@ -108,6 +127,8 @@ def _check_same_vocabulary(
     wider, _ = stored.extended(corpus)
     lacking = {*wider.target_languages, *wider.tags} - {*stored.target_languages, *stored.tags}
     problems = [f"it has no tag for '{name}'" for name in sorted(lacking)]
+    if not lacking and wider.digest != stored.digest:
+        problems.append("it does not know all the source languages")
     for pieces, before, given in (
         (stored.source, old.model, new.model),
         (stored.target, old.target_model, new.target_model),

@@ -32,16 +32,20 @@ def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.A
 class Optimizer:
     """Its state holds the moments alone, so a resumed run may change any other setting."""
 
-    def __init__(self, config: OptimizerConfig, axes: Any, dtype: str = "float32") -> None:
-        """`axes` has the logical axes of each weight, and `dtype` is the model's."""
+    def __init__(
+        self, config: OptimizerConfig, axes: Any, dtype: str = "float32", trained: Any = None
+    ) -> None:
+        """`axes` and `trained` have an entry for each weight. `dtype` is the model's."""
+        self.trained = trained or jax.tree.map(lambda _: True, axes, is_leaf=_is_axes)
         self.config = config
         self.axes = axes
         self.dtype = dtype
 
     def init(self, weights: Any) -> Any:
-        return jax.tree.map(
-            lambda w, axes: initial_moments(self._rule(axes), w), weights, self.axes
-        )
+        def of_weight(w: jax.Array, axes: Axes, is_trained: bool) -> Moments:
+            return initial_moments(self._rule(axes), w) if is_trained else {}
+
+        return jax.tree.map(of_weight, weights, self.axes, self.trained)
 
     def state_axes(self, weights: Any) -> Any:
         """Logical axes for `init(weights)`, so that an expert's moments lie with the expert."""
@@ -69,10 +73,12 @@ class Optimizer:
         clip = limit / jnp.maximum(norm, limit) if limit else 1
 
         def of_weight(w: jax.Array, axes: Axes, moments: Moments, grad: jax.Array) -> Any:
+            if grad is None:  # frozen
+                return w, moments
             rule = self._rule(axes)
             own_rate = rate * self.config.expert_rate if "expert" in axes else rate
-            is_scale = w.ndim == rule.stacked + 1  # of a norm, which does not decay
-            decay = 0 if is_scale else self.config.weight_decay
+            is_vector = w.ndim == rule.stacked + 1  # a norm's scale or a bias, which do not decay
+            decay = 0 if is_vector else self.config.weight_decay
             return update(rule, Step(step, own_rate, decay, clip, finite), w, moments, grad)
 
         pairs = jax.tree.map(of_weight, weights, self.axes, state, grads)
@@ -83,10 +89,15 @@ class Optimizer:
 
     def _rule(self, axes: Axes) -> Rule:
         config, name = self.config, self.config.name
-        if name == "muon" and not {"heads", "mlp"} & set(axes):
+        is_matrix = len(axes) - len(_stacking(axes)) == 2
+        if name == "muon" and not (is_matrix and {"heads", "mlp"} & set(axes)):
             name = "adamw"
         rule = Rule(name, len(_stacking(axes)), config.beta1, config.beta2, dtype=self.dtype)
         return rule._replace(iterations=config.expert_iterations) if "expert" in axes else rule
+
+
+def _is_axes(node: Any) -> bool:
+    return isinstance(node, tuple)
 
 
 def _stacking(axes: Axes) -> tuple[str | None, ...]:

@@ -25,6 +25,7 @@ from gshard_moe.routing.router import ROUTERS
 from gshard_moe.sharding import use_layout
 from gshard_moe.sharding.placement import Placement, shardings
 from gshard_moe.training import loss
+from gshard_moe.training.freezing import joined, only_trained, trained_mask
 from gshard_moe.training.objective import CrossEntropy, Objective
 from gshard_moe.training.optimizer import Optimizer, learning_rate
 
@@ -39,7 +40,11 @@ class State(NamedTuple):
 
 @functools.lru_cache(4)  # `plan` tries hundreds of meshes
 def _abstract(
-    config: ModelConfig, vocab: VocabSizes, settings: OptimizerConfig, router: object
+    config: ModelConfig,
+    vocab: VocabSizes,
+    settings: OptimizerConfig,
+    freeze: tuple[str, ...],
+    router: object,
 ) -> tuple[nnx.GraphDef, Optimizer, State, State]:
     """What no mesh changes. The states hold shapes, and logical axes.
 
@@ -47,7 +52,7 @@ def _abstract(
     """
     model = abstract_model(config, vocab)
     (graph, weights), axes = split_weights(model), weight_axes(model)
-    optimizer = Optimizer(settings, axes, config.dtype)
+    optimizer = Optimizer(settings, axes, config.dtype, trained_mask(weights, axes, freeze))
     shapes = State(weights, jax.eval_shape(optimizer.init, weights))
     return graph, optimizer, shapes, State(axes, optimizer.state_axes(weights))
 
@@ -68,7 +73,7 @@ class TrainStep:
         self.placement = placement = Placement(mesh, config.sharding)
         router = ROUTERS[config.model.routing.router] if config.model.num_experts > 1 else None
         self.graph, self.optimizer, shapes, axes = _abstract(
-            config.model, vocab, config.train.optimizer, router
+            config.model, vocab, config.train.optimizer, config.train.freeze, router
         )
         self.parameters = parameters(shapes.weights)
         self.state_shapes = State(*map(placement.place, shapes, axes))
@@ -148,25 +153,27 @@ class TrainStep:
     def _gradients(
         self, weights: Any, batch: Arrays, step: jax.Array, frozen: Any
     ) -> tuple[Any, Sums]:
-        """Of the whole batch's loss."""
+        """Of the whole batch's loss; None for a frozen weight."""
         tokens = loss.token_counts(batch)
         key = self._key(step)
+        mask = self.optimizer.trained
+        trained, placed = only_trained(mask, weights), only_trained(mask, self._shardings.weights)
 
-        def share_of_loss(weights: Any, rows: Arrays, row_B: jax.Array) -> tuple[jax.Array, Sums]:
-            model = nnx.merge(self.graph, weights)
+        def share_of_loss(trained: Any, rows: Arrays, row_B: jax.Array) -> tuple[jax.Array, Sums]:
+            model = nnx.merge(self.graph, joined(mask, trained, weights))
             outcome = self.objective(model, rows, row_keys(key, row_B), frozen)
             losses = loss.losses(outcome, tokens, self.config.model.routing)
             return losses["loss"], (losses, outcome.routers)
 
         def add(total: Any, microbatch: tuple[Arrays, jax.Array]) -> tuple[Any, Sums]:
-            grads, sums = jax.grad(share_of_loss, has_aux=True)(weights, *microbatch)
+            grads, sums = jax.grad(share_of_loss, has_aux=True)(trained, *microbatch)
             total = grads if total is None else optax.tree.add(total, grads)
-            return jax.lax.with_sharding_constraint(total, self._shardings.weights), sums
+            return jax.lax.with_sharding_constraint(total, placed), sums
 
         microbatches = batch, jnp.asarray(self.row_AB, jnp.int32)
         if len(self.row_AB) == 1:
             return add(None, jax.tree.map(lambda x: x[0], microbatches))
-        grads, sums = jax.lax.scan(add, optax.tree.zeros_like(weights), microbatches)
+        grads, sums = jax.lax.scan(add, optax.tree.zeros_like(trained), microbatches)
         return grads, jax.tree.map(lambda x: x.sum(0), sums)
 
     def _key(self, step: jax.Array | int) -> jax.Array:
@@ -189,5 +196,5 @@ class TrainStep:
         weights, moments = self.optimizer.update(*state, grads, norm, rate, step, finite)
         model = nnx.merge(self.graph, weights)
         model.rebalance(jax.tree.map(lambda x: jnp.where(finite, x, 0), routers))
-        new = State(split_weights(model)[1], moments)
+        new = State(joined(self.optimizer.trained, split_weights(model)[1], weights), moments)
         return new, {**metrics, "grad_norm": norm, "learning_rate": rate, "finite": finite}

@@ -28,6 +28,7 @@ from gshard_moe.training.changes import warn_of_changed_text
 from gshard_moe.training.feed import feed
 from gshard_moe.training.fine_tuning import start_from
 from gshard_moe.training.footprint import require_room
+from gshard_moe.training.inheritance import resumed
 from gshard_moe.training.inputs import find_inputs, prepare_inputs
 from gshard_moe.training.keeper import Keeper
 from gshard_moe.training.languages import with_languages_of
@@ -75,6 +76,8 @@ class Trainer:
         objective = OBJECTIVES.call(config.train.objective, config.train, options=options)
         if init_from:
             config = start_from(RunFolder(init_from), config, run, mesh)
+        elif on_leader(run.is_fine_tuned):
+            config = resumed(config, run)
         devices = Placement.on_devices(config.model, config.sharding, mesh).mesh
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(reporting_write_errors(run.path))
@@ -95,6 +98,7 @@ class Trainer:
             cleanup.callback(self._keeper.checkpoints.close)
             self.step, found = self._keeper.resume(self._program.state_shapes)
             weights = found.get("weights")
+            self.has_inherited = not self.step and weights is not None
             self.state = State(**found) if self.step else self._program.initial_state(weights)
             self._cleanup = cleanup.pop_all()
         self._closed = False
@@ -200,7 +204,7 @@ class Trainer:
 
     @functools.cached_property
     def _validation(self) -> Validation:
-        _, sizes, vocabulary, _, dev, _ = self._inputs
+        _, sizes, vocabulary, _, dev, _, parent_dev = self._inputs
         if dev is None:
             raise UserError(
                 "There is nothing to validate on. Set data.dev, and train.eval_every to a number "
@@ -208,7 +212,7 @@ class Trainer:
             )
         mesh, graph = self._program.mesh, self._program.graph
         model = TrainedModel(self.config, vocabulary, sizes, mesh, graph, self.state.weights)
-        return Validation(dev, model)
+        return Validation(dev, model, parent_dev)
 
     @contextlib.contextmanager
     def _retreating(self) -> Iterator[None]:

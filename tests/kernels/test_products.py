@@ -5,15 +5,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gshard_moe.kernels import feed_forward, fused, grouped, products
+from gshard_moe.kernels import feed_forward, formula, fused, grouped, products
 from gshard_moe.kernels.choice import HOPPER_TILE
 from gshard_moe.kernels.native import products as native
 from tests.parity import DTYPES, assert_near, assert_parity, device_for, normal, weight
 
+KINDS = ["relu", "swiglu", "gelu with a bias"]
 
-def experts(count, width, hidden, dtype, gated=False):
-    inputs = [weight(count, width, hidden, dtype=dtype, seed=seed) for seed in range(1 + gated)]
-    return fused.Weights(inputs[0], weight(count, hidden, width, dtype=dtype), *inputs[1:])
+
+def experts(count, width, hidden, dtype, kind="relu"):
+    wi, wv = (weight(count, width, hidden, dtype=dtype, seed=seed) for seed in (0, 1))
+    return formula.Weights(
+        wi,
+        weight(count, hidden, width, dtype=dtype),
+        wv if kind == "swiglu" else None,
+        wv[:, 0] if "bias" in kind else None,
+        kind.split()[0],
+    )
 
 
 def cast(function):
@@ -44,29 +52,32 @@ def test_products_in_the_form_that_xla_likes_on_a_cpu(widths, dtype):
     assert_parity("xla_cpu", form, lambda w, x: x @ w, w[0], x, dtype=dtype)
 
 
-@pytest.mark.parametrize("gated", [False, True])
-def test_the_picked_form_of_experts_with_slots(gated):
-    weights, x = experts(3, 10, 21, "float32", gated), normal(3, 2, 7, 10)
-    plain = functools.partial(feed_forward.reference, products.reference)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_picked_form_of_experts_with_slots(kind):
+    weights, x = experts(3, 10, 21, "float32", kind), normal(3, 2, 7, 10)
+    plain = functools.partial(
+        formula.feed_forward, products.reference, spread=lambda b: b[:, None, None]
+    )
     assert_parity("picked", feed_forward.slotted_experts, plain, weights, x)
 
 
 def test_the_grouped_reference_serves_each_row_by_its_expert():
-    (wi, wo, _), x = experts(3, 6, 8, "float32"), normal(12, 6)
+    weights, x = experts(3, 6, 8, "float32"), normal(12, 6)
+    wi, wo = weights.wi, weights.wo
     y = [np.maximum(x[i] @ wi[e], 0) @ wo[e] for i, e in enumerate([0] * 7 + [2] * 3)]
     with jax.default_matmul_precision("highest"):
-        found = grouped.reference(fused.Weights(wi, wo), x, jnp.int32([7, 0, 3]))
+        found = grouped.reference(weights, x, jnp.int32([7, 0, 3]))
     assert_near(found, np.pad(y, [(0, 2), (0, 0)]), 1e-6)
 
 
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("form", "dtype"),
     [("blocks", "float32"), ("native", "float32"), ("native", "bfloat16"), ("hopper", "bfloat16")],
 )
-def test_grouped_products(form, dtype, gated):
+def test_grouped_products(form, dtype, kind):
     count_E = np.int32([3, 0, 1, 2]) * HOPPER_TILE if form == "hopper" else np.int32([270, 0, 1, 9])
-    weights, x = experts(4, 200, 384, dtype, gated), normal(count_E.sum() + 128, 200, dtype=dtype)
+    weights, x = experts(4, 200, 384, dtype, kind), normal(count_E.sum() + 128, 200, dtype=dtype)
     function, plain = (
         functools.partial(grouped.FORMS[name], count_E=jnp.asarray(count_E))
         for name in (form, "reference")

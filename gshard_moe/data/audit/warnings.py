@@ -33,7 +33,10 @@ def of_direction(entry: Mapping[str, Any], translates: bool) -> Iterator[str]:
     yield from of_counts(entry, entry["examples"], translates)
     for side in "source", "target":
         if (share := entry[side]["byte_fallback"]) > _MOST_BYTES:
-            yield f"{share:.0%} of the {side} tokens are single bytes. Raise data.vocab.size."
+            yield (
+                f"{share:.0%} of the {side} tokens are single bytes or unknown. Raise "
+                "data.vocab.size."
+            )
 
 
 def of_counts(n: Mapping[str, int], examples: Mapping[str, Any], translates: bool) -> Iterator[str]:

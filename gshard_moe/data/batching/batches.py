@@ -8,6 +8,7 @@ import grain
 import numpy as np
 
 from gshard_moe.config import DataConfig, Direction, RoutingConfig
+from gshard_moe.data.batching.packing import in_row
 from gshard_moe.data.batching.token_cache import CachedRows, cached_rows
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
@@ -36,13 +37,13 @@ def to_batch(rows_B2L: np.ndarray, start_B: np.ndarray, ends: tuple[int, int]) -
     for side, token_BL, end in zip(
         ("source", "target"), rows_B2L.swapaxes(0, 1), ends, strict=True
     ):
-        is_end_BL = token_BL == end
+        is_end_BL = token_BL == in_row(end)
         ended_BL = is_end_BL.cumsum(1) - is_end_BL
         # A full row without an end mark is a part of a language model's long line.
         count_B1 = np.maximum(is_end_BL.sum(1), token_BL.any(1))[:, None]
         real_BL = ended_BL < count_B1
         is_first_BL = np.diff(ended_BL, prepend=-1) > 0
-        batch[side] = token_BL
+        batch[side] = np.maximum(token_BL, 0)
         batch[f"{side}_segment"] = (ended_BL + 1) * real_BL
         first_BL = np.maximum.accumulate(index_L * is_first_BL, axis=1)
         batch[f"{side}_position"] = (index_L - first_BL) * real_BL

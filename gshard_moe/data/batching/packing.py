@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gshard_moe.data.tokenizers.ragged import Ragged
 
@@ -13,15 +14,22 @@ Sentences = Sequence[Sequence[int]] | Ragged
 
 
 def pack(sources: Sentences, targets: Sentences, length: int) -> np.ndarray:
-    """[R,2,L]: each row's sources and targets, one after the other, then zeros."""
+    """[R,2,L]: each row's sources and targets, one after the other, then zeros.
+
+    So id 0, which is Marian's end mark, is written as -1.
+    """
     sides = Ragged.of(sources), Ragged.of(targets)
     order_N, first_R = _plan(sides[0].length_N, sides[1].length_N, length)
     rows_R2L = np.zeros((len(first_R), 2, length), np.int32)
     for i, side in enumerate(sides):
         ordered = side.take(order_N)
         used_R = np.add.reduceat(ordered.length_N, first_R)
-        rows_R2L[:, i][np.arange(length) < used_R[:, None]] = ordered.token_T
+        rows_R2L[:, i][np.arange(length) < used_R[:, None]] = in_row(ordered.token_T)
     return rows_R2L
+
+
+def in_row(ids: ArrayLike) -> np.ndarray:
+    return np.where(np.equal(ids, 0), -1, ids)
 
 
 def _plan(major_N: np.ndarray, minor_N: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:

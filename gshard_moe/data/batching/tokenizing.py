@@ -52,6 +52,7 @@ def process(job: Job, source_text: str, target_text: str) -> Chunk:
         [("source", vocabulary.source), ("target", vocabulary.target)]
     ):
         count_V = np.bincount(ids[i].token_T, minlength=pieces.size)
+        count_V[list({*pieces.textless()} - {*pieces.byte_ids()})] = 0  # marks are no text
         counts[f"{name}_tokens"] = int(count_V[: pieces.size].sum())
         counts[f"{name}_bytes"] = int(count_V[pieces.byte_ids()].sum())
         counts[f"{name}_characters"] = int(length_N2[line_F, i].sum())

@@ -1,11 +1,13 @@
 """Finding the file at a path or URL. What is remote is downloaded into the cache."""
 
+import contextlib
+import contextvars
 import logging
 import os
 import re
 import ssl
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ RETRIES = 3
 
 _IN_ARCHIVE = re.compile(f"{archives.ARCHIVE_SUFFIX}/", re.IGNORECASE)
 _WORTH_RETRYING = (408, 429)  # and the server's own errors
+_CACHED_ONLY = contextvars.ContextVar("cached_only", default=False)
 
 
 class _Refused(Exception):
@@ -36,6 +39,16 @@ def is_url(path: str) -> bool:
 def is_downloaded(url: str, checksums: Mapping[str, str]) -> bool:
     url, _ = split_archive(url)
     return is_url(url) and entry_path("downloads", [url, checksums.get(_file_name(url))]).is_dir()
+
+
+@contextlib.contextmanager
+def cached_only() -> Iterator[None]:
+    """Inside, a URL that would have to be fetched counts as no file."""
+    token = _CACHED_ONLY.set(True)
+    try:
+        yield
+    finally:
+        _CACHED_ONLY.reset(token)
 
 
 def _file_name(url: str) -> str:
@@ -58,7 +71,8 @@ def find_file(name: str, checksums: Mapping[str, str]) -> File | None:
     if path.startswith("gs://"):
         found = _from_bucket(epath.Path(path))
     elif is_url(path):
-        found = _from_url(path, checksums)
+        is_allowed = not _CACHED_ONLY.get() or is_downloaded(path, checksums)
+        found = _from_url(path, checksums) if is_allowed else None
     else:
         found = Path(path) if Path(path).is_file() else None
     if not found or (member and not archives.has_member(found, member)):

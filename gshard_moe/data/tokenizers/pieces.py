@@ -13,13 +13,13 @@ import numpy as np
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
+from gshard_moe.data.tokenizers.protocol import MERGE_BONUS, SPACE, NewPiece
 from gshard_moe.data.tokenizers.ragged import Ragged
 from gshard_moe.errors import UserError
 
 _MANY = 2000  # sentences
 _MOST_WORDS, _LONGEST_WORD = 300_000, 40  # that are remembered
 _BETWEEN = "\n"
-_SPACE = "\u2581"  # as SentencePiece writes it
 _RESERVED = 256 + 2  # the bytes, the unknown piece and the word boundary
 
 
@@ -77,6 +77,7 @@ class Pieces:
         except (RuntimeError, ValueError):
             raise UserError(f"{origin} is not a SentencePiece model.") from None
         self.size: int = self._processor.vocab_size()
+        self.unknown: int = self._processor.unk_id()
         self._words = _Words(self._processor)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,7 +88,7 @@ class Pieces:
 
     def ragged(self, sentences: Sequence[str]) -> Ragged:
         text = f" {_BETWEEN} ".join([*sentences, ""])
-        is_plain = _SPACE not in text and text.count(_BETWEEN) == len(sentences)
+        is_plain = SPACE not in text and text.count(_BETWEEN) == len(sentences)
         if len(sentences) < _MANY or not is_plain or not self._word_by_word:
             return Ragged.of(self._processor.encode(list(sentences)))
         # Words repeat, and looking one up is several times quicker than encoding it.
@@ -98,8 +99,7 @@ class Pieces:
     @functools.cached_property
     def _word_by_word(self) -> bool:
         """Whether a word gets the same pieces wherever it stands, as in the models we train."""
-        messages: Any = sentencepiece_model_pb2  # its classes are made at run time
-        model = messages.ModelProto.FromString(self.model)
+        model = self.proto()
         trainer, normalizer = model.trainer_spec, model.normalizer_spec
         return (
             trainer.model_type == trainer.BPE
@@ -107,23 +107,52 @@ class Pieces:
             and trainer.byte_fallback
             and normalizer.add_dummy_prefix
             and normalizer.remove_extra_whitespaces
-            and not any(_SPACE in piece.piece[1:] or " " in piece.piece for piece in model.pieces)
+            and not any(SPACE in piece.piece[1:] or " " in piece.piece for piece in model.pieces)
         )
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._processor.decode(list(ids))
+
+    def spell(self, sentences: Sequence[str]) -> list[list[str]]:
+        """As pieces, in which unknown characters are still themselves."""
+        return self._processor.encode(list(sentences), out_type=str)
+
+    def join(self, pieces: Sequence[str]) -> str:
+        return self._processor.decode_pieces(list(pieces)) if pieces else ""
 
     def piece(self, number: int) -> str:
         return self._processor.id_to_piece(number)
 
     def byte_ids(self) -> list[int]:
         ids = (self._processor.piece_to_id(f"<0x{byte:02X}>") for byte in range(256))
-        return [i for i in ids if self._processor.is_byte(i)]
+        return [i for i in ids if self._processor.is_byte(i)] or [self.unknown]
 
     def textless(self) -> list[int]:
         """The ids that stand for no text."""
         processor = self._processor
         return [i for i in range(self.size) if processor.is_control(i) or processor.is_unknown(i)]
+
+    def proto(self) -> Any:
+        messages: Any = sentencepiece_model_pb2  # its classes are made at run time
+        return messages.ModelProto.FromString(self.model)
+
+    def appended(self, marks: Sequence[str], pieces: Sequence[NewPiece]) -> "Pieces":
+        """With `marks`, which no text gives, and then those of `pieces` that are new."""
+        model = self.proto()
+        scores = {piece.piece: piece.score for piece in model.pieces}
+        lowest = min(scores.values())
+        for mark in marks:
+            while mark in scores:
+                mark += "'"
+            model.pieces.add(piece=mark, type=model.SentencePiece.CONTROL)
+        for rank, (text, parts) in enumerate(pieces, 1):
+            if text not in scores:
+                scores[text] = lowest - rank  # BPE merges in this order, after all the old merges
+                if model.trainer_spec.model_type == model.trainer_spec.UNIGRAM:
+                    joined = sum(scores.get(part, lowest) for part in parts) + MERGE_BONUS
+                    scores[text] = joined if parts else lowest
+                model.pieces.add(piece=text, score=scores[text])
+        return Pieces(model.SerializeToString())
 
 
 @functools.lru_cache(2)

@@ -8,8 +8,9 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Sequence
-from typing import Self
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from etils import epath
@@ -20,37 +21,59 @@ from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.files.download import find_file
 from gshard_moe.data.files.lines import one_line
 from gshard_moe.data.tokenizers.pieces import Pieces, train_pieces
+from gshard_moe.data.tokenizers.protocol import NewPiece, Tokenizer
 from gshard_moe.data.tokenizers.ragged import Ragged
 from gshard_moe.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 
-_INDEX, _MODEL, _TARGET_MODEL = (
-    "vocabulary.json",
-    "sentencepiece.model",
-    "sentencepiece.target.model",
-)
+INDEX = "vocabulary.json"
+_MODEL, _TARGET_MODEL = "sentencepiece.model", "sentencepiece.target.model"
+LANGUAGE_MARK = "<lang:{}>"
+_END = "</s>"
 _VERSION = 1
+_SMALLEST = 300  # that can be trained, as 256 of the pieces are bytes
+
+# For the source's table and the target's: the old rows whose mean a changed row starts from.
+Origins = tuple[dict[int, list[int]], dict[int, list[int]]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
-    source: Pieces
-    target: Pieces  # the same object when shared
+    """A run's tokenizers, and the marks that frame a sentence. An imported model has its own."""
+
+    source: Tokenizer
+    target: Tokenizer  # the same object when shared
     target_languages: tuple[str, ...]
     tags: tuple[str, ...] = ()  # of sources, as for back-translated text
+    # The source's and the target's id of each mark after which pieces were added.
+    inner_marks: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def _marks(self) -> dict[str, Sequence[int]]:
+        """The source's and the target's id of each."""
+        names = [_END, *map(_language_mark, self.target_languages), *map(tag_mark, self.tags)]
+        outer = enumerate(name for name in names if name not in self.inner_marks)
+        ids = {name: (self.source.size + i, self.target.size + i) for i, name in outer}
+        return {**self.inner_marks, **ids}
 
     @property
     def sizes(self) -> tuple[int, int | None]:
         """Of the source, and of the target if it has its own."""
-        extra = 1 + len(self.target_languages) + len(self.tags)
+        extra = len(self._marks) - len(self.inner_marks)
         shared = self.source is self.target
         return self.source.size + extra, None if shared else self.target.size + extra
 
     @property
     def ends(self) -> tuple[int, int]:
         """The end-of-sentence ids of source and target."""
-        return self.source.size, self.target.size
+        source, target = self._marks[_END]
+        return source, target
+
+    @property
+    def names_source(self) -> bool:
+        """Whether a sentence's ids depend on the language that it is in."""
+        return False
 
     @functools.cached_property
     def digest(self) -> str:
@@ -59,7 +82,20 @@ class Vocabulary:
 
     def start(self, language: str) -> int:
         """The decoder's first input: the tag of the target language."""
-        return self.target.size + 1 + self._language_index(language)
+        return self._marks[_language_mark(self.choose_language(language, "language"))][1]
+
+    def source_prefix(self, direction: Direction, tag: str | None = None) -> list[int]:
+        """The ids before each source."""
+        names = [_language_mark(self.choose_language(direction.target, "language"))]
+        if len(self.target_languages) == 1:
+            names = []  # it would say nothing
+        if tag is not None:
+            names.append(self._tag_mark(tag))
+        return [self._marks[name][0] for name in names]
+
+    def target_prefix(self, language: str) -> list[int]:
+        """The id that each translation must begin with, if there is one."""
+        return []
 
     def choose_language(self, language: str | None, argument: str) -> str:
         """One of the target languages; by default the only one."""
@@ -69,7 +105,16 @@ class Vocabulary:
                 f"This model writes several languages, so give a {argument}. "
                 f"Choose from: {', '.join(names)}."
             )
-        return names[self._language_index(language or names[0])]
+        if language and language not in names:
+            raise UserError(f"This model does not write '{language}'. {suggest(language, names)}")
+        return language or names[0]
+
+    def choose_source(self, language: str | None, trained: Collection[str]) -> str:
+        """One of the `trained` source languages; by default the only one, or else none."""
+        if language is not None and language not in trained:
+            hint = suggest(language, trained)
+            raise UserError(f"This model does not translate from '{language}'. {hint}")
+        return language or (min(trained) if len(trained) == 1 else "")
 
     def encode(
         self,
@@ -80,32 +125,29 @@ class Vocabulary:
         tag: str | None = None,
     ) -> tuple[Ragged, Ragged]:
         """Both sides. For a language model the sources are empty, and long lines fill many rows."""
-        target_ids = self.target.ragged(targets).framed([], self.target.size)
+        source_end, target_end = self.ends
+        prefix = self.target_prefix(direction.target)
+        target_ids = self.target.ragged(targets).framed(prefix, target_end)
         if direction.source:
-            prefix = self._prefix(direction.target, tag)
-            return self.source.ragged(sources).framed(prefix, self.source.size), target_ids
+            prefix = self.source_prefix(direction, tag)
+            return self.source.ragged(sources).framed(prefix, source_end), target_ids
         parts = target_ids.cut(row_length)
         return Ragged.of([[]] * len(parts)), parts
 
     def encode_source(
-        self, sentences: Sequence[str], target_language: str, tag: str | None = None
+        self,
+        sentences: Sequence[str],
+        target_language: str,
+        tag: str | None = None,
+        source_language: str | None = None,
     ) -> list[list[int]]:
-        prefix = self._prefix(target_language, tag)
-        return list(self.source.ragged(sentences).framed(prefix, self.source.size))
-
-    def _prefix(self, target_language: str, tag: str | None) -> list[int]:
-        first_tag = self.source.size + 1
-        prefix = [first_tag + self._language_index(target_language)]
-        if len(self.target_languages) == 1:
-            prefix = []  # it would say nothing
-        if tag is not None:
-            if tag not in self.tags:
-                raise UserError(f"This model was not made with the source tag '{tag}'.")
-            prefix.append(first_tag + len(self.target_languages) + self.tags.index(tag))
-        return prefix
+        """What the encoder reads. Some imported models need the source's language."""
+        source = source_language or self.choose_source(None, ())
+        prefix = self.source_prefix(Direction(source, target_language), tag)
+        return list(self.source.ragged(sentences).framed(prefix, self.ends[0]))
 
     def encode_target(self, sentences: Sequence[str]) -> list[list[int]]:
-        return list(self.target.ragged(sentences).framed([], self.target.size))
+        return list(self.target.ragged(sentences).framed([], self.ends[1]))
 
     def decode_target(self, ids: Sequence[int]) -> str:
         """One line of text, from ids without the end mark."""
@@ -113,60 +155,96 @@ class Vocabulary:
 
     def piece(self, number: int, side: str) -> str:
         """How an id of the `source` or `target` side is shown."""
-        pieces = self.source if side == "source" else self.target
-        if number < pieces.size:
-            return pieces.piece(int(number))
-        return f"<{('/s', *self.target_languages, *self.tags)[number - pieces.size]}>"
+        own = int(side == "target")
+        for name, ids in self._marks.items():
+            if ids[own] == number:
+                return re.sub(r"^<\w+:", "<", name)
+        return (self.source, self.target)[own].piece(int(number))
 
     def writable(self) -> np.ndarray:
-        """For each id up to the end mark, whether a translation may hold it."""
-        allowed_V = np.ones(self.target.size + 1, bool)
+        """For each id up to the last that a translation may hold, whether it may."""
+        allowed_V = np.ones(max(self.target.size, self.ends[1] + 1), bool)
         allowed_V[self.target.textless()] = False
+        allowed_V[self.ends[1]] = True
         return allowed_V
 
-    def extended(self, corpus: Corpus) -> tuple[Self, list[int]]:
-        """With the tags that `corpus` needs; and for each of its tags, an old one to start from."""
+    def extended(self, corpus: Corpus) -> tuple[Self, Origins]:
+        """With the languages and tags of `corpus`. New ones start from the first language's."""
         languages, tags = _tags_of(corpus)
-        new_languages = [name for name in languages if name not in self.target_languages]
-        new_tags = [name for name in tags if name not in self.tags]
-        split, end = len(self.target_languages), len(self.target_languages) + len(self.tags)
-        parents = [*range(split), *[0] * len(new_languages), *range(split, end)]
-        return dataclasses.replace(
+        wider = dataclasses.replace(
             self,
-            target_languages=(*self.target_languages, *new_languages),
-            tags=(*self.tags, *new_tags),
-        ), parents + [0] * len(new_tags)
+            target_languages=tuple(dict.fromkeys([*self.target_languages, *languages])),
+            tags=tuple(dict.fromkeys([*self.tags, *tags])),
+        )
+        first = self._marks[_language_mark(self.target_languages[0])]
+        pairs = [(ids, self._marks.get(name, first)) for name, ids in wider._marks.items()]
+        source, target = ({new[side]: [old[side]] for new, old in pairs} for side in (0, 1))
+        return wider, (source, target)
 
-    def _language_index(self, language: str) -> int:
-        if language not in self.target_languages:
-            hint = suggest(language, self.target_languages)
-            raise UserError(f"This model does not write '{language}'. {hint}")
-        return self.target_languages.index(language)
+    def sealed(self) -> Self:
+        """With the marks inside the SentencePiece models, under the ids that they have."""
+        outer = [name for name in self._marks if name not in self.inner_marks]
+        return self._appended((0, 1), outer, [], inner_marks=self._marks)
+
+    def with_pieces(self, side: int, pieces: Sequence[NewPiece]) -> Self:
+        """With more for the source (0) or the target (1). Once it is `sealed`, all ids stay."""
+        return self._appended((side,), [], pieces)
+
+    def _appended(
+        self, sides: Sequence[int], marks: Sequence[str], pieces: Sequence[NewPiece], **changes: Any
+    ) -> Self:
+        models = self.models()
+        for i in {side % len(models) for side in sides}:
+            models[i] = models[i].appended(marks, pieces)
+        return dataclasses.replace(self, source=models[0], target=models[-1], **changes)
+
+    def _tag_mark(self, tag: str) -> str:
+        if tag not in self.tags:
+            raise UserError(f"This model was not made with the source tag '{tag}'.")
+        return tag_mark(tag)
+
+    def models(self) -> list[Pieces]:
+        """The SentencePiece models that we trained or were given: one, or one for each side."""
+        sides = [self.source] if self.source is self.target else [self.source, self.target]
+        return [side for side in sides if isinstance(side, Pieces)]
 
     def files(self) -> dict[str, bytes]:
         """What `load` reads from a folder."""
-        models = {_MODEL: self.source.model}
-        if self.target is not self.source:
-            models[_TARGET_MODEL] = self.target.model
+        named = zip((_MODEL, _TARGET_MODEL), self.models(), strict=False)
+        models = {name: pieces.model for name, pieces in named}
         index = {
             "models": list(models),
             "target_languages": self.target_languages,
             "tags": self.tags,
+            "inner_marks": self.inner_marks,
         }
-        return {**models, _INDEX: json.dumps(index, indent=2).encode()}
+        return {**models, INDEX: json.dumps(index, indent=2).encode()}
 
     @classmethod
-    def load(cls, folder: epath.Path) -> Self:
+    def load(cls, folder: epath.Path) -> "Vocabulary":
         return cls.from_files(lambda name: (folder / name).read_bytes(), folder)
 
     @classmethod
-    def from_files(cls, read: Callable[[str], bytes], folder: epath.Path) -> Self:
+    def from_files(cls, read: Callable[[str], bytes], folder: epath.Path) -> "Vocabulary":
         try:
-            index = json.loads(read(_INDEX))
+            index = json.loads(read(INDEX))
+            if "prompts" in index:
+                from gshard_moe.data.tokenizers.imported import ImportedVocabulary  # a subclass
+
+                return ImportedVocabulary.from_index(index, read)
             models = [Pieces(read(name), folder / name) for name in index["models"]]
         except (OSError, json.JSONDecodeError) as error:
             raise UserError(f"Cannot read the vocabulary in {folder}: {error}.") from None
-        return cls(models[0], models[-1], tuple(index["target_languages"]), tuple(index["tags"]))
+        languages, tags = tuple(index["target_languages"]), tuple(index["tags"])
+        return cls(models[0], models[-1], languages, tags, index.get("inner_marks", {}))
+
+
+def _language_mark(language: str) -> str:
+    return LANGUAGE_MARK.format(language)
+
+
+def tag_mark(tag: str) -> str:
+    return f"<tag:{tag}>"
 
 
 def build_vocabulary(config: DataConfig, corpus: Corpus) -> Vocabulary:
@@ -177,6 +255,8 @@ def build_vocabulary(config: DataConfig, corpus: Corpus) -> Vocabulary:
     def pieces(given: str | None, size: int, sides: tuple[int, ...]) -> Pieces:
         if given:
             return load_pieces(given, config)
+        if size < _SMALLEST:
+            raise UserError(f"A size in data.vocab must be at least {_SMALLEST}; got {size}.")
         return _trained(config, corpus, size - 1 - len(languages) - len(tags), sides)
 
     if vocab.shared:
@@ -199,18 +279,27 @@ def load_pieces(name: str, config: DataConfig) -> Pieces:
     return Pieces(b"".join(file.chunks()), name)
 
 
-def _trained(config: DataConfig, corpus: Corpus, size: int, sides: tuple[int, ...]) -> Pieces:
-    """Trains on pairs drawn as training draws them, so that small languages get their share."""
+def sample_text(corpus: Corpus, sides: Sequence[int], most: int) -> list[str]:
+    """Sentences drawn as training draws them, so that small languages get their share."""
+    quotas = _quotas(corpus, most // len(sides))
+    drawn = (bitext.sample(quota) for bitext, quota in zip(corpus, quotas, strict=True))
+    return [line[side] for lines in drawn for line in lines for side in sides]
+
+
+def _quotas(corpus: Corpus, most: int) -> list[int]:
     counts = [bitext.size for bitext in corpus]
-    total = min(sum(counts), config.vocab.sample_sentences // len(sides))
-    quotas = [max(1, round(total * s)) for s in corpus.shares(counts)]
+    total = min(sum(counts), most)
+    return [max(1, round(total * share)) for share in corpus.shares(counts)]
+
+
+def _trained(config: DataConfig, corpus: Corpus, size: int, sides: tuple[int, ...]) -> Pieces:
+    most = config.vocab.sample_sentences
 
     def train() -> bytes:
         log.info("Training a vocabulary of up to %d pieces", size)
-        drawn = (b.sample(quota) for b, quota in zip(corpus, quotas, strict=True))
-        sample = [line[side] for lines in drawn for line in lines for side in sides]
-        return train_pieces(sample, size)
+        return train_pieces(sample_text(corpus, sides, most), size)
 
+    quotas = _quotas(corpus, most // len(sides))
     key = [_VERSION, size, quotas, [[b.files[side].digest for side in sides] for b in corpus]]
     entry = cached("vocabularies", key, lambda new: (new / _MODEL).write_bytes(train()))
     return Pieces((entry / _MODEL).read_bytes())

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gshard_moe.kernels import fused
+from gshard_moe.kernels.formula import Weights
 from gshard_moe.kernels.native import library
 
 
@@ -33,7 +34,7 @@ PRODUCTS = fused.Products(_rows, _weights)
 
 
 def as_one_expert(
-    function: Callable[..., jax.Array], weights: jax.Array | fused.Weights, x: jax.Array
+    function: Callable[..., jax.Array], weights: jax.Array | Weights, x: jax.Array
 ) -> jax.Array:
     """A function of `fused`, for a dense layer."""
     x_RI = x.reshape(-1, x.shape[-1])

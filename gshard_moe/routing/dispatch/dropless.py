@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gshard_moe.kernels.fused import Weights
+from gshard_moe.kernels.formula import Weights
 from gshard_moe.routing.dispatch import by_index
 from gshard_moe.routing.gating import queue_positions
 from gshard_moe.routing.record import Routing
@@ -51,8 +51,9 @@ def _on_shards(
     """Each of P shards serves its own rows with its own experts."""
     mlp = if_even("mlp", weights.wi.shape[2])
 
-    def local(x: jax.Array, expert: jax.Array, weight: jax.Array, *matrices: Any) -> jax.Array:
-        own = Weights(*matrices)
+    def local(x: jax.Array, expert: jax.Array, weight: jax.Array, *arrays: Any) -> jax.Array:
+        wi, wo, wv, bi = arrays
+        own = Weights(wi, wo, wv, bi, weights.activation)
         x_NM, expert_NK, weight_NK = (a.reshape(-1, a.shape[-1]) for a in (x, expert, weight))
         serve = functools.partial(experts, own)
         y_NM = by_index.through_sorted(serve, x_NM, expert_NK, weight_NK, len(own.wi))
@@ -61,8 +62,9 @@ def _on_shards(
     rows = (*axes, None, None)
     widening, narrowing = (axes[0], None, mlp), (axes[0], mlp, None)
     make = recomputed_manual if axes[0] else functools.partial(manual, check=False)
-    region = make(local, [rows, rows, rows, widening, narrowing, widening], (mlp, *rows))
-    return region(x_PGSM, expert_PGSK, weight_PGSK, *weights).sum(0)
+    in_axes = [rows, rows, rows, widening, narrowing, widening, (axes[0], mlp)]
+    arrays = weights.wi, weights.wo, weights.wv, weights.bi
+    return make(local, in_axes, (mlp, *rows))(x_PGSM, expert_PGSK, weight_PGSK, *arrays).sum(0)
 
 
 def _round(

@@ -1,0 +1,77 @@
+"""What a family must say of itself, and what the families' configs have in common."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gshard_moe.config import ModelConfig
+from gshard_moe.errors import UserError
+
+Tree = dict[str, Any]
+
+
+class Settings(dict[str, Any]):
+    """A `config.json`."""
+
+    def __missing__(self, key: str) -> Any:
+        raise UserError(f"config.json lacks '{key}'.")
+
+    def require(self, key: str, value: Any) -> None:
+        """For a setting of which our model has only the value that all public models have."""
+        if self.get(key, value) != value:
+            raise UserError(f"config.json has {key}={self[key]}, and only {value} is supported.")
+
+    def choice(self, key: str, default: str, choices: Mapping[str, str]) -> str:
+        if (value := self.get(key, default)) not in choices:
+            raise UserError(f"config.json has {key}={value}. Supported: {', '.join(choices)}.")
+        return choices[value]
+
+
+class Names(NamedTuple):
+    """Their name for each of our weights. `stack` is encoder or decoder; numbers count from 0."""
+
+    whole: Mapping[str, str]  # outside the layers, with `{stack}`
+    layer: str  # what the names in a layer start with, with `{stack}` and `{layer}`
+    in_layer: Mapping[str, str]  # with `{expert}`, and `{last}`, the number of the last sublayer
+    shared: str  # one more name for a table that both sides use
+    ignored: str  # a pattern for tensors that no model reads, or that each works out itself
+    expert_output_scale: float = 1.0  # our weights over theirs
+
+
+class Family(NamedTuple):
+    model_types: Sequence[str]
+    names: Callable[[str, ModelConfig], Names]  # for a model type
+    read: Callable[[Settings], Tree]  # gives our `model` keys
+    write: Callable[[ModelConfig], Tree]
+    misfits: Callable[[ModelConfig], Iterator[str]]  # why Transformers cannot hold a model
+
+
+def experts(count: int, encoder: Sequence[bool], decoder: Sequence[bool]) -> Tree:
+    """Our keys for experts in the layers that are marked."""
+    places = [[n for n, sparse in enumerate(stack, 1) if sparse] for stack in (encoder, decoder)]
+    if not any(places):
+        return {"num_experts": 1}
+    every = min(places[0] + places[1])
+    if places != [list(range(every, len(stack) + 1, every)) for stack in (encoder, decoder)]:
+        raise UserError(
+            f"The model has experts in the encoder's layers {places[0]} and the decoder's "
+            f"{places[1]}. Only experts in every n-th layer of both are supported."
+        )
+    return {"num_experts": count, "moe_every": every}
+
+
+def their_choice(value: str, choices: Mapping[str, str]) -> str:
+    return next(theirs for theirs, ours in choices.items() if ours == value)
+
+
+def expert_misfits(model: ModelConfig, name: str, top_k: int) -> Iterator[str]:
+    """`name` is the family's model with experts."""
+    routing = model.routing
+    wanted = {
+        "routing.top_k": (routing.top_k, top_k),
+        "routing.router": (routing.router, "top_k"),
+        "routing.balance": (routing.balance, "loss"),
+        "shared_experts": (model.shared_experts, 0),
+    }
+    for key, (value, needed) in wanted.items():
+        if value != needed:
+            yield f"{name} needs model.{key}={needed}, not {value}"

@@ -1,0 +1,175 @@
+"""A dense model, of any architecture, as CTranslate2 runs it."""
+
+import functools
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gshard_moe.config import Config
+from gshard_moe.convert import usage
+from gshard_moe.convert.families.fairseq_style import LONGEST
+from gshard_moe.convert.stored_model import StoredModel
+from gshard_moe.convert.weight_names import layer_numbers
+from gshard_moe.data.tokenizers.imported import ImportedVocabulary
+from gshard_moe.data.tokenizers.vocabulary import INDEX, Vocabulary
+from gshard_moe.errors import UserError
+from gshard_moe.layers.positions import sinusoids
+
+_ACTIVATIONS = {
+    "relu": "RELU",
+    "gelu": "GELU",
+    "swish": "SWISH",
+    "swiglu": "SWISH",
+    "geglu": "GELUTanh",
+}
+_NEVER = -1e4  # added to the logit of a token that must not be written
+
+Weights = dict[str, np.ndarray]
+
+
+def misfits(config: Config, vocabulary: Vocabulary) -> Iterator[str]:
+    if (count := config.model.num_experts) > 1:
+        yield f"it has no experts, and this model has {count}; a dense model fits"
+
+
+def write(model: StoredModel, folder: Path) -> None:
+    if not importlib.util.find_spec("ctranslate2"):
+        raise UserError("This needs CTranslate2. Install it: pip install 'gshard-moe[ctranslate2]'")
+    import ctranslate2
+
+    vocabulary, targets = model.vocabulary, model.tokens(1)
+    is_imported = isinstance(vocabulary, ImportedVocabulary)
+    starts = {vocabulary.start(direction.target) for direction in model.examples()}
+    start = targets[min(starts)] if len(starts) == 1 else None  # or else the user gives it
+    if translates := bool(model.config.model.encoder_layers):
+        spec = ctranslate2.specs.TransformerSpec(_stack(model, "encoder"), _stack(model, "decoder"))
+        spec.register_source_vocabulary(model.tokens(0))
+        spec.register_target_vocabulary(targets)
+        spec.config.decoder_start_token = start
+        spec.config.add_source_eos = not is_imported  # their tokenizers add it
+    else:
+        spec = ctranslate2.specs.TransformerDecoderModelSpec(_stack(model, "decoder"))
+        spec.register_vocabulary(targets)
+    spec.config.eos_token = spec.config.bos_token = targets[vocabulary.ends[1]]
+    spec.config.layer_norm_epsilon = model.config.model.switches.norm_epsilon
+    spec.validate()
+    spec.optimize()
+    spec.save(str(folder))
+    (ctranslate2.Translator if translates else ctranslate2.Generator)(str(folder))  # reads it back
+
+    if isinstance(vocabulary, ImportedVocabulary):
+        files, program = vocabulary.tokenizer.for_export(), usage.CTRANSLATE2_IMPORTED
+    else:
+        files = {name: content for name, content in vocabulary.files().items() if name != INDEX}
+        program = usage.CTRANSLATE2 if translates else usage.CTRANSLATE2_GENERATOR
+    with_start = start is None or not translates
+    readme = usage.readme(model, "CTranslate2", program, with_start, TARGET_MODEL=[*files][-1])
+    for name, content in {**files, "README.md": readme.encode()}.items():
+        (folder / name).write_bytes(content)
+
+
+def _stack(model: StoredModel, stack: str) -> Any:
+    from ctranslate2 import specs
+
+    config, switches = model.config.model, model.config.model.switches
+    is_relative = switches.positions == "relative"
+    make: Any = specs.TransformerEncoderSpec
+    if stack == "decoder":
+        has_encoder = bool(config.encoder_layers)
+        make = functools.partial(specs.TransformerDecoderSpec, with_encoder_attention=has_encoder)
+    spec = make(
+        getattr(config, f"{stack}_layers"),
+        config.heads,
+        head_dim=config.attention_width // config.heads,
+        pre_norm=switches.norm_first,
+        rms_norm=switches.norm == "rms",
+        activation=getattr(specs.Activation, _ACTIVATIONS[config.activation]),
+        ffn_glu=config.is_gated,
+        relative_attention_bias=is_relative,
+    )
+    whole, layers = _weights(model, stack)
+    _set_tables(spec, model, stack)
+    if switches.norm_first:
+        _set_norm(spec, whole, "norm")
+    if not is_relative:
+        position_L = jnp.arange(max(LONGEST, 3 * model.config.data.row_length))
+        encodings = sinusoids(switches.positions, position_L, config.width)
+        spec.position_encodings.encodings = np.asarray(encodings)
+    for layer, weights in zip(spec.layer, layers, strict=True):
+        _set_layer(layer, weights, switches.scales_scores)
+        if is_relative:
+            attention = layer.self_attention
+            attention.relative_attention_bias = whole["positions.table"]
+            attention.relative_attention_max_distance = np.int32(config.position_distance)
+    return spec
+
+
+def _weights(model: StoredModel, stack: str) -> tuple[Weights, list[Weights]]:
+    """The stack's own, and each layer's."""
+    config = model.config.model
+    whole: Weights = {}
+    layers: list[Weights] = [{} for _ in range(getattr(config, f"{stack}_layers"))]
+    for name in model.shapes:
+        if name.startswith(f"{stack}.repeats."):
+            stacked = model.read(name)
+            _, numbers, key = layer_numbers(config, name, len(stacked))
+            for number, weight in zip(numbers, stacked, strict=True):
+                layers[number][key] = weight
+        elif name.startswith(f"{stack}."):
+            whole[name.removeprefix(f"{stack}.")] = model.read(name)
+    return whole, layers
+
+
+def _set_tables(spec: Any, model: StoredModel, stack: str) -> None:
+    config, (source_rows, target_rows) = model.config.model, model.sizes
+    scaled = config.switches.scaled if config.scale_embeddings else None
+    spec.scale_embeddings = scaled == "input"
+    if stack == "encoder":
+        name = "source_embedding.table" if target_rows else "embedding.table"
+        spec.embeddings[0].weight = model.read(name)[:source_rows]
+        return
+    rows = target_rows or source_rows
+    spec.embeddings.weight = spec.projection.weight = model.read("embedding.table")[:rows]
+    if not config.tie_output:
+        spec.projection.weight = model.read("embedding.output")[:rows]
+    if scaled == "output":
+        spec.scale_outputs = np.float32(config.width**-0.5)
+    writable_V = model.vocabulary.writable()
+    bias_V = np.where(np.pad(writable_V, (0, rows - len(writable_V))), 0, _NEVER)
+    if config.switches.output_bias:
+        bias_V += model.read("embedding.bias")[:rows]
+    spec.projection.bias = bias_V.astype(np.float32)
+
+
+def _set_layer(layer: Any, weights: Weights, scales_scores: bool) -> None:
+    attentions = [(layer.self_attention, "attention", ["qkv", "o"])]
+    if "cross.wq" in weights:
+        attentions.append((layer.attention, "cross", ["q", "kv", "o"]))
+    for spec, name, joined in attentions:
+        _set_norm(spec, weights, f"{name}_norm")
+        for linear, letters in zip(spec.linear, joined, strict=True):
+            _set_linear(linear, weights, name, letters)
+        if not scales_scores:
+            spec.queries_scale = 1.0
+    _set_norm(layer.ffn, weights, "feed_forward_norm")
+    _set_linear(layer.ffn.linear_0, weights, "feed_forward", "i")
+    _set_linear(layer.ffn.linear_1, weights, "feed_forward", "o")
+    if "feed_forward.wv" in weights:
+        _set_linear(layer.ffn.linear_0_noact, weights, "feed_forward", "v")
+
+
+def _set_linear(spec: Any, weights: Weights, name: str, letters: str) -> None:
+    """From the weights that `letters` name, side by side."""
+    spec.weight = np.ascontiguousarray(np.hstack([weights[f"{name}.w{x}"] for x in letters]).T)
+    if f"{name}.b{letters[0]}" in weights:
+        spec.bias = np.hstack([weights[f"{name}.b{x}"] for x in letters])
+
+
+def _set_norm(owner: Any, weights: Weights, name: str) -> None:
+    owner.layer_norm.gamma = weights[f"{name}.scale"]
+    if f"{name}.shift" in weights:
+        owner.layer_norm.beta = weights[f"{name}.shift"]

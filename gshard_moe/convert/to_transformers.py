@@ -1,0 +1,158 @@
+"""A folder that `AutoModelForSeq2SeqLM` and `AutoTokenizer` load."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from gshard_moe.config import Config
+from gshard_moe.convert import usage
+from gshard_moe.convert.families import FAMILIES
+from gshard_moe.convert.families.family import Names, Tree
+from gshard_moe.convert.stored_model import StoredModel
+from gshard_moe.convert.tensors import SAFETENSORS
+from gshard_moe.convert.weight_names import links
+from gshard_moe.data.tokenizers.imported import Ids, ImportedVocabulary
+from gshard_moe.data.tokenizers.prompts import CONFIG_KEY, Prompts
+from gshard_moe.data.tokenizers.to_json import json_files
+from gshard_moe.data.tokenizers.tokenizer_files import TokenizerFiles
+from gshard_moe.data.tokenizers.vocabulary import LANGUAGE_MARK, Vocabulary
+from gshard_moe.errors import RunError
+
+SHARD_BYTES = 2**30
+
+_PAD = 1  # M2M's positions need this id. In our vocabularies it is the byte 0, which no text has.
+
+
+def misfits(config: Config, vocabulary: Vocabulary) -> Iterator[str]:
+    """Why Transformers cannot hold this model, if it cannot."""
+    model = config.model
+    if not model.encoder_layers:
+        yield "only models with an encoder are exported to it"
+    elif model.architecture not in FAMILIES:
+        yield (
+            f"it has no model with the architecture {model.architecture}; one that was imported, "
+            f"or trained with model.architecture={' or '.join(FAMILIES)}, fits"
+        )
+    else:
+        yield from FAMILIES[model.architecture].misfits(model)
+        if model.expert_width != model.hidden:
+            yield "all its feed-forward layers have one width, so it needs model.expert_hidden=null"
+        if isinstance(vocabulary, ImportedVocabulary):
+            return
+        if vocabulary.sizes[1]:
+            yield "a tokenizer.json serves both sides, so it needs data.vocab.target_size=null"
+        if _PAD not in {*vocabulary.source.textless(), *vocabulary.source.byte_ids()}:
+            yield f"it needs id {_PAD} for padding, and data.vocab.model has text there"
+
+
+def write(model: StoredModel, folder: Path) -> None:
+    config, vocabulary = model.config.model, _as_imported(model)
+    family, ids = FAMILIES[config.architecture], vocabulary.ids
+    tokens = {"decoder_start_token_id": ids.start, "eos_token_id": ids.end, "pad_token_id": ids.pad}
+    settings: Tree = family.write(config) | tokens | _vocabulary_settings(model, vocabulary)
+    decoding = {"num_beams": model.config.decode.beam_size, "max_length": 512}
+    banned = {"bad_words_ids": [[i] for i in ids.banned]} if ids.banned else {}
+    _write_json(folder / "config.json", settings)
+    _write_json(folder / "generation_config.json", tokens | decoding | banned)
+    for name, content in vocabulary.tokenizer.for_export().items():
+        (folder / name).write_bytes(content)
+    names = family.names(settings["model_type"], config)
+    _write_shards(folder, _tensors(model, names, settings["tie_word_embeddings"]))
+    readme = usage.readme(model, "Transformers", usage.TRANSFORMERS, with_start=True)
+    (folder / "README.md").write_text(readme, "utf-8")
+
+
+def _as_imported(model: StoredModel) -> ImportedVocabulary:
+    """One of our own vocabularies in the public models' terms."""
+    own = model.vocabulary
+    if isinstance(own, ImportedVocabulary):
+        return own
+    [pieces], languages, end = own.models(), own.target_languages, own.ends[1]
+    files = json_files(pieces, model.tokens(0), pieces.textless(), end, _PAD)
+    sources = sorted({direction.source for direction in model.directions})
+    untagged = languages[0] if len(languages) == 1 else None
+    prompts = Prompts("tag", LANGUAGE_MARK, sources, languages, untagged, tag_starts=True)
+    banned = np.flatnonzero(~own.writable()).tolist()
+    ids = Ids(pieces.size, None, own.start(languages[0]), end, _PAD, banned)
+    return ImportedVocabulary.of(TokenizerFiles(files), prompts, ids)
+
+
+def _vocabulary_settings(model: StoredModel, vocabulary: ImportedVocabulary) -> Tree:
+    prompts, (rows, target_rows) = vocabulary.prompts, model.sizes
+    settings: Tree = {"vocab_size": rows, CONFIG_KEY: dataclasses.asdict(prompts)}
+    if model.config.model.architecture == "marian":
+        settings["decoder_vocab_size"] = target_rows or rows
+        settings["share_encoder_decoder_embeddings"] = not target_rows
+        settings["forced_eos_token_id"] = vocabulary.ids.end
+    if prompts.style == "sentence":
+        settings["task_specific_params"] = {
+            f"translation_{d.source}_to_{d.target}": {"prefix": prompts.source_prefix(d)}
+            for d in model.directions
+        }
+    return settings
+
+
+def _tensors(model: StoredModel, names: Names, is_tied: bool) -> Iterator[tuple[str, np.ndarray]]:
+    """`is_tied` is what Transformers is told. If it is not, each table needs a tensor."""
+    config = model.config.model
+    everything = links(names, config, model.sizes, model.shapes)
+    for ours, own in itertools.groupby(everything, lambda link: link.ours):
+        weight = model.read(ours)
+        for link in own:
+            tensor = link.to_theirs(weight)
+            if ours == "embedding.table" and not model.sizes.target:
+                yield names.shared, tensor
+                if not is_tied:
+                    yield names.whole["source_embedding.table"], tensor
+                    yield link.theirs, tensor
+            elif ours != "embedding.output":
+                yield link.theirs, tensor
+            is_output = ours == ("embedding.table" if config.tie_output else "embedding.output")
+            if is_output and (model.sizes.target or not is_tied):
+                is_scaled = config.switches.scaled == "output" and config.scale_embeddings
+                scale = config.width**-0.5 if is_scaled and not is_tied else 1
+                yield names.whole["embedding.output"], tensor * np.float32(scale)
+
+
+def _write_shards(folder: Path, tensors: Iterator[tuple[str, np.ndarray]]) -> None:
+    places: dict[str, str] = {}
+    total = 0
+    for number, shard in enumerate(_in_shards(tensors), 1):
+        path = folder / f"model-{number:05}.safetensors"
+        safetensors.numpy.save_file(shard, path, {"format": "pt"})
+        _read_back(path, shard)
+        places |= dict.fromkeys(shard, path.name)
+        total += sum(tensor.nbytes for tensor in shard.values())
+    if number == 1:
+        path.rename(folder / SAFETENSORS)
+    else:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        _write_json(folder / f"{SAFETENSORS}.index.json", index)
+
+
+def _in_shards(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+    shard: dict[str, np.ndarray] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor
+        size += tensor.nbytes
+    yield shard
+
+
+def _read_back(path: Path, shard: Mapping[str, np.ndarray]) -> None:
+    with safetensors.safe_open(path, "numpy") as file:
+        if not all(np.array_equal(file.get_tensor(name), x) for name, x in shard.items()):
+            raise RunError(f"{path.name} does not read back as it was written. Check the disk.")
+
+
+def _write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,163 @@
+"""The vocabulary of a public model: its own tokenizer, ids and way to ask for a language."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from gshard_moe.config import Direction
+from gshard_moe.data.corpus.mixture import Corpus
+from gshard_moe.data.languages import closest
+from gshard_moe.data.tokenizers.prompts import Prompts
+from gshard_moe.data.tokenizers.protocol import NewPiece
+from gshard_moe.data.tokenizers.tokenizer_files import NAMES, TokenizerFiles
+from gshard_moe.data.tokenizers.vocabulary import INDEX, Origins, Vocabulary, tag_mark
+from gshard_moe.errors import UserError
+
+_FOLDER = "tokenizer"
+
+
+class Ids(NamedTuple):
+    """What the model's config says of its vocabulary."""
+
+    rows: int  # of the source's table, which may have more than the tokenizer has ids
+    target_rows: int | None  # if the target has a table of its own
+    start: int
+    end: int
+    pad: int
+    banned: Sequence[int] = ()  # which the model must not write
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImportedVocabulary(Vocabulary):
+    tokenizer: TokenizerFiles
+    prompts: Prompts
+    ids: Ids
+
+    @classmethod
+    def of(
+        cls, tokenizer: TokenizerFiles, prompts: Prompts, ids: Ids, tags: Sequence[str] = ()
+    ) -> Self:
+        """The tables get rows for any ids that the tokenizer has gained."""
+        source, target = tokenizer.source, tokenizer.target
+        ids = ids._replace(
+            rows=max(ids.rows, source.size, 0 if ids.target_rows else target.size),
+            target_rows=ids.target_rows and max(ids.target_rows, target.size),
+        )
+        parts: dict[str, Any] = {"tokenizer": tokenizer, "prompts": prompts, "ids": ids}
+        return cls(source, target, tuple(prompts.targets), tuple(tags), **parts)
+
+    @classmethod
+    def from_index(cls, index: Mapping[str, Any], read: Callable[[str], bytes]) -> Self:
+        files = {name: read(f"{_FOLDER}/{name}") for name in NAMES if name in index[_FOLDER]}
+        prompts, ids = Prompts(**index["prompts"]), Ids(**index["ids"])
+        return cls.of(TokenizerFiles(files), prompts, ids, index["tags"])
+
+    def files(self) -> dict[str, bytes]:
+        files = {f"{_FOLDER}/{name}": content for name, content in self.tokenizer.files.items()}
+        return {**files, INDEX: json.dumps(self._index, indent=2).encode()}
+
+    @property
+    def _index(self) -> dict[str, Any]:
+        return {
+            _FOLDER: sorted(self.tokenizer.files),
+            "ids": self.ids._asdict(),
+            "prompts": dataclasses.asdict(self.prompts),
+            "tags": self.tags,
+        }
+
+    @functools.cached_property
+    def digest(self) -> str:
+        parts = [self.source.digest, self.target.digest, self._index]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    @property
+    def sizes(self) -> tuple[int, int | None]:
+        return self.ids.rows, self.ids.target_rows
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        return self.ids.end, self.ids.end
+
+    @property
+    def names_source(self) -> bool:
+        return self.prompts.style != "tag"
+
+    def start(self, language: str) -> int:
+        if self.prompts.tag_starts:
+            return self._source_ids[self.prompts.token(self.prompts.target_code(language))]
+        return self.ids.start
+
+    def target_prefix(self, language: str) -> list[int]:
+        token = self.prompts.forced_token(language)
+        return [self._source_ids[token]] if token else []
+
+    def source_prefix(self, direction: Direction, tag: str | None = None) -> list[int]:
+        prefix = self.prompts.source_prefix(direction)
+        if self._source_ids.get(prefix) in self.source.textless():
+            ids = [self._source_ids[prefix]]
+        else:  # a sentence, or a tag of MADLAD-400, which follows a space like any other word
+            [ids] = self.source.ragged([prefix.strip()])
+        return ids if tag is None else [*ids, self._source_ids[self._tag_mark(tag)]]
+
+    def choose_language(self, language: str | None, argument: str) -> str:
+        targets = self.prompts.targets
+        if language is not None:
+            self.prompts.target_code(language)
+            return language
+        if len(targets) == 1 or (not targets and self.prompts.style == "tag"):
+            return min(targets, default="")
+        raise UserError(f"This model writes several languages, so give a {argument}, such as de.")
+
+    def choose_source(self, language: str | None, trained: Collection[str]) -> str:
+        if language is not None:
+            self.prompts.source_code(language)
+            return language
+        for known in self.prompts.sources, trained:
+            if len(known) == 1:
+                return min(known)
+        if self.names_source:
+            raise UserError("This model must be told the source's language, so give a source_lang.")
+        return ""
+
+    def piece(self, number: int, side: str) -> str:
+        pieces = self.source if side == "source" else self.target
+        return pieces.piece(int(number)) if number < pieces.size else f"<unused_{number}>"
+
+    def writable(self) -> np.ndarray:
+        """As in Transformers, so that both give the same text."""
+        allowed_V = np.ones(self.ids.target_rows or self.ids.rows, bool)
+        allowed_V[list(self.ids.banned)] = False
+        return allowed_V
+
+    def extended(self, corpus: Corpus) -> tuple[Self, Origins]:
+        prompts = self.prompts.extended(corpus.sizes)
+        tags = tuple(dict.fromkeys([*self.tags, *sorted({b.tag for b in corpus if b.tag})]))
+        tokens = [*prompts.tokens(), *map(tag_mark, tags)]
+        new = [token for token in tokens if token not in self._source_ids]
+        tokenizer = self.tokenizer.appended(0, new, []) if new else self.tokenizer
+        wider = self.of(tokenizer, prompts, self.ids, tags)
+        origins = {wider._source_ids[token]: self._relatives(corpus) for token in new}
+        is_source_only = self.ids.target_rows and self.source is not self.target
+        return wider, (origins, {} if is_source_only else origins)
+
+    def with_pieces(self, side: int, pieces: Sequence[NewPiece]) -> Self:
+        return self.of(self.tokenizer.appended(side, [], pieces), self.prompts, self.ids, self.tags)
+
+    def sealed(self) -> Self:
+        return self
+
+    def _relatives(self, corpus: Corpus) -> list[int]:
+        """What a new language's token starts from: the other targets' tokens, or else all."""
+        tokens = self.prompts.tokens()
+        codes = (closest(d.target, self.prompts.targets) for d in corpus.sizes)
+        near = {self.prompts.token(code) for code in codes if code}.intersection(tokens)
+        return sorted(self._source_ids[token] for token in near or tokens) or [self.ids.end]
+
+    @functools.cached_property
+    def _source_ids(self) -> dict[str, int]:
+        return {self.source.piece(i): i for i in range(self.source.size)}

@@ -1,0 +1,85 @@
+"""`tokenizer.json`, the format of the `tokenizers` library: using one, and adding to it."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+
+from gshard_moe.data.tokenizers.protocol import MERGE_BONUS, NewPiece
+from gshard_moe.data.tokenizers.ragged import Ragged
+from gshard_moe.errors import UserError
+
+
+class JsonTokenizer:
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+        self.digest = hashlib.sha256(content).hexdigest()
+        try:
+            whole = tokenizers.Tokenizer.from_buffer(content)
+        except ValueError as error:
+            raise UserError(f"tokenizer.json cannot be read: {error}.") from None
+        self._tokens = {i: token for token, i in whole.get_vocab().items()}
+        self.size = max(self._tokens) + 1
+        self._special = {i for i, t in whole.get_added_tokens_decoder().items() if t.special}
+        tree = json.loads(whole.to_str())
+        model = tree["model"]
+        self._unknown = model.get("unk_id", whole.token_to_id(model.get("unk_token") or ""))
+        if model["type"] == "Unigram":  # which would find its special pieces in a user's text
+            for i in self._special.intersection(range(len(model["vocab"]))):
+                model["vocab"][i][0] += "\n"
+        self._plain = tokenizers.Tokenizer.from_str(json.dumps(tree))
+        self._plain.encode_special_tokens = True
+        self._plain.no_padding()
+        self._plain.no_truncation()
+        self._whole = whole
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared, (self.content,)  # so that a worker parses it once
+
+    def ragged(self, sentences: Sequence[str]) -> Ragged:
+        found = self._plain.encode_batch_fast(list(sentences), add_special_tokens=False)
+        return Ragged.of([encoding.ids for encoding in found])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._whole.decode(list(ids)).strip()
+
+    def piece(self, number: int) -> str:
+        return self._tokens.get(number, f"<unused_{number}>")
+
+    def byte_ids(self) -> list[int]:
+        ids = (self._whole.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
+        return [i for i in (*ids, self._unknown) if i is not None]
+
+    def textless(self) -> list[int]:
+        return sorted(self._special)
+
+    def appended(self, marks: Sequence[str], pieces: Sequence[NewPiece]) -> bytes:
+        """The file with more special tokens and more pieces. All old ids stay."""
+        tree = json.loads(self._whole.to_str())
+        model = tree["model"]
+        # The library numbers added tokens on from the model's, so those join the model first.
+        tokens = [*map(self.piece, range(self.size)), *marks, *(piece.text for piece in pieces)]
+        ids = {token: i for i, token in enumerate(dict.fromkeys(tokens))}
+        if model["type"] == "BPE":
+            model["vocab"] = ids
+            model["merges"] += [piece.parts for piece in pieces if piece.parts]
+        elif model["type"] == "Unigram":
+            scores = dict.fromkeys(tokens[: self.size + len(marks)], 0.0) | dict(model["vocab"])
+            lowest = min(scores.values())
+            for text, parts in pieces:
+                joined = sum(scores[part] for part in parts) + MERGE_BONUS
+                scores.setdefault(text, joined if parts else lowest)
+            model["vocab"] = list(scores.items())
+        else:
+            raise UserError(f"A tokenizer of the type {model['type']} cannot get new tokens.")
+        extended = tokenizers.Tokenizer.from_str(json.dumps(tree))
+        extended.add_special_tokens(list(marks))
+        return extended.to_str().encode()
+
+
+@functools.lru_cache(2)
+def _shared(content: bytes) -> JsonTokenizer:
+    return JsonTokenizer(content)

@@ -1,0 +1,141 @@
+"""How a public model is told which languages to translate between."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
+
+from gshard_moe.config import Direction
+from gshard_moe.data.languages import closest, english_name, is_language
+from gshard_moe.errors import UserError, suggest
+
+CONFIG_KEY = "gshard_moe_prompts"  # in the config.json of our exports
+
+# The tokens that name a language: those of NLLB, M2M-100, MADLAD-400 and OPUS-MT.
+_TOKENS: tuple[tuple[Literal["forced", "tag"], str, str], ...] = (
+    ("forced", "{}", r"[a-z]{3}_[A-Z][a-z]{3}"),
+    ("forced", "__{}__", r"[a-z]{2,3}"),
+    ("tag", "<2{}>", r"[a-z]{2,3}([-_]\w+)*"),
+    ("tag", ">>{}<<", r"\w+"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompts:
+    """Languages go by the model's own codes. Where none are listed, any is accepted.
+
+    Attributes:
+      style: a `sentence` or a `tag` before the source; or a token there that names the source's
+        language, and the target's as the `forced` first token of the output.
+      pattern: makes a token of a code.
+      untagged: the language of a model that was made to write only one, and needs no tag for it.
+      sentences: by direction, any that the model's config spells out.
+      tag_starts: the tag is also the decoder's first input, as in our own vocabularies.
+    """
+
+    style: Literal["sentence", "tag", "forced"]
+    pattern: str = ""
+    sources: Sequence[str] = ()
+    targets: Sequence[str] = ()
+    untagged: str | None = None
+    sentences: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tag_starts: bool = False
+
+    @classmethod
+    def find(
+        cls, architecture: str, tokens: Collection[str], config: Mapping[str, Any]
+    ) -> "Prompts":
+        """From the source side's tokens, and the configs of the model and its tokenizer."""
+        named = [config.get(f"{side}_lang") or "" for side in ("source", "target")]
+        source, target = ([code] if is_language(code) and code != "mul" else [] for code in named)
+        for style, pattern, code in _TOKENS:
+            token = re.compile(re.escape(pattern).replace(r"\{\}", f"({code})"))
+            codes = [match[1] for match in map(token.fullmatch, tokens) if match]
+            if codes and (style == "forced") == (architecture == "m2m"):
+                return cls(style, pattern, codes if style == "forced" else source, codes)
+        if architecture != "t5":
+            return cls("tag", ">>{}<<", source, target, min(target, default=None))
+        sentences = {
+            f"{match[1]}-{match[2]}": str(task["prefix"])
+            for name, task in (config.get("task_specific_params") or {}).items()
+            if (match := re.fullmatch(r"translation_(\w+)_to_(\w+)", name)) and "prefix" in task
+        }
+        directions = list(map(Direction.parse, sentences))
+        sources, targets = (sorted({d[side] for d in directions}) for side in (0, 1))
+        return cls("sentence", "", sources, targets, sentences=sentences)
+
+    def directions(self) -> list[Direction]:
+        """Those that the model says it knows, unless it names languages alone."""
+        if self.style == "sentence":
+            return list(map(Direction.parse, self.sentences))
+        if len(self.sources) == 1 and self.untagged and self.untagged not in self.sources:
+            return [Direction(self.sources[0], self.untagged)]
+        return []
+
+    def token(self, code: str) -> str:
+        return self.pattern.replace("{}", code)
+
+    def source_code(self, language: str) -> str:
+        return _code(language, self.sources, "translate from")
+
+    def target_code(self, language: str) -> str:
+        return _code(language, self.targets, "write")
+
+    def source_prefix(self, direction: Direction) -> str:
+        """A sentence, a token or nothing."""
+        target = self.target_code(direction.target)
+        if self.style == "tag":
+            return self.token(target) if self.targets and target != self.untagged else ""
+        source = self.source_code(direction.source)
+        if self.style == "forced":
+            return self.token(source)
+        usual = f"translate {_name(source)} to {_name(target)}: "
+        return self.sentences.get(f"{source}-{target}", usual)
+
+    def forced_token(self, target: str) -> str | None:
+        return self.token(self.target_code(target)) if self.style == "forced" else None
+
+    def tokens(self) -> list[str]:
+        """All that name a language."""
+        codes = [code for code in self.targets if code != self.untagged]
+        return [] if self.style == "sentence" else list(map(self.token, codes))
+
+    def extended(self, directions: Collection[Direction]) -> Self:
+        """With the languages of `directions`. A model that named none is taken to know these."""
+        sources, targets = ({direction[side] for direction in directions} for side in (0, 1))
+        if self.style == "forced":
+            codes = _with(self.targets, sources | targets)
+            return dataclasses.replace(self, sources=codes, targets=codes)
+        is_first = self.style == "tag" and not self.targets and len(targets) == 1
+        return dataclasses.replace(
+            self,
+            sources=self.sources and _with(self.sources, sources),
+            targets=_with(self.targets, targets),
+            untagged=min(targets) if is_first else self.untagged,
+        )
+
+
+def _code(language: str, codes: Sequence[str], verb: str) -> str:
+    if not codes:
+        return language
+    if found := closest(language, codes):
+        return found
+    raise UserError(
+        f"This model does not {verb} '{language}'. {suggest(language, codes)} "
+        "Fine-tuning with --init_from can add a language."
+    )
+
+
+def _with(codes: Sequence[str], languages: Iterable[str]) -> list[str]:
+    """Of two languages that would share a code, as pt and pt-BR might, the second gets its own."""
+    codes, taken = list(codes), set()
+    for language in sorted(languages, key=lambda name: (name not in codes, name)):
+        code = closest(language, codes)
+        if code is None or code in taken:
+            codes.append(code := language)
+        taken.add(code)
+    return codes
+
+
+def _name(code: str) -> str:
+    return f"{english_name(code)} ({code})" if re.search("[-_]", code) else english_name(code)
