@@ -5,9 +5,11 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,12 +23,30 @@ log = logging.getLogger(__name__)
 
 _SEAL = ".seal.json"
 _SPOTS, _SPOT_BYTES = 8, 4096
+_UNREADABLE_PROGRAM = re.compile(
+    r"Error reading persistent compilation cache entry for '([\w.-]+)'"
+)
 
 
 def cache_root() -> Path:
     if chosen := os.environ.get("GSHARD_MOE_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gshard_moe"
+
+
+def compiled_programs() -> Path:
+    """The folder for JAX's cache. JAX warns of a damaged entry, but would never replace it."""
+    folder, show = cache_root() / "compiled", warnings.showwarning
+
+    def remove_damaged(message: Warning | str, *details: Any, **named: Any) -> None:
+        if not (match := _UNREADABLE_PROGRAM.match(str(message))):
+            return show(message, *details, **named)
+        log.warning("A compiled program in %s is damaged, and is made again.", folder)
+        for path in folder.glob(f"{match[1]}-*"):
+            path.unlink(missing_ok=True)
+
+    warnings.showwarning = remove_damaged
+    return folder
 
 
 def entry_path(kind: str, key: Any) -> Path:

@@ -5,6 +5,7 @@ import pytest
 
 import gshard_moe
 from gshard_moe.cache import cached
+from tests.commands import command
 
 CONTENT = bytes(range(1, 256)) * 1000
 
@@ -60,3 +61,16 @@ def test_every_kind_of_entry_heals(cache, damage, tmp_path):
         if path.is_file():
             DAMAGE[damage](path)
     assert gshard_moe.check(config) == expected
+
+
+@pytest.mark.slow
+def test_a_damaged_compiled_program_is_made_again(trained, cache, tmp_path):
+    def translate():
+        return command("translate", f"--workdir={trained}", input="3 Meter\n")
+
+    first = translate()
+    for path in (tmp_path / "cache" / "compiled").iterdir():
+        os.truncate(path, 7)
+    second, third = translate(), translate()
+    assert "is damaged, and is made again" in second.stderr and "UserWarning" not in second.stderr
+    assert (first.stdout, "") == (third.stdout, third.stderr)

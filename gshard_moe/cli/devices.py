@@ -19,7 +19,7 @@ def running_jax(values: Flags) -> Iterator[None]:
 
     import jax
 
-    from gshard_moe.cache import cache_root
+    from gshard_moe.cache import compiled_programs
     from gshard_moe.cluster import processes
     from gshard_moe.hardware.cpu import keep_freed_memory
 
@@ -30,7 +30,7 @@ def running_jax(values: Flags) -> Iterator[None]:
     if jax.config.values["jax_platforms"] == "cpu" or not has_accelerator:
         keep_freed_memory()
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(compiled_programs()))
     if values.coordinator or processes.cluster_detected():
         # Only the leader fills that cache, and on JAX 0.12 a cached CPU program deadlocks with
         # the same one freshly compiled.

@@ -9,7 +9,9 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import NoReturn
 
 MESSAGE, STATUS = "Error: Interrupted.", 130
@@ -24,7 +26,9 @@ def interruptible() -> Iterator[None]:
     deadline.daemon = True
     received = threading.Event()
 
-    def interrupt(*_: object) -> None:
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        if _is_importing(frame):  # an error in a half-made extension module can crash Python
+            _exit_now()
         if not received.is_set():
             received.set()
             deadline.start()
@@ -43,6 +47,12 @@ def interruptible() -> Iterator[None]:
         deadline.cancel()
         if received.is_set():
             raise KeyboardInterrupt
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    return any(
+        "importlib._bootstrap" in f.f_code.co_filename for f, _ in traceback.walk_stack(frame)
+    )
 
 
 def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:

@@ -26,6 +26,8 @@ def parse_number(text: str, kind: type, least: int) -> Any:
 
 def not_a_number(value: object, kind: type) -> str:
     text = str(value).strip()
+    if kind is int and re.fullmatch(r"\d+(\.\d+)?e\+?\d\d+", text.lower()):
+        return f"'{text}' is too large; write a number below 1e18"
     if re.fullmatch(r"\d+(,\d+)+(\.\d+)?", text):
         fix = without_commas(text)
     elif match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([km])", text.lower()):

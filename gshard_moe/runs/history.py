@@ -9,6 +9,7 @@ import jax
 from etils import epath
 
 from gshard_moe.config import Config
+from gshard_moe.errors import UserError
 from gshard_moe.runs import json_lines
 from gshard_moe.runs.json_lines import Line
 
@@ -22,9 +23,18 @@ _LIBRARIES = (
 def read_history(folder: epath.Path) -> list[Line]:
     def is_sound(line: Line) -> bool:
         kinds = {"from_step": int, "config": dict, "changed": dict, "sources": list}
-        return all(isinstance(line.get(key), kind) for key, kind in kinds.items())
+        has_keys = all(isinstance(line.get(key), kind) for key, kind in kinds.items())
+        return has_keys and _is_config(line["config"])
 
     return json_lines.read(folder / _NAME, is_sound)
+
+
+def _is_config(tree: Mapping[str, Any]) -> bool:
+    try:
+        Config.checked(tree)
+    except UserError:
+        return False
+    return True
 
 
 def has_history(folder: epath.Path) -> bool:

@@ -1,7 +1,9 @@
 """Logs with a JSON object on each line, of which a broken line costs only itself."""
 
+import functools
 import json
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -30,7 +32,7 @@ def parse(path: epath.Path, is_sound: Callable[[Line], bool]) -> list[tuple[byte
             return None
         return line if isinstance(line, dict) and is_sound(line) else None
 
-    texts = path.read_bytes().split(b"\n") if path.exists() else []
+    texts = re.split(b"\r\n?|\n", path.read_bytes()) if path.exists() else []
     return [(text, parsed(text)) for text in texts]
 
 
@@ -44,8 +46,13 @@ def sound_lines(path: epath.Path, lines: list[tuple[bytes, Line | None]]) -> lis
     if broken:
         more = f" and {len(broken) - _MOST_NAMED} more" if broken[_MOST_NAMED:] else ""
         numbers = ", ".join(map(str, broken[:_MOST_NAMED])) + more
-        log.warning("%s is broken at line %s, which is left out.", path, numbers)
+        _warn_once(str(path), numbers, path.stat().mtime)
     return [line for _, line in lines if line]
+
+
+@functools.cache
+def _warn_once(path: str, numbers: str, version: int) -> None:
+    log.warning("%s is broken at line %s, which is left out.", path, numbers)
 
 
 def append(path: epath.Path, texts: Iterable[bytes]) -> None:

@@ -11,9 +11,10 @@ from gshard_moe.config import changed_keys
 from gshard_moe.errors import RunError, UserError
 from gshard_moe.runs.checkpoints import CheckpointWriter
 from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.metrics import read_metrics
 from gshard_moe.training.inputs import Inputs
 from gshard_moe.training.seen import Seen
-from gshard_moe.training.soundness import Diverged, Soundness
+from gshard_moe.training.soundness import Diverged, Soundness, implied_doubt
 from gshard_moe.training.step import State
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Keeper:
     def __init__(self, run: RunFolder, inputs: Inputs) -> None:
         self._run, self._inputs, self._config = run, inputs, inputs.config
         self._corpus_rows = sum(map(len, inputs.rows.parts))
+        self._vocab_size = inputs.vocabulary.sizes[1] or inputs.vocabulary.sizes[0]
         keep = self._config.train.keep_checkpoints
         self.checkpoints = CheckpointWriter(run.checkpoints, keep, run.record_saved)
         self.dev_measure = inputs.dev and inputs.dev.measure(self._config)
@@ -38,9 +40,8 @@ class Keeper:
         step, found = self.checkpoints.resume(self._inputs.vocabulary.digest, **shapes._asdict())
         progress = on_leader(lambda: self._progress(step))
         self.saved_step, self.seen = step, Seen(**progress["seen"])
-        source_size, target_size = self._inputs.vocabulary.sizes
         checkpoint = step if found else None
-        self._soundness = Soundness(target_size or source_size, checkpoint, progress["doubt"])
+        self._soundness = Soundness(self._vocab_size, checkpoint, progress["doubt"])
         return step, found
 
     def watch(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -111,14 +112,28 @@ class Keeper:
         return next((old for old in reversed(earlier) if old < rate), float(f"{rate / 3:.1g}"))
 
     def _require_checkpoints(self) -> None:
-        if self._run.has_saved() and not self.checkpoints.steps():
+        if not self.checkpoints.steps() and (self._run.has_saved() or self._was_due_to_save()):
             raise UserError(
                 f"The checkpoints of {self._run.path} are gone, so training would start again. "
                 f"Put {self._run.checkpoints} back, or start a new run in another --workdir."
             )
 
+    def _was_due_to_save(self) -> bool:
+        """The first release did not record its saves. One that a kill cut short leaves a draft."""
+        run = self._run
+        has_drafts = run.checkpoints.exists() and any(run.checkpoints.iterdir())
+        if has_drafts or not any(start.get("inferred") for start in run.history()[-1:]):
+            return False
+        settings = run.config().train
+        first_save = min(settings.checkpoint_every, settings.steps)
+        return any(line["step"] >= first_save for line in read_metrics(run.path))
+
     def _progress(self, step: int) -> dict[str, Any]:
         if step and (stored := self.checkpoints.progress(step)):
             return stored
-        seen = Seen.implied(self._run, step, self._corpus_rows) if step else Seen()
-        return {"seen": seen._asdict(), "doubt": {}}
+        if not step:
+            return {"seen": Seen()._asdict(), "doubt": {}}
+        lines = read_metrics(self._run.path)
+        losses = {x["step"]: x["loss"] for x in lines if x["step"] <= step and x.get("loss")}
+        doubt = implied_doubt(losses, self.checkpoints.steps(), self._vocab_size)
+        return {"seen": Seen.implied(self._run, step, self._corpus_rows)._asdict(), "doubt": doubt}

@@ -3,7 +3,7 @@
 import collections
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gshard_moe.errors import RunError
@@ -15,6 +15,26 @@ _FAR, _LASTING_FAR = 10, 20  # times the ceiling, and for that many steps in a r
 
 class Diverged(RunError):
     """Says what happened. The trainer adds how to go on."""
+
+
+def implied_doubt(
+    losses: Mapping[int, float], checkpoints: Sequence[int], vocab_size: int
+) -> dict[str, Any]:
+    """`Soundness.doubt` about the last of `checkpoints`, from the logged losses by step."""
+    if not losses:
+        return {}
+    level = min(losses.values())
+    ceiling = _ceiling(level, math.log(vocab_size))
+    if losses[max(losses)] <= ceiling:
+        return {}
+    last_low = max(step for step, loss in losses.items() if loss <= ceiling)
+    sound = max((step for step in checkpoints if step <= last_low), default=None)
+    return {"last_sound": sound, "level": level}
+
+
+def _ceiling(level: float, guess: float) -> float:
+    """Worse than guessing, where ordinary spikes do not stay."""
+    return max(level, 0) + max(abs(level), guess)
 
 
 class Soundness:
@@ -69,8 +89,7 @@ class Soundness:
         return loss <= self.level + (abs(self.level) + 1) / 4
 
     def _has_blown_up(self) -> bool:
-        """The ceiling is worse than guessing, where ordinary spikes do not stay."""
-        ceiling = max(self.level, 0) + max(abs(self.level), self._guess)
+        ceiling = _ceiling(self.level, self._guess)
         high = sum(loss > ceiling for loss in self._losses)
         far = sum(loss > _FAR * ceiling for loss in list(self._losses)[-_LASTING_FAR:])
         return high >= _LASTING or far == _LASTING_FAR

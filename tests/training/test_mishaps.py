@@ -1,5 +1,6 @@
 """An unlucky user loses no model."""
 
+import json
 import os
 import shlex
 import shutil
@@ -127,6 +128,38 @@ def test_a_run_whose_checkpoints_are_gone_does_not_start_again(run, gone):
     assert contents(run) == before
 
 
+def as_released(run):
+    """Without what the first release did not record."""
+    (run / "history.jsonl").unlink()
+    for path in run / "run.json", *run.glob("checkpoints/*/info/metadata"):
+        facts = json.loads(path.read_text()).items()
+        path.write_text(
+            json.dumps({k: v for k, v in facts if k not in ("progress", "has_checkpoint")})
+        )
+
+
+def test_nor_does_one_of_the_first_release(run):
+    as_released(run)
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(UserError, match=r"checkpoints of .* are gone"):
+        gshard_moe.train(small(SPARE), run)
+
+
+def test_a_run_that_diverged_under_the_first_release_keeps_its_sound_checkpoint(run):
+    gshard_moe.train(small(SPARE, HIGH_RATE, "train.steps=18"), run)
+    as_released(run)
+    with pytest.raises(RunError, match="Checkpoint 12 is the last sound one"):
+        gshard_moe.train(small(SPARE, HIGH_RATE, "train.steps=90"), run)
+    assert saved(run) == [12]
+
+
+def test_an_edited_line_of_the_history_is_named(run, caplog):
+    path = run / "history.jsonl"
+    path.write_text(path.read_text().replace('"config": {', '"config": {"remarks": 1, '))
+    gshard_moe.train(small(SPARE, "train.steps=14"), run)
+    assert "history.jsonl is broken at line 1" in caplog.text
+
+
 def test_a_run_that_never_saved_starts_again_and_keeps_its_metrics(tmp_path, caplog):
     with Trainer(small(SPARE), tmp_path) as trainer:
         trainer.log(trainer.train_step())
@@ -141,7 +174,7 @@ def test_a_broken_line_of_metrics_costs_only_itself(run, broken, caplog):
     first, *others = (run / "metrics.jsonl").read_bytes().splitlines(keepends=True)
     (run / "metrics.jsonl").write_bytes(b"".join([first, broken, b"\n", *others]))
     gshard_moe.train(small(SPARE, "train.steps=14"), run)
-    assert "metrics.jsonl is broken at line 2" in caplog.text
+    assert caplog.text.count("metrics.jsonl is broken at line 2") == 1
     assert [line["step"] for line in metrics(run)] == [2, 4, 6, 8, 10, 12, 14]
     assert (run / "metrics.discarded.jsonl").read_bytes() == broken + b"\n"
 

@@ -10,6 +10,7 @@ import math
 import multiprocessing.resource_tracker
 import os
 import signal
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -125,16 +126,30 @@ def _chunks(corpus: Sequence[Bitext], vocabulary: Vocabulary, length: int) -> It
     warnings.filterwarnings("ignore", r"\d+ tasks ", module="joblib")  # that Ctrl-C left undone
     if workers > 1:
         multiprocessing.resource_tracker.ensure_running()  # whose start would clear the mask
-    # Workers inherit the mask. Otherwise each would answer Ctrl-C with a traceback.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
+    with _holding_interrupts():
         results = joblib.Parallel(workers, return_as="generator", batch_size=1)(tasks())
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     for chunk in results:
         done += len(chunk.hash_N2)
         log.info("Tokenising pairs", extra={"progress": (done, total)})
         yield chunk
+
+
+@contextlib.contextmanager
+def _holding_interrupts() -> Iterator[None]:
+    """Workers inherit the mask, and none is left half started. Either would print a traceback."""
+    received, handler = [], signal.getsignal(signal.SIGINT)
+    can_hold = threading.current_thread() is threading.main_thread() and callable(handler)
+    if can_hold:  # the mask alone would let another thread take the signal
+        signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        if can_hold:
+            signal.signal(signal.SIGINT, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if received:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _write(chunks: Iterable[Chunk], folder: Path) -> None:
