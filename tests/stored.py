@@ -9,6 +9,7 @@ from gshard_moe.data.batching.batches import TrainingRows
 from gshard_moe.data.corpus.finding import training_corpus
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.sharding.placement import dotted
 
 
 def call(*arguments):
@@ -20,10 +21,12 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def by_name(tree):
+    return {dotted(path): np.array(x) for path, x in jax.tree.leaves_with_path(tree)}
+
+
 def weights(folder, step="latest"):
-    """By dotted name."""
-    leaves = jax.tree.leaves_with_path(TrainedModel.load(RunFolder(folder), step).weights)
-    return {jax.tree_util.keystr(p, simple=True, separator="."): np.array(w) for p, w in leaves}
+    return by_name(TrainedModel.load(RunFolder(folder), step).weights)
 
 
 def log_probabilities(folder):

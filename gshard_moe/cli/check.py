@@ -18,13 +18,19 @@ _EXAMPLES, _SHOWN_CHARACTERS = 3, 70
 
 def define(values: flags.Flags) -> None:
     flags.define_config(values)
+    flags.text(values, "init_from", "Count tokens as fine-tuning this run would.")
     flags.switch(values, "json", "Print JSON in place of tables.")
 
 
 def run(values: flags.Flags) -> None:
-    config = gshard_moe.load_config(flags.required(values, "config"), flags.overrides(values))
+    name, overrides = flags.required(values, "config"), flags.overrides(values)
     flags.load_plugins(values)
-    summary = gshard_moe.check(config)
+    if values.init_from:
+        from gshard_moe.training.fine_tuning import config_and_vocabulary
+
+        summary = gshard_moe.check(*config_and_vocabulary(values.init_from, name, overrides))
+    else:
+        summary = gshard_moe.check(gshard_moe.load_config(name, overrides))
     if values.json:
         print(json.dumps(summary, indent=2))
     else:

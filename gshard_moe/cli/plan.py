@@ -124,3 +124,5 @@ def _show(summary: dict[str, Any]) -> None:
     print(f"{verdict} in a device's {summary['device_memory'] / 2**30:g} GiB.")
     for line in summary["advice"]:
         print(f"  {line}")
+    if slices := list(filter(None, summary["smallest_slices"].values())):
+        print(f"The smallest slices that it fits as it is, by estimates: {', '.join(slices)}.")

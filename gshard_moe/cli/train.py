@@ -7,6 +7,7 @@ Examples:
   gshard-moe train --init_from=runs/multi30k --workdir=runs/news --config=news.yaml
 """
 
+import functools
 import logging
 import signal
 from pathlib import Path
@@ -31,15 +32,15 @@ def define(values: flags.Flags) -> None:
 
 def run(values: flags.Flags) -> None:
     from gshard_moe.config import load_config
-    from gshard_moe.config.loading import load_over
     from gshard_moe.runs.folder import RunFolder
+    from gshard_moe.training.inheritance import load_for
 
     folder = RunFolder(values.workdir or Path("runs", Path(values.config or "").stem))
     source = RunFolder(values.init_from) if values.init_from else None
     if values.config:
         parent = folder if folder.is_fine_tuned() else source
-        base = {"model": parent.config().model.model_dump()} if parent else {}
-        config = load_over(base, values.config, flags.overrides(values))
+        load = functools.partial(load_for, parent) if parent else load_config
+        config = load(values.config, flags.overrides(values))
         if (
             not values.workdir
             and folder.started()

@@ -69,6 +69,8 @@ class Evaluation:
         self._name = name
         self._sizes, self._checkpoints = run.directions(), Checkpoints(run.checkpoints)
         corpus = leader_first(lambda: held_out_corpus(config.data, split, self._sizes))
+        if not config.data.directions:  # as in a model that was imported
+            raise UserError("This run has no directions. Add --set data.directions=en-de, say.")
         if not corpus:
             raise UserError(f"This run has no {split} set. Add --set data.{split}='PATH.{{lang}}'.")
         wanted = set(expand(config.data.directions, self._sizes))

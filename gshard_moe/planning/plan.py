@@ -13,6 +13,7 @@ from gshard_moe.models.sizes import idle_parameters, step_flops
 from gshard_moe.planning import estimate
 from gshard_moe.planning.compiler import compile_for
 from gshard_moe.planning.ranking import abstract_program, ranking
+from gshard_moe.planning.smallest import smallest_slices
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.mesh import MeshSizes, format_mesh, mesh_sizes
 from gshard_moe.sharding.placement import default_spread, dotted
@@ -36,6 +37,7 @@ def plan(
     summary = _summary(config, chips, mesh, compile)
     if config.train.objective != "cross_entropy":
         summary["warnings"].append("These figures are for cross-entropy, not for train.objective.")
+    summary["smallest_slices"] = {} if summary["fits"] else smallest_slices(config)
     if rank:
         summary["ranking"] = ranking(config, chips)
     return summary

@@ -13,6 +13,8 @@ Curves = dict[str, dict[str, dict[str, list[float]]]]  # by title and metric: st
 _LABELS = {
     "loss": "training",
     "dev_loss": "dev, unsmoothed",
+    "parent_dev_loss": "parent's dev",
+    "parent_dev_bleu": "parent's dev",
     "max_load": "busiest expert",
     "min_load": "idlest expert",
 }
@@ -20,7 +22,10 @@ _LABELS = {
 
 def curves(config: Config, lines: Sequence[Line]) -> Curves:
     """Those for which the run logged anything."""
-    plots = {"Loss": ["loss", "dev_loss"], "Dev BLEU": ["dev_bleu"]}
+    plots = {
+        "Loss": ["loss", "dev_loss", "parent_dev_loss"],
+        "Dev BLEU": ["dev_bleu", "parent_dev_bleu"],
+    }
     if config.model.num_experts > 1:
         plots["Load, where 1 is even"] = ["max_load", "min_load"]
         plots["Dropped choices"] = ["dropped_fraction"]
@@ -54,6 +59,8 @@ def starts(history: Sequence[Line]) -> list[dict[str, Any]]:
         notes = [f"{key}: {_shown(old)} → {_shown(new)}" for key, (old, new) in changed]
         if (origin := start.get("origin")) and not found and "workdir" in origin:
             notes.insert(0, f"from step {_shown(origin.get('steps', []))} of {origin['workdir']}")
+        if origin and not found and "source" in origin:
+            notes.insert(0, f"imported from {origin['source']}")
         for new in start["sources"]:
             old = sources.get((new["split"], new["source"]), new)
             if old["digest"] != new["digest"]:

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gshard_moe.config import Config, OptimizerConfig, VocabConfig
+from gshard_moe.config import Config, DataConfig, OptimizerConfig, VocabConfig
+from gshard_moe.config.loading import load_over
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.runs.folder import RunFolder
@@ -13,6 +14,15 @@ log = logging.getLogger(__name__)
 
 _GENTLER = 50  # than training from scratch. docs/results.md has the measurement.
 _WARMUP_SHARE = 10  # at most one step in so many
+
+
+def load_for(parent: RunFolder, name: str, overrides: Sequence[str]) -> Config:
+    """A config that may hold only with the parent's model, as one for a dense parent may."""
+    return load_over({"model": parent.config().model.model_dump()}, name, overrides)
+
+
+def with_vocab_of(data: DataConfig, old: Config) -> DataConfig:
+    return data.updated(vocab=data.vocab.over(old.data.vocab))
 
 
 def inherited(config: Config, parent: RunFolder) -> Config:
@@ -75,7 +85,7 @@ def _filled(own: OptimizerConfig, rate: float, warmup: int) -> OptimizerConfig:
 def _with(config: Config, old: Config, optimizer: OptimizerConfig) -> Config:
     return config.updated(
         model=config.model.over(old.model),
-        data=config.data.updated(vocab=config.data.vocab.over(old.data.vocab)),
+        data=with_vocab_of(config.data, old),
         train=config.train.updated(optimizer=optimizer),
     )
 

@@ -211,6 +211,7 @@ class Trainer:
                 "from 1 to train.steps."
             )
         mesh, graph = self._program.mesh, self._program.graph
+        sizes = {**self.run.directions(), **sizes} if self.run.started() else sizes
         model = TrainedModel(self.config, vocabulary, sizes, mesh, graph, self.state.weights)
         return Validation(dev, model, parent_dev)
 

@@ -40,6 +40,14 @@ def test_the_grouped_kernels_compile_for_an_h100(tmp_path):
     assert 'custom_call_target="mosaic_gpu' in program.read_text()
 
 
+@needs_compiler
+@pytest.mark.slow
+def test_nllb_moe_fits_the_h100s_that_its_preset_names():
+    done = command("plan", "--config=nllb_moe_54b", "--topology=h100:16", "--compile", "--json")
+    summary = json.loads(done.stdout)
+    assert summary["fits"] and summary["collectives"]["all-to-all"]
+
+
 def test_a_missing_compiler_is_named(refusal, monkeypatch):
     monkeypatch.setattr(gpu_devices.pkgutil, "iter_modules", lambda _: [])
     assert "[cuda]" in refusal("plan", "--config=tiny", "--topology=h100:8", "--compile")

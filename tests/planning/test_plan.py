@@ -50,6 +50,23 @@ def test_advice_makes_it_fit():
     )
 
 
+def test_the_smallest_slices_fit_and_half_of_them_do_not(capsys):
+    call("plan", "--config=nllb_moe_54b")
+    shown = capsys.readouterr().out.splitlines()[-1]
+    for fitting, smaller in ("h100:16", "h100:8"), ("v5p:2x2x4", "v5p:2x2x2"):
+        summary = planned("nllb_moe_54b", fitting)
+        assert fitting in shown and summary["fits"]
+        assert not planned("nllb_moe_54b", smaller)["fits"]
+    assert summary["parameters"] == pytest.approx(54.5e9, rel=0.002)
+
+
+def test_frozen_weights_need_no_gradients_and_no_moments():
+    whole, frozen = (planned("tiny", "h100:1", f"train.freeze=[{p}]") for p in ("", "embeddings"))
+    table = whole["weights"]["embedding.table"]["bytes_per_device"]
+    saved = {k: size - frozen["estimated_bytes"][k] for k, size in whole["estimated_bytes"].items()}
+    assert saved == {"weights": 0, "optimizer": 2 * table, "gradients": table, "activations": 0}
+
+
 def test_the_table_calls_its_time_an_estimate(capsys):
     call("plan", "--config=v5e_64", "--topology=v5e:8x8", "--rank")
     shown = capsys.readouterr().out

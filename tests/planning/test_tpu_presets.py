@@ -21,6 +21,7 @@ from tests import small
 
 TOPOLOGIES = {
     "v5e_64": "v5e:8x8",
+    "nllb_moe_54b": "v5p:2x2x4",
     "gpt_300m": "v3:2x2",
     "gspmd/dense_1t": "v3:32x32",
     "mesh_tf/lm1b": "v3:16x16",

@@ -49,6 +49,32 @@ def test_gradients_collectives_and_memory(layout, mesh, share, kinds):
     assert (shares, found) == ({share}, set(kinds.split(", ")))
 
 
+# Between them: every switch, in a pipeline with a spare layer, and with and without a capacity.
+@pytest.mark.parametrize(
+    ("architecture", "layout", "mesh", "more"),
+    [
+        (
+            "t5",
+            "sequence",
+            "sequence=2,expert=2,model=2",
+            "model={activation: geglu, tie_output: false}",
+        ),
+        ("t5", "pipeline", "stage=2,expert=2,model=2", "model.remat=true"),
+        ("m2m", "gspmd_2d", "data=2,expert=2,model=2", "model.activation=gelu"),
+        (
+            "marian",
+            "pipeline",
+            "stage=2,expert=2,model=2",
+            "model={encoder_layers: 3, routing: {capacity_factor: null}}",
+        ),
+    ],
+)
+@pytest.mark.slow
+def test_the_public_architectures(architecture, layout, mesh, more):
+    model = (*MODEL, f"model.architecture={architecture}", more)
+    assert_as_on_one_device(mesh, f"sharding.layout={layout}", model=model)
+
+
 def test_the_table_has_every_layout_and_three_nested_ones():
     assert {row[0] for row in TABLE} == LAYOUTS.keys() and len(TABLE) >= len(LAYOUTS) + 3
 

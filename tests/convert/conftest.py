@@ -1,0 +1,22 @@
+import functools
+
+import pytest
+
+import gshard_moe
+
+
+@pytest.fixture(scope="session")
+def public(tmp_path_factory):
+    """Gives a random public model's folder, and the run folder that it was imported to."""
+    from tests.convert import public_models
+
+    @functools.cache
+    def made(name):
+        base = tmp_path_factory.mktemp(name)
+        gshard_moe.import_model(public_models.make(name, base / "theirs"), base / "ours")
+        return base / "theirs", base / "ours"
+
+    with pytest.MonkeyPatch.context() as patch:
+        experts = public_models.transformers.models.nllb_moe.modeling_nllb_moe.NllbMoeExperts
+        patch.setattr(experts, "forward", public_models.repaired_experts)
+        yield made

@@ -1,0 +1,133 @@
+"""An imported model is a run like any other, and one of our own can be exported too."""
+
+import json
+
+import pytest
+
+import gshard_moe
+from gshard_moe import Translator, UserError
+from gshard_moe.data.languages import closest
+from gshard_moe.training import Vocabulary
+from tests.commands import metrics, settings
+from tests.convert.public_models import ENGLISH, GERMAN, readme_program
+from tests.stored import call
+
+NLLB = "eng_Latn deu_Latn zho_Hans zho_Hant pes_Arab prs_Arab nob_Latn nno_Latn"
+NLLB += " srp_Cyrl arb_Arab arb_Latn tgl_Latn por_Latn"
+GREEK = ["Το σπίτι είναι μικρό.", "Το σπίτι τρέχει.", "Είναι μικρό!", "Το μικρό σπίτι."]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "code"),
+    {
+        **{"de": "deu_Latn", "German": "deu_Latn", "deu_Latn": "deu_Latn", "pt-BR": "por_Latn"},
+        **{"zh": "zho_Hans", "zh-TW": "zho_Hant", "fa": "pes_Arab", "ar": "arb_Arab"},
+        **{"no": "nob_Latn", "tl": "tgl_Latn", "sr-Latn": None, "gsw": None},
+    }.items(),
+)
+def test_users_write_the_usual_codes(wanted, code):
+    assert closest(wanted, NLLB.split()) == code
+
+
+@pytest.mark.parametrize(
+    ("name", "languages", "words"),
+    [
+        ("nllb", ("de", None), "give a source_lang"),
+        ("nllb", (None, "en"), "give a target_lang"),
+        ("m2m100", ("gsw", "en"), "does not write 'gsw'"),
+        ("marian_two_tables", (None, "fr"), "does not translate from 'fr'"),
+    ],
+)
+def test_languages_that_are_missing_or_unknown(public, name, languages, words):
+    with pytest.raises(UserError, match=words):
+        Translator.load(public(name)[1]).translate(["A dog."], *languages)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mt5", "m2m100", "nllb_moe", "marian_two_tables"])
+def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path, capsys):
+    parent, run = public(name)[1], tmp_path / "run"
+    for language, lines in ("en", ENGLISH), ("de", GERMAN), ("pnt", GREEK):
+        (tmp_path / f"t.{language}").write_text("\n".join(lines * 2))
+    old = Vocabulary.load(parent)
+    sizes = {key: n + 60 for key, n in zip(("size", "target_size"), old.sizes, strict=True) if n}
+    data = {"directions": ["en-de", "en-pnt"], "vocab": sizes, "row_length": 128, "batch_rows": 8}
+    data |= dict.fromkeys(("train", "test"), "t.{lang}")
+    optimizer = {"learning_rate": 0.02, "warmup_steps": 10, "schedule": "linear"}
+    train = {"steps": 250, "label_smoothing": 0, "optimizer": optimizer}
+    config = {"data": data, "train": train, "model": {"dropout": 0}, "decode": {"beam_size": 1}}
+    (path := tmp_path / "my.yaml").write_text(json.dumps(config))
+    call("train", f"--init_from={parent}", f"--config={path}", f"--workdir={run}")
+
+    new = Vocabulary.load(run)
+    assert all(new.source.piece(i) == old.source.piece(i) for i in range(old.source.size))
+    translator = Translator.load(run)
+    assert translator.translate(ENGLISH, "pnt", "en") == GREEK, metrics(run)[-1]
+    gshard_moe.export(run, tmp_path / "out", format="transformers")
+    translate = readme_program(tmp_path / "out")["translate"]
+    assert list(map(translate, ENGLISH)) == GERMAN == translator.translate(ENGLISH, "de", "en")
+    gshard_moe.import_model(tmp_path / "out", tmp_path / "again")
+    direction = gshard_moe.config.Direction("en", "pnt")
+    ids, again = (
+        v.encode(direction, ENGLISH, GREEK, 128) for v in (new, Vocabulary.load(tmp_path / "again"))
+    )
+    assert list(map(list, ids)) == list(map(list, again))
+    if name == "nllb_moe":
+        found = gshard_moe.report_data(run)
+        assert found["scores"][0]["directions"]["en-de"]["chrf"] == 100 and found["expert_load"]
+        [(_, routes)] = translator.nbest_with_routes(ENGLISH[:1], 1, "de", "en")
+        assert [token["token"] for token in routes["target"][:2]] == ["</s>", "deu_Latn"]
+    else:
+        gshard_moe.export(run, tmp_path / "ct2", format="ctranslate2")
+        assert list(map(readme_program(tmp_path / "ct2")["translate"], ENGLISH)) == GERMAN
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "changes"),
+    [
+        ("ctranslate2", ["model={activation: swiglu, head_size: 8}", "data.vocab.target_size=500"]),
+        ("transformers", ["model.architecture=m2m", "data.directions=[de-en,de-fr]"]),
+    ],
+)
+def test_a_model_that_was_trained_here(format, changes, tmp_path):
+    run, sentences = tmp_path / "run", ["vor 12 Tagen", "3 Meter", "in 5 Stunden"]
+    short = settings(
+        "train={steps: 200, eval_every: 0, checkpoint_every: 190}", "decode.beam_size=1"
+    )
+    call(
+        "train", "--config=tiny", "--num_experts=1", f"--workdir={run}", *short, *settings(*changes)
+    )
+    gshard_moe.export(run, tmp_path / "mean", average_last=2)
+    expected = Translator.load(tmp_path / "mean").translate(sentences, "en")
+    call(
+        "export",
+        f"--workdir={run}",
+        f"--output={tmp_path / 'out'}",
+        f"--format={format}",
+        "--average_last=2",
+    )
+    assert len(set(expected)) == 3
+    assert list(map(readme_program(tmp_path / "out")["translate"], sentences)) == expected
+
+
+@pytest.mark.slow
+def test_a_language_model_in_ctranslate2(tmp_path):
+    from tests.training.small_runs import small
+
+    gshard_moe.train(
+        small("model.num_experts=1", "train={steps: 150, eval_every: 0}"), tmp_path / "run"
+    )
+    gshard_moe.export(tmp_path / "run", tmp_path / "out", format="ctranslate2")
+    [expected] = gshard_moe.Generator.load(tmp_path / "run").generate("in 3", temperature=0)
+    assert len(expected) > 4 and readme_program(tmp_path / "out")["generate"]("in 3") == expected
+
+
+def test_exports_that_cannot_be(trained, public, tmp_path, refusal):
+    flags = "export", f"--workdir={trained}", f"--output={tmp_path / 'out'}"
+    assert "model.architecture=t5 or m2m or marian" in refusal(*flags, "--format=transformers")
+    assert "Did you mean 'ctranslate2'" in refusal(*flags, "--format=ctranslate")
+    (tmp_path / "notes.txt").write_text("mine")
+    mine = f"--workdir={public('t5')[1]}", f"--output={tmp_path}", "--format=transformers"
+    assert "exists already" in refusal("export", *mine)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

@@ -1,0 +1,72 @@
+"""The public T5 models, with their real weights."""
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+
+import gshard_moe
+from gshard_moe.config import Direction
+from gshard_moe.data.batching.batches import in_batches
+from gshard_moe.data.batching.packing import pack
+from gshard_moe.sharding import make_mesh
+from tests.convert.public_models import ENGLISH, GERMAN, encoded, load, readme_program, torch
+
+PREFIX, LONGEST = "translate English to German: ", 48
+
+
+@pytest.fixture(scope="module", params=["google-t5/t5-small", "google/flan-t5-small"])
+def real(request, tmp_path_factory):
+    """Its name, and the run folder."""
+    try:
+        huggingface_hub.hf_hub_download(request.param, "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"{request.param} cannot be downloaded: {error}")
+    gshard_moe.import_model(request.param, folder := tmp_path_factory.mktemp("real") / "run")
+    return request.param, folder
+
+
+@pytest.mark.slow
+def test_logits(real):
+    (tokenizer, peer), model = (
+        load(real[0]),
+        gshard_moe.TrainedModel.load(real[1], mesh=one_device()),
+    )
+    direction, vocabulary = Direction("en", "de"), model.vocabulary
+    rows = pack(*vocabulary.encode(direction, ENGLISH[1:2], GERMAN[1:2], 40), 40)
+    [batch] = in_batches({direction: rows}, 1, vocabulary, model.config.model.routing)
+    module = model.module()
+    found_LV = jax.jit(lambda module: module.embedding.logits(module(batch)[0]))(module)[0]
+    with torch.no_grad():
+        [expected_LV] = peer(**encoded("t5", tokenizer, ENGLISH[1], GERMAN[1])).logits.numpy()
+    assert (
+        np.abs(found_LV[: len(expected_LV)] - expected_LV).max() < 1e-4 * np.abs(expected_LV).max()
+    )
+
+
+def one_device():
+    return make_mesh(devices=jax.devices()[:1])
+
+
+@pytest.mark.slow
+def test_greedy_text_on_wmt22(real, corpora, tmp_path):
+    name, folder = real
+    lines = (corpora / "wmt22/generaltest2022.de-en.ref.A.en").read_text("utf-8").splitlines()
+    lines = sorted(lines[:200], key=len)
+    tokenizer, peer = load(name)
+    expected = []
+    for start in range(0, len(lines), 50):
+        texts = [PREFIX + line for line in lines[start : start + 50]]
+        inputs = tokenizer(texts, padding=True, return_tensors="pt")
+        output = peer.generate(**inputs, max_new_tokens=LONGEST, num_beams=1)
+        expected += [
+            text.split() for text in tokenizer.batch_decode(output, skip_special_tokens=True)
+        ]
+    translator = gshard_moe.Translator(gshard_moe.TrainedModel.load(folder, mesh=one_device()))
+    found = translator.translate(lines, "de", beam_size=1, max_length=LONGEST)
+    assert sum(line.split() == words for line, words in zip(found, expected, strict=True)) >= 198
+
+    for format in "transformers", "ctranslate2":
+        gshard_moe.export(folder, tmp_path / format, format=format, overrides="decode.beam_size=1")
+        translate = readme_program(tmp_path / format)["translate"]
+        assert [translate(line).split() for line in lines[:100:10]] == expected[:100:10]
