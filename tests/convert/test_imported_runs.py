@@ -8,7 +8,7 @@ import gshard_moe
 from gshard_moe import Translator, UserError
 from gshard_moe.data.languages import closest
 from gshard_moe.training import Vocabulary
-from tests.commands import metrics, settings
+from tests.commands import command, metrics, settings
 from tests.convert.public_models import ENGLISH, GERMAN, readme_program
 from tests.stored import call
 
@@ -45,19 +45,20 @@ def test_languages_that_are_missing_or_unknown(public, name, languages, words):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mt5", "m2m100", "nllb_moe", "marian_two_tables"])
-def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path, capsys):
+def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     parent, run = public(name)[1], tmp_path / "run"
     for language, lines in ("en", ENGLISH), ("de", GERMAN), ("pnt", GREEK):
         (tmp_path / f"t.{language}").write_text("\n".join(lines * 2))
     old = Vocabulary.load(parent)
     sizes = {key: n + 60 for key, n in zip(("size", "target_size"), old.sizes, strict=True) if n}
-    data = {"directions": ["en-de", "en-pnt"], "vocab": sizes, "row_length": 128, "batch_rows": 8}
+    data = {"directions": ["en-de", "en-pnt"], "vocab": sizes, "row_length": 96, "batch_rows": 4}
     data |= dict.fromkeys(("train", "test"), "t.{lang}")
     optimizer = {"learning_rate": 0.02, "warmup_steps": 10, "schedule": "linear"}
     train = {"steps": 250, "label_smoothing": 0, "optimizer": optimizer}
-    config = {"data": data, "train": train, "model": {"dropout": 0}, "decode": {"beam_size": 1}}
+    model = {"dropout": 0, "routing": {"group_size": 96}}
+    config = {"data": data, "train": train, "model": model, "decode": {"beam_size": 1}}
     (path := tmp_path / "my.yaml").write_text(json.dumps(config))
-    call("train", f"--init_from={parent}", f"--config={path}", f"--workdir={run}")
+    command("train", f"--init_from={parent}", f"--config={path}", f"--workdir={run}")
 
     new = Vocabulary.load(run)
     assert all(new.source.piece(i) == old.source.piece(i) for i in range(old.source.size))
@@ -95,7 +96,7 @@ def test_a_model_that_was_trained_here(format, changes, tmp_path):
     short = settings(
         "train={steps: 200, eval_every: 0, checkpoint_every: 190}", "decode.beam_size=1"
     )
-    call(
+    command(
         "train", "--config=tiny", "--num_experts=1", f"--workdir={run}", *short, *settings(*changes)
     )
     gshard_moe.export(run, tmp_path / "mean", average_last=2)
