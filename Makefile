@@ -14,7 +14,7 @@ quickstart: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(PYTEST) -m 'not slow and not tpu'
 
-test-all: $(VENV)/installed-dev
+test-all: $(VENV)/installed-peers
 	$(PYTEST)
 
 # One test of each kind that a new JAX is likely to break.
@@ -49,6 +49,10 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@
+
+$(VENV)/installed-peers: $(VENV)/installed-dev
+	$(BIN)/python -m pip install -q -e '.[dev,peers]'
 	touch $@
 
 $(VENV)/installed-tpu: pyproject.toml | $(BIN)/python

@@ -14,7 +14,8 @@ from gshard_moe.errors import RunError, UserError
 RUN_FILES = (
     *("run.json", "config.yaml", "history.jsonl", "checkpoints", "eval", "report.html"),
     *("metrics.jsonl", "metrics.discarded.jsonl"),
-    *("vocabulary.json", "sentencepiece.model", "sentencepiece.target.model", "tokenizer"),
+    *("vocabulary.json", "sentencepiece.model", "sentencepiece.target.model"),
+    "imported_tokenizer",
 )
 _SHARED_FOLDERS = ("eval", "tensorboard")  # a new file in them does no harm
 

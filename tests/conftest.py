@@ -33,6 +33,9 @@ SLOWEST_FIRST = (
     "tests/cluster/",
     "tests/released/test_runs.py",
     "tests/training/test_layouts.py",
+    "tests/convert/test_imported_runs.py",
+    "tests/convert/test_families.py",
+    "tests/convert/test_real_models.py",
     "tests/cli/test_eval.py",  # makes `trained`; its other users come later, and need not wait
     "tests/sweep/",
     "tests/planning/",

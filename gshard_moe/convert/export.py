@@ -79,6 +79,9 @@ def _to_library(
     reasons = misfits(config, model.vocabulary)
     if format in reasons:
         others = [name for name in (*FORMATS, _OURS) if name not in reasons]
-        raise UserError(f"{reasons[format]} As it is, --format={' or '.join(others)} can hold it.")
+        raise UserError(
+            f"This model cannot be exported to {format}: {reasons[format]}. As it is, "
+            f"--format={' or '.join(others)} can hold it."
+        )
     with new_folder(output) as folder, reporting_write_errors(as_path(output)):
         FORMATS[format].write(model, folder)

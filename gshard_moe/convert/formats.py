@@ -8,10 +8,6 @@ FORMATS = {"transformers": to_transformers, "ctranslate2": to_ctranslate2}
 
 
 def misfits(config: Config, vocabulary: Vocabulary) -> dict[str, str]:
-    """For each format that cannot hold this model, a sentence that says why."""
+    """For each format that cannot hold this model, why not."""
     reasons = {name: list(module.misfits(config, vocabulary)) for name, module in FORMATS.items()}
-    return {
-        name: f"The format {name} cannot hold this model: {'; '.join(own)}."
-        for name, own in reasons.items()
-        if own
-    }
+    return {name: "; ".join(own) for name, own in reasons.items() if own}

@@ -108,7 +108,7 @@ def _warn_of_lost_formats(source: RunFolder, config: Config) -> None:
     earlier = misfits(source.config(), vocabulary)
     for name, reason in misfits(config, vocabulary).items():
         if name not in earlier:
-            log.warning("The result cannot be exported as %s can. %s", source.path.name, reason)
+            log.warning("The result cannot be exported to %s: %s.", name, reason)
 
 
 def _check_counts(before: int, after: int, has_languages: bool) -> None:

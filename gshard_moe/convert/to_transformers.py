@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from gshard_moe.data.tokenizers.to_json import json_files
 from gshard_moe.data.tokenizers.tokenizer_files import TokenizerFiles
 from gshard_moe.data.tokenizers.vocabulary import LANGUAGE_MARK, Vocabulary
 from gshard_moe.errors import RunError
+
+log = logging.getLogger(__name__)
 
 SHARD_BYTES = 2**30
 
@@ -62,6 +65,8 @@ def write(model: StoredModel, folder: Path) -> None:
     _write_json(folder / "generation_config.json", tokens | decoding | banned)
     for name, content in vocabulary.tokenizer.for_export().items():
         (folder / name).write_bytes(content)
+    if settings["model_type"] == "nllb-moe":
+        log.warning("Transformers 5.27 runs NLLB-MoE's experts wrongly. See docs/public_models.md.")
     names = family.names(settings["model_type"], config)
     _write_shards(folder, _tensors(model, names, settings["tie_word_embeddings"]))
     readme = usage.readme(model, "Transformers", usage.TRANSFORMERS, with_start=True)

@@ -151,14 +151,14 @@ def test_dense_to_experts_keeps_the_translations(public, name, top_k, refusal, t
     gshard_moe.resize(ours, grown, 8, overrides=[f"model.routing.top_k={top_k}"])
     expected = translated(ours)
     assert translated(grown) == expected
-    assert "ctranslate2 cannot hold" in caplog.text
+    assert "cannot be exported to ctranslate2" in caplog.text
     if refusal:
         assert refusal in caplog.text
         with pytest.raises(UserError, match=refusal):
             gshard_moe.export(grown, tmp_path / "out", format="transformers")
         assert [path.name for path in tmp_path.iterdir()] == ["grown"]
         return
-    assert "transformers cannot hold" not in caplog.text
+    assert "cannot be exported to transformers" not in caplog.text
     gshard_moe.export(grown, tmp_path / "out", format="transformers")
     tokenizer, peer = load(tmp_path / "out")
     assert peer.config.num_experts == 8

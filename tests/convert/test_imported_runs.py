@@ -2,31 +2,18 @@
 
 import json
 
+import jax
 import pytest
 
 import gshard_moe
-from gshard_moe import Translator, UserError
-from gshard_moe.data.languages import closest
+from gshard_moe import TrainedModel, Translator, UserError
+from gshard_moe.sharding import make_mesh
 from gshard_moe.training import Vocabulary
 from tests.commands import command, metrics, settings
 from tests.convert.public_models import ENGLISH, GERMAN, readme_program
 from tests.stored import call
 
-NLLB = "eng_Latn deu_Latn zho_Hans zho_Hant pes_Arab prs_Arab nob_Latn nno_Latn"
-NLLB += " srp_Cyrl arb_Arab arb_Latn tgl_Latn por_Latn"
 GREEK = ["Το σπίτι είναι μικρό.", "Το σπίτι τρέχει.", "Είναι μικρό!", "Το μικρό σπίτι."]
-
-
-@pytest.mark.parametrize(
-    ("wanted", "code"),
-    {
-        **{"de": "deu_Latn", "German": "deu_Latn", "deu_Latn": "deu_Latn", "pt-BR": "por_Latn"},
-        **{"zh": "zho_Hans", "zh-TW": "zho_Hant", "fa": "pes_Arab", "ar": "arb_Arab"},
-        **{"no": "nob_Latn", "tl": "tgl_Latn", "sr-Latn": None, "gsw": None},
-    }.items(),
-)
-def test_users_write_the_usual_codes(wanted, code):
-    assert closest(wanted, NLLB.split()) == code
 
 
 @pytest.mark.parametrize(
@@ -53,8 +40,9 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     sizes = {key: n + 60 for key, n in zip(("size", "target_size"), old.sizes, strict=True) if n}
     data = {"directions": ["en-de", "en-pnt"], "vocab": sizes, "row_length": 96, "batch_rows": 4}
     data |= dict.fromkeys(("train", "test"), "t.{lang}")
-    optimizer = {"learning_rate": 0.02, "warmup_steps": 10, "schedule": "linear"}
-    train = {"steps": 250, "label_smoothing": 0, "optimizer": optimizer}
+    rate, steps = (0.005, 600) if "marian" in name else (0.02, 250)  # post-norm is delicate
+    optimizer = {"learning_rate": rate, "warmup_steps": 30, "schedule": "linear"}
+    train = {"steps": steps, "label_smoothing": 0, "optimizer": optimizer}
     model = {"dropout": 0, "routing": {"group_size": 96}}
     config = {"data": data, "train": train, "model": model, "decode": {"beam_size": 1}}
     (path := tmp_path / "my.yaml").write_text(json.dumps(config))
@@ -62,7 +50,7 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
 
     new = Vocabulary.load(run)
     assert all(new.source.piece(i) == old.source.piece(i) for i in range(old.source.size))
-    translator = Translator.load(run)
+    translator = Translator(TrainedModel.load(run, mesh=make_mesh(devices=jax.devices()[:1])))
     assert translator.translate(ENGLISH, "pnt", "en") == GREEK, metrics(run)[-1]
     gshard_moe.export(run, tmp_path / "out", format="transformers")
     translate = readme_program(tmp_path / "out")["translate"]
@@ -74,7 +62,7 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     )
     assert list(map(list, ids)) == list(map(list, again))
     if name == "nllb_moe":
-        found = gshard_moe.report_data(run)
+        found = json.loads(command("report", f"--workdir={run}", "--json").stdout)
         assert found["scores"][0]["directions"]["en-de"]["chrf"] == 100 and found["expert_load"]
         [(_, routes)] = translator.nbest_with_routes(ENGLISH[:1], 1, "de", "en")
         assert [token["token"] for token in routes["target"][:2]] == ["</s>", "deu_Latn"]

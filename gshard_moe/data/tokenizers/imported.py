@@ -18,7 +18,7 @@ from gshard_moe.data.tokenizers.tokenizer_files import NAMES, TokenizerFiles
 from gshard_moe.data.tokenizers.vocabulary import INDEX, Origins, Vocabulary, tag_mark
 from gshard_moe.errors import UserError
 
-_FOLDER = "tokenizer"
+_FOLDER = "imported_tokenizer"
 
 
 class Ids(NamedTuple):
@@ -53,7 +53,7 @@ class ImportedVocabulary(Vocabulary):
 
     @classmethod
     def from_index(cls, index: Mapping[str, Any], read: Callable[[str], bytes]) -> Self:
-        files = {name: read(f"{_FOLDER}/{name}") for name in NAMES if name in index[_FOLDER]}
+        files = {name: read(f"{_FOLDER}/{name}") for name in NAMES if name in index["tokenizer"]}
         prompts, ids = Prompts(**index["prompts"]), Ids(**index["ids"])
         return cls.of(TokenizerFiles(files), prompts, ids, index["tags"])
 
@@ -64,7 +64,7 @@ class ImportedVocabulary(Vocabulary):
     @property
     def _index(self) -> dict[str, Any]:
         return {
-            _FOLDER: sorted(self.tokenizer.files),
+            "tokenizer": sorted(self.tokenizer.files),
             "ids": self.ids._asdict(),
             "prompts": dataclasses.asdict(self.prompts),
             "tags": self.tags,

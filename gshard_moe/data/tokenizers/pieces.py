@@ -129,6 +129,10 @@ class Pieces:
 
     def textless(self) -> list[int]:
         """The ids that stand for no text."""
+        return self._textless
+
+    @functools.cached_property
+    def _textless(self) -> list[int]:
         processor = self._processor
         return [i for i in range(self.size) if processor.is_control(i) or processor.is_unknown(i)]
 
