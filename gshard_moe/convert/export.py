@@ -76,7 +76,8 @@ def _to_library(
     format: str, source: RunFolder, config: Config, steps: Sequence[int], output: PathName
 ) -> None:
     model = StoredModel(source, config, steps)
-    reasons = misfits(config, model.vocabulary)
+    # Another router, say, would make it fit, but would not suit its weights.
+    reasons = misfits(config, model.vocabulary) | misfits(source.config(), model.vocabulary)
     if format in reasons:
         others = [name for name in (*FORMATS, _OURS) if name not in reasons]
         raise UserError(

@@ -37,6 +37,7 @@ _TRAINING = (
     "data.batch_rows=32",
     "train.optimizer.learning_rate=0.0001",
 )
+_BODY = "model."  # what the names lack in a model that was saved without its output layer
 _FREE_KEYS = ("dropout", "routing")  # of those that the checkpoint gives
 
 
@@ -88,6 +89,9 @@ class _PublicModel:
         names = (name for name in tokenizer_files.NAMES if name in files)
         tokenizer = TokenizerFiles({name: files.path(name).read_bytes() for name in names})
         self.tensors = Tensors(files)
+        is_bare = not any(name.startswith(_BODY) for name in self.tensors.shapes)
+        if is_bare and self.names.layer.startswith(_BODY):  # as NLLB-MoE was published
+            self.tensors.add_prefix(_BODY)
         self.tables = _tables(self.names, self.tensors, settings.get("tie_word_embeddings", True))
         self._model["tie_output"] = "embedding.output" not in self.tables
         self.vocabulary = ImportedVocabulary.of(
@@ -106,6 +110,8 @@ class _PublicModel:
         for key in [*fixed, *(key for key in before if key.startswith("data.vocab."))]:
             if before[key] != after[key]:
                 raise UserError(f"{key} is {before[key]} in {self.files.name}, and cannot be set.")
+        if reason := next(FAMILIES[config.model.architecture].misfits(config.model), None):
+            raise UserError(f"The checkpoint does not fit these settings: {reason}.")
         return config
 
     def check(self, own: Sequence[Link]) -> None:

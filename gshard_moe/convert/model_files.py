@@ -1,7 +1,6 @@
 """The files of a public model, in a folder or on the Hugging Face Hub."""
 
 import contextlib
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +11,6 @@ import huggingface_hub
 from gshard_moe.data.tokenizers.tokenizer_files import json_object
 from gshard_moe.errors import UserError
 
-log = logging.getLogger(__name__)
-
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -23,11 +20,15 @@ class ModelFiles:
     def __init__(self, name: str) -> None:
         self.name, self.revision = name, None
         self._folder = Path(name).expanduser()
+        is_on_hub = not self._folder.exists() and _HUB_NAME.fullmatch(name)
+        if is_on_hub and huggingface_hub.constants.HF_HUB_OFFLINE:
+            with _explaining(f"{name} is no folder, and is not in the Hub's cache"):
+                self._folder = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
         if self._folder.is_dir():
             self.name = str(self._folder.absolute())
             self._names = {path.name for path in self._folder.iterdir() if path.is_file()}
             return
-        if self._folder.exists() or not _HUB_NAME.fullmatch(name):
+        if not is_on_hub:
             raise UserError(f"{name} is no folder. Give the one with config.json, or a Hub name.")
         with _explaining(f"{name} is no folder, and the Hub gives no such model"):
             info = huggingface_hub.model_info(name)

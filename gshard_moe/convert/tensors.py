@@ -23,7 +23,7 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 class Tensors:
     def __init__(self, files: ModelFiles) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._paths: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}  # the file, and the name in it
         self._is_pickled, names = _shards(files)
         self._unpickled = functools.lru_cache(1)(_unpickled)
         if self._is_pickled and not importlib.util.find_spec("torch"):
@@ -35,11 +35,15 @@ class Tensors:
             with _explaining(path):
                 shapes = self._shapes_in(path)
             self.shapes |= shapes
-            self._paths |= dict.fromkeys(shapes, path)
+            self._places |= {name: (path, name) for name in shapes}
+
+    def add_prefix(self, prefix: str) -> None:
+        self.shapes = {prefix + name: shape for name, shape in self.shapes.items()}
+        self._places = {prefix + name: place for name, place in self._places.items()}
 
     def read(self, name: str) -> np.ndarray:
         """In float32."""
-        path = self._paths[name]
+        path, name = self._places[name]
         with _explaining(path):
             if self._is_pickled:
                 return self._unpickled(path)[name].detach().float().numpy()

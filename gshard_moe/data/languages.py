@@ -16,6 +16,7 @@ _ALSO = {
     "pa": ["Arab"],
     "sd": ["Deva"],
 }
+_ALIASES = {"no": "nb", "pbt": "ps", "quy": "qu", "fuv": "ff"}  # that NLLB needs, and CLDR lacks
 _SCRIPT_GROUPS = {
     "Hans": ["Hani"],
     "Hant": ["Hani"],
@@ -85,14 +86,20 @@ def closest(wanted: str, codes: Collection[str]) -> str | None:
     tag = spelled(wanted)
     near = [code for code in codes if spelled(code) == tag]
     near = near or [code for code in codes if _meant(code)[0] == _meant(tag)[0]]
-    in_script = [code for code in near if _script(spelled(code)) == _script(tag)]
+    in_script = [code for code in near if _share_script(spelled(code), tag)]
     if in_script or "-" in tag:
         near = in_script
     in_region = [code for code in near if _meant(code) == _meant(tag)]
     near = in_region or [code for code in near if not _meant(code)[1]] or near
+    near = [code for code in near if re.search("-[A-Z][a-z]{3}", spelled(code))] or near
     if len(near) > 1:
         raise UserError(f"'{wanted}' could be {' or '.join(near)}. Write one of these.")
     return near[0] if near else None
+
+
+def _share_script(one: str, other: str) -> bool:
+    found = {_script(one), _script(other)}
+    return len(found) == 1 or found == {"Kore", "Hang"}
 
 
 @functools.lru_cache(4096)
@@ -101,7 +108,7 @@ def _meant(code: str) -> tuple[str, str]:
     base, *rest = spelled(code).split("-")
     base, *implied = get_global("language_aliases").get(base, base).split("_")
     region = next((part for part in [*rest, *implied] if len(part) != 4), "")
-    return "nb" if base == "no" else base, region
+    return _ALIASES.get(base, base), region
 
 
 def is_same_tag(first: str, second: str) -> bool:

@@ -28,7 +28,7 @@ def with_vocab_of(data: DataConfig, old: Config) -> DataConfig:
 def inherited(config: Config, parent: RunFolder) -> Config:
     """For a new run: the parent's model and vocabulary, and a rate that does it no harm."""
     old, own = parent.config(), config.train.optimizer
-    gentle = min(_gentle_rate(parent.history()), old.train.optimizer.learning_rate)
+    gentle = _gentle_rate(parent.history(), old.train.optimizer.learning_rate)
     if "learning_rate" not in own.model_fields_set:
         warmup = min(own.warmup_steps, config.train.steps // _WARMUP_SHARE)
         own = _filled(own, gentle, warmup)
@@ -90,9 +90,15 @@ def _with(config: Config, old: Config, optimizer: OptimizerConfig) -> Config:
     )
 
 
-def _gentle_rate(history: Sequence[Mapping[str, Any]]) -> float:
+def _gentle_rate(history: Sequence[Mapping[str, Any]], latest: float) -> float:
     """From the first run in the lineage, so that it does not shrink with each generation."""
+    if not history:  # it is broken
+        return _gentler(latest)
     if earlier := (history[0].get("origin") or {}).get("history"):
-        return _gentle_rate(earlier)
+        return _gentle_rate(earlier, latest)
     rate = history[0]["config"]["train"]["optimizer"]["learning_rate"]
-    return rate if history[0]["command"] == "import" else float(f"{rate / _GENTLER:.3g}")
+    return min(latest, rate if history[0]["command"] == "import" else _gentler(rate))
+
+
+def _gentler(rate: float) -> float:
+    return float(f"{rate / _GENTLER:.3g}")

@@ -155,7 +155,9 @@ def test_dense_to_experts_keeps_the_translations(public, name, top_k, refusal, t
     if refusal:
         assert refusal in caplog.text
         with pytest.raises(UserError, match=refusal):
-            gshard_moe.export(grown, tmp_path / "out", format="transformers")
+            gshard_moe.export(
+                grown, tmp_path / "out", format="transformers", overrides="model.routing.top_k=1"
+            )
         assert [path.name for path in tmp_path.iterdir()] == ["grown"]
         return
     assert "cannot be exported to transformers" not in caplog.text

@@ -78,6 +78,27 @@ def test_other_mistakes(folder, public, refusal, tmp_path):
     assert "cannot be set" in refusal(*flags, "--set=model.activation=gelu")
 
 
+def test_nllb_moe_as_it_was_published_without_an_output_layer(public, tmp_path, refusal):
+    folder = shutil.copytree(public("nllb_moe")[0], tmp_path / "bare")
+    load(folder)[1].model.save_pretrained(folder)
+    flags = f"--source={folder}", f"--output={tmp_path / 'out'}"
+    assert "balance=loss" in refusal("import", *flags, "--set=model.routing.balance=bias")
+    gshard_moe.import_model(folder, tmp_path / "out")
+    np.testing.assert_equal(weights(tmp_path / "out"), weights(public("nllb_moe")[1]))
+
+
+def test_tokens_that_were_added_beside_a_sentencepiece_model(public, tmp_path, refusal):
+    folder = shutil.copytree(public("m2m100")[0], tmp_path / "more")
+    number = Vocabulary.load(RunFolder(public("m2m100")[1]).path).source.size
+    (folder / "added_tokens.json").write_text(json.dumps({"covid": number}))
+    assert "added token 'covid'" in refusal(
+        "import", f"--source={folder}", f"--output={tmp_path / 'out'}"
+    )
+    (folder / "added_tokens.json").write_text(json.dumps({"__gsw__": number}))
+    gshard_moe.import_model(folder, tmp_path / "out")
+    assert Vocabulary.load(RunFolder(tmp_path / "out").path).target_prefix("gsw") == [number]
+
+
 @pytest.mark.parametrize("form", ["pickle", "old pickle", "bfloat16 shards"])
 def test_the_forms_of_weights(folder, public, form, tmp_path):
     model = load(folder)[1]

@@ -74,4 +74,4 @@ def expert_misfits(model: ModelConfig, name: str, top_k: int) -> Iterator[str]:
     }
     for key, (value, needed) in wanted.items():
         if value != needed:
-            yield f"{name} needs model.{key}={needed}, not {value}"
+            yield f"{name} needs model.{key}={needed}, not {value}, from when it gets experts"

@@ -103,12 +103,32 @@ class TokenizerFiles:
         return _LISTS[side if self.config.get("separate_vocabs") else 0]
 
     def _mapped(self, name: str, tokens: list[str]) -> MappedPieces:
+        known = set(tokens)
+        for token, number in sorted(self._added().items(), key=lambda item: item[1]):
+            if token in known:
+                continue
+            if number != len(tokens) or not (
+                _SPECIAL.fullmatch(token) or token in self._added_special()
+            ):
+                raise UserError(
+                    f"The tokenizer has the added token '{token}', which SentencePiece would not "
+                    f"find in a text. Only a {_JSON} can have such tokens."
+                )
+            tokens = [*tokens, token]
         special = {*filter(_SPECIAL.fullmatch, tokens), *self._added_special()}
         return MappedPieces(Pieces(self.files[name], name), tokens, special)
 
+    def _added(self) -> dict[str, int]:
+        """The ids of the tokens that Transformers keeps outside the vocabulary."""
+        older = self._json(_EXTRAS[1]) if _EXTRAS[1] in self.files else {}
+        newer = self.config.get("added_tokens_decoder") or {}
+        return older | {token["content"]: int(number) for number, token in newer.items()}
+
     def _added_special(self) -> list[str]:
-        listed = self.config.get("additional_special_tokens") or []
-        return [token for token in listed if isinstance(token, str)]
+        listed = self.config.get("additional_special_tokens") or self.config.get(
+            "extra_special_tokens"
+        )
+        return [token for token in listed or () if isinstance(token, str)]
 
     def _listed(self, name: str) -> list[str]:
         tokens = {i: token for token, i in self._json(name).items() if isinstance(i, int)}
