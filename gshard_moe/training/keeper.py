@@ -32,7 +32,7 @@ class Keeper:
         self._vocab_size = inputs.vocabulary.sizes[1] or inputs.vocabulary.sizes[0]
         keep = self._config.train.keep_checkpoints
         self.checkpoints = CheckpointWriter(run.checkpoints, keep, run.record_saved)
-        self.dev_measure = inputs.dev and inputs.dev.measure(self._config)
+        self.dev_measure = inputs.dev.measure(self._config) if inputs.dev else None
 
     def resume(self, shapes: State) -> tuple[int, dict[str, Any]]:
         """The newest checkpoint that loads, or else step 0 and nothing."""
