@@ -23,14 +23,16 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    name, overrides = flags.required(values, "config"), flags.overrides(values)
+    config, vocabulary = flags.config(values), None
     flags.load_plugins(values)
     if values.init_from:
-        from gshard_moe.training.fine_tuning import config_and_vocabulary
+        from gshard_moe.data.corpus.finding import training_corpus
+        from gshard_moe.runs.folder import RunFolder
+        from gshard_moe.training.fine_tuning import vocabulary_for
 
-        summary = gshard_moe.check(*config_and_vocabulary(values.init_from, name, overrides))
-    else:
-        summary = gshard_moe.check(gshard_moe.load_config(name, overrides))
+        parent, corpus = RunFolder(values.init_from), training_corpus(config.data)
+        vocabulary, _ = vocabulary_for(config, parent, corpus)
+    summary = gshard_moe.check(config, vocabulary)
     if values.json:
         print(json.dumps(summary, indent=2))
     else:

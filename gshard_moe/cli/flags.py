@@ -2,12 +2,15 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.plugins import load_plugin
+
+if TYPE_CHECKING:
+    from gshard_moe.config import Config
 
 Flags = flags.FlagValues
 
@@ -135,6 +138,18 @@ def overrides(values: Flags) -> list[str]:
     numbers = (name for name in _CONFIG_KEYS if name in values)
     given = (name for name in numbers if isinstance(values[name].value, int | float))
     return [*values.set, *(f"{_CONFIG_KEYS[name]}={values[name].value}" for name in given)]
+
+
+def config(values: Flags) -> "Config":
+    """Of `--config`; with `--init_from`, as fine-tuning would have it."""
+    from gshard_moe.config import load_config
+
+    if not values.init_from:
+        return load_config(required(values, "config"), overrides(values))
+    from gshard_moe.runs.folder import RunFolder
+    from gshard_moe.training.inheritance import load_for
+
+    return load_for(RunFolder(values.init_from), values.config, overrides(values))
 
 
 def parse(values: Flags, arguments: Sequence[str]) -> None:

@@ -18,6 +18,7 @@ _MOST_SHOWN = 12
 
 def define(values: flags.Flags) -> None:
     flags.define_config(values)
+    flags.text(values, "init_from", "Plan to fine-tune this run.")
     help = "CHIP:SHAPE, in chips, as in v3:32x32, v4:4x4x4 or h100:8."
     flags.text(values, "topology", help, "v5e:2x2")
     flags.define_mesh(values)
@@ -28,7 +29,7 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    config = gshard_moe.load_config(flags.required(values, "config"), flags.overrides(values))
+    config = flags.config(values)
 
     import jax
 

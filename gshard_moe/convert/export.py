@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from gshard_moe.cluster.processes import on_leader
-from gshard_moe.config import Config
+from gshard_moe.config import Config, changed_keys
 from gshard_moe.config.paths import PathName, as_path
 from gshard_moe.convert.formats import FORMATS, misfits
 from gshard_moe.convert.stored_model import StoredModel
@@ -76,13 +76,15 @@ def _to_library(
     format: str, source: RunFolder, config: Config, steps: Sequence[int], output: PathName
 ) -> None:
     model = StoredModel(source, config, steps)
-    # Another router, say, would make it fit, but would not suit its weights.
-    reasons = misfits(config, model.vocabulary) | misfits(source.config(), model.vocabulary)
+    reasons = misfits(source.config(), model.vocabulary)
     if format in reasons:
         others = [name for name in (*FORMATS, _OURS) if name not in reasons]
         raise UserError(
             f"This model cannot be exported to {format}: {reasons[format]}. As it is, "
             f"--format={' or '.join(others)} can hold it."
         )
+    usable = FORMATS[format].KEYS
+    if idle := [key for key in changed_keys(source.config(), config) if key not in usable]:
+        raise UserError(f"This export cannot change {idle[0]}; only {' and '.join(usable)}.")
     with new_folder(output) as folder, reporting_write_errors(as_path(output)):
         FORMATS[format].write(model, folder)

@@ -27,6 +27,7 @@ from gshard_moe.errors import RunError
 
 log = logging.getLogger(__name__)
 
+KEYS = ("decode.beam_size", "decode.max_length")  # that an export may override
 SHARD_BYTES = 2**30
 
 _PAD = 1  # M2M's positions need this id. In our vocabularies it is the byte 0, which no text has.
@@ -59,7 +60,8 @@ def write(model: StoredModel, folder: Path) -> None:
     family, ids = FAMILIES[config.architecture], vocabulary.ids
     tokens = {"decoder_start_token_id": ids.start, "eos_token_id": ids.end, "pad_token_id": ids.pad}
     settings: Tree = family.write(config) | tokens | _vocabulary_settings(model, vocabulary)
-    decoding = {"num_beams": model.config.decode.beam_size, "max_length": 512}
+    decode = model.config.decode
+    decoding = {"num_beams": decode.beam_size, "max_length": (decode.max_length or 510) + 2}
     banned = {"bad_words_ids": [[i] for i in ids.banned]} if ids.banned else {}
     _write_json(folder / "config.json", settings)
     _write_json(folder / "generation_config.json", tokens | decoding | banned)

@@ -10,8 +10,6 @@ import numpy as np
 
 from gshard_moe.cluster.processes import leader_first, on_leader
 from gshard_moe.config import Config
-from gshard_moe.config.paths import PathName
-from gshard_moe.data.corpus.finding import training_corpus
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.tokenizers.growth import grown
 from gshard_moe.data.tokenizers.vocabulary import Origins, Vocabulary
@@ -22,10 +20,8 @@ from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.sharding.placement import shardings
 from gshard_moe.training.inheritance import (
     inherited,
-    load_for,
     resumed,
     wanted_sizes,
-    with_vocab_of,
 )
 from gshard_moe.training.inputs import find_texts
 from gshard_moe.training.languages import with_languages_of
@@ -49,7 +45,7 @@ def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: MeshSize
     source.require_same_model(config, but=[*OPTIMIZER_KEYS, *_GROWING_KEYS])
     on_leader(run.check_new)
     corpus = leader_first(lambda: find_texts(config)).corpus
-    vocabulary, changes = _vocabulary_for(config, source, corpus)
+    vocabulary, changes = vocabulary_for(config, source, corpus)
     old = TrainedModel.load(source, mesh=mesh, config=config)
     has_new = any(own != [row] for pair in changes for side in pair for row, own in side.items())
     if has_new and {"embeddings", "all_but_experts"} & set(config.train.freeze):
@@ -71,23 +67,15 @@ def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: MeshSize
     return config
 
 
-def config_and_vocabulary(
-    parent: PathName, name: str, overrides: Sequence[str]
-) -> tuple[Config, Vocabulary]:
-    """Those that fine-tuning would have, without loading any weights."""
-    source = RunFolder(parent)
-    config = load_for(source, name, overrides)
-    config = config.updated(data=with_vocab_of(config.data, source.config()))
-    return config, _vocabulary_for(config, source, training_corpus(config.data))[0]
-
-
-def _vocabulary_for(
+def vocabulary_for(
     config: Config, source: RunFolder, corpus: Corpus
 ) -> tuple[Vocabulary, list[Origins]]:
     """That of `source`, with the tags that `corpus` needs and any pieces that `config` asks for."""
     old, vocab = Vocabulary.load(source.path), config.data.vocab
     sizes = wanted_sizes(vocab, source.config().data.vocab, old)
     tagged, tag_origins = old.extended(corpus)
+    if added := [name for name in tagged.target_languages if name not in old.target_languages]:
+        log.info("New languages for this model: %s", ", ".join(added))
     if not sizes:
         return tagged, [tag_origins]
     vocabulary, piece_origins = grown(tagged, corpus, sizes, vocab.sample_sentences)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gshard_moe.config import Config, DataConfig, OptimizerConfig, VocabConfig
+from gshard_moe.config import Config, OptimizerConfig, VocabConfig
 from gshard_moe.config.loading import load_over
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
@@ -12,46 +12,47 @@ from gshard_moe.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_BATCH_KEYS = ("row_length", "batch_rows")  # which must suit the routing groups
 _GENTLER = 50  # than training from scratch. docs/results.md has the measurement.
 _WARMUP_SHARE = 10  # at most one step in so many
 
 
-def load_for(parent: RunFolder, name: str, overrides: Sequence[str]) -> Config:
-    """A config that may hold only with the parent's model, as one for a dense parent may."""
-    return load_over({"model": parent.config().model.model_dump()}, name, overrides)
-
-
-def with_vocab_of(data: DataConfig, old: Config) -> DataConfig:
-    return data.updated(vocab=data.vocab.over(old.data.vocab))
+def load_for(parent: RunFolder, name: str | None, overrides: Sequence[str]) -> Config:
+    """A config that may hold only with the parent's model. Without a `name`, the parent's own."""
+    old = parent.config()
+    base = old.model_dump(include={"model": True, "data": set(_BATCH_KEYS)})
+    return _over(load_over(base, name or parent.config_path, overrides), old)
 
 
 def inherited(config: Config, parent: RunFolder) -> Config:
-    """For a new run: the parent's model and vocabulary, and a rate that does it no harm."""
-    old, own = parent.config(), config.train.optimizer
-    gentle = _gentle_rate(parent.history(), old.train.optimizer.learning_rate)
-    if "learning_rate" not in own.model_fields_set:
-        warmup = min(own.warmup_steps, config.train.steps // _WARMUP_SHARE)
-        own = _filled(own, gentle, warmup)
-        log.info(
-            "Fine-tuning at a learning rate of %g, after %d steps of warm-up. To learn more and "
-            "forget more, raise train.optimizer.learning_rate.",
-            *(gentle, own.warmup_steps),
-        )
-    elif own.learning_rate >= old.train.optimizer.learning_rate > gentle:
+    """For a new run: the parent's settings, and a rate that does it no harm."""
+    old = parent.config()
+    config, peak = _over(config, old), old.train.optimizer.learning_rate
+    gentle = _gentle_rate(parent.history(), peak)
+    warmup = min(config.train.optimizer.warmup_steps, config.train.steps // _WARMUP_SHARE)
+    config = _scheduled(config, learning_rate=gentle, warmup_steps=warmup)
+    own = config.train.optimizer
+    log.info(
+        "Fine-tuning with %s at a learning rate of %g, after %d steps of warm-up. A higher "
+        "train.optimizer.learning_rate learns more and forgets more.",
+        *(own.name, own.learning_rate, own.warmup_steps),
+    )
+    if own.learning_rate >= peak > gentle:
         log.warning(
-            "train.optimizer.learning_rate is %g, as for training from scratch, so the model may "
-            "forget what it knew. Without that key it is %g.",
-            *(own.learning_rate, gentle),
+            "That is the rate for training from scratch, so the model may forget what it knew. "
+            "Without train.optimizer.learning_rate it is %g.",
+            gentle,
         )
-    return _with(config, old, own)
+    if old.model.num_experts > 1 and config.model.routing.top_k != old.model.routing.top_k:
+        log.warning("Another model.routing.top_k changes the model's outputs from the first step.")
+    return config
 
 
 def resumed(config: Config, run: RunFolder) -> Config:
     """For a fine-tuning run that has begun: as it began, in whatever the user leaves open."""
-    old, own = run.config(), config.train.optimizer
-    if "learning_rate" not in own.model_fields_set:
-        own = _filled(own, old.train.optimizer.learning_rate, old.train.optimizer.warmup_steps)
-    return _with(config, old, own)
+    old = run.config()
+    began = old.train.optimizer.model_dump(include={"learning_rate", "warmup_steps"})
+    return _scheduled(_over(config, old), **began)
 
 
 def wanted_sizes(
@@ -77,17 +78,27 @@ def wanted_sizes(
     return (size, target_size) if changed else None
 
 
-def _filled(own: OptimizerConfig, rate: float, warmup: int) -> OptimizerConfig:
-    is_chosen = "warmup_steps" in own.model_fields_set
-    return own.updated(learning_rate=rate, warmup_steps=own.warmup_steps if is_chosen else warmup)
-
-
-def _with(config: Config, old: Config, optimizer: OptimizerConfig) -> Config:
+def _over(config: Config, old: Config) -> Config:
+    """With the model, vocabulary, batch and optimizer of `old`, in the keys that nothing sets."""
+    data, own = config.data, config.train.optimizer
+    batch = {key: getattr(old.data, key) for key in _BATCH_KEYS if key not in data.model_fields_set}
+    open_keys = {key for key, value in OptimizerConfig() if value == getattr(own, key)}
+    optimizer = own.updated(
+        **old.train.optimizer.model_dump(include=open_keys - own.model_fields_set)
+    )
+    optimizer.model_fields_set.intersection_update(own.model_fields_set)
     return config.updated(
         model=config.model.over(old.model),
-        data=with_vocab_of(config.data, old),
+        data=data.updated(vocab=data.vocab.over(old.data.vocab), **batch),
         train=config.train.updated(optimizer=optimizer),
     )
+
+
+def _scheduled(config: Config, **values: float) -> Config:
+    """With those of the optimizer's `values` that the user has not chosen."""
+    own = config.train.optimizer
+    changes = {key: value for key, value in values.items() if key not in own.model_fields_set}
+    return config.updated(train=config.train.updated(optimizer=own.updated(**changes)))
 
 
 def _gentle_rate(history: Sequence[Mapping[str, Any]], latest: float) -> float:

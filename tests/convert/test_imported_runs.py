@@ -119,4 +119,6 @@ def test_exports_that_cannot_be(trained, public, tmp_path, refusal):
     (tmp_path / "notes.txt").write_text("mine")
     mine = f"--workdir={public('t5')[1]}", f"--output={tmp_path}", "--format=transformers"
     assert "exists already" in refusal("export", *mine)
+    other = f"--output={tmp_path / 'out'}", "--set=decode.length_penalty=2"
+    assert "cannot change decode.length_penalty" in refusal("export", *mine, *other)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

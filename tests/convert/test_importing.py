@@ -55,6 +55,7 @@ FAULTS = {
     f"{QUERY} has values": lambda f: edit_tensors(f, {QUERY: np.full((12, 24), np.nan)}),
     f"{QUERY} is quantised": lambda f: edit_tensors(f, {QUERY: np.ones((12, 24), np.int8)}),
     "layer_norm_epsilon=0.1": lambda f: edit_config(f, layer_norm_epsilon=0.1),
+    "'vocab_size' in quotes": lambda f: edit_config(f, vocab_size="200"),
     "feed_forward_proj=tanh": lambda f: edit_config(f, feed_forward_proj="tanh"),
     "model.safetensors is damaged": lambda f: os.truncate(f / "model.safetensors", 9000),
     "holds more than tensors": lambda f: pickle(f, {"shared.weight": Program()}),

@@ -10,6 +10,7 @@ from gshard_moe.runs.folder import RunFolder
 from gshard_moe.training import Vocabulary
 from gshard_moe.training.inheritance import inherited
 from tests.commands import command, metrics, settings
+from tests.released.observe import STORED
 from tests.stored import by_name, call, contents, weights
 from tests.training.small_runs import small
 
@@ -69,8 +70,8 @@ def test_mistakes_write_nothing(trained, run_copy, tmp_path, refusal):
         ("{extends: tiny}", GENTLE, 10, "Fine-tuning at"),
         ("{extends: PARENT/config.yaml}", GENTLE, 10, "Fine-tuning at"),
         ("{train: {optimizer: {warmup_steps: 70}}}", GENTLE, 70, "Fine-tuning at"),
-        ("{extends: tiny, train: {optimizer: {learning_rate: 0.01}}}", 0.01, 60, "may forget"),
-        ("{train: {optimizer: {learning_rate: 0.001}}}", 0.001, 1000, ""),
+        ("{extends: tiny, train: {optimizer: {learning_rate: 0.01}}}", 0.01, 10, "may forget"),
+        ("{train: {optimizer: {learning_rate: 0.001}}}", 0.001, 10, "rate of 0.001"),
     ],
 )
 def test_the_rate_is_gentle_unless_the_user_sets_one(
@@ -82,8 +83,18 @@ def test_the_rate_is_gentle_unless_the_user_sets_one(
     )
     optimizer = config.train.optimizer
     assert (optimizer.learning_rate, optimizer.warmup_steps) == (rate, warmup)
-    assert message in caplog.text and bool(message) == bool(caplog.text)
+    assert message in caplog.text and ("may forget" in caplog.text) == (rate == 0.01)
     assert (config.model, config.data.vocab) == (parent.config().model, parent.config().data.vocab)
+
+
+def test_a_short_config_gets_the_parents_optimizer_and_batch(tmp_path, capsys):
+    (path := tmp_path / "my.yaml").write_text("train: {optimizer: {learning_rate: 0.0001}}")
+    parent = RunFolder(STORED / "muon")
+    old, new = parent.config(), inherited(gshard_moe.load_config(path), parent)
+    assert new.train.optimizer == old.train.optimizer.updated(learning_rate=0.0001)
+    assert new.data.row_length == old.data.row_length != 128
+    call("plan", f"--init_from={parent.path}", f"--config={path}", "--topology=h100:1", "--json")
+    assert json.loads(capsys.readouterr().out)["parameters"] < 10**6
 
 
 @pytest.mark.slow

@@ -15,6 +15,12 @@ class Settings(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         raise UserError(f"config.json lacks '{key}'.")
 
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        if isinstance(value, str) and value.replace(".", "").isdecimal():
+            raise UserError(f"config.json has the number of '{key}' in quotes. Remove them.")
+        return value
+
     def require(self, key: str, value: Any) -> None:
         """For a setting of which our model has only the value that all public models have."""
         if self.get(key, value) != value:

@@ -14,6 +14,7 @@ def _names(model_type: str, model: ModelConfig) -> Names:
 def _read(settings: Settings) -> Tree:
     for key in "normalize_before", "normalize_embedding", "add_final_layer_norm":
         settings.require(key, False)
+    settings.setdefault("activation_function", "gelu")
     return fairseq_style.read(settings)
 
 
