@@ -155,6 +155,8 @@ def make(name, folder):
         for key, weight in model.named_parameters():
             if "embed_positions" not in key:
                 weight.normal_(float("norm.weight" in key), 0.3)
+            if key.endswith(".q.weight"):  # as in T5, or float32 would not fix the gradients
+                weight /= config.d_kv**0.5
         if hasattr(model, "final_logits_bias"):
             model.final_logits_bias.normal_(0, 0.3)
     model.save_pretrained(folder)
