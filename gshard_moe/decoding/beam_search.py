@@ -100,6 +100,9 @@ def beam_search(
         parent_BK, word_BK = _pick(parent_BC, live_BK), _pick(word_BC, live_BK)
         # A log-probability only falls, and the longest output divides it by the most.
         bound_B = logprob_BK[:, 0] / length_penalty(limit_B + 1, alpha)
+        is_settled_B = bound_B <= finished.score_BK[:, -1]
+        if K == 1:  # greedy search never looks past an end, whatever the length penalty might gain
+            is_settled_B |= ends_BC[:, 0]
         return _Search(
             position=t + 1,
             last_BK=word_BK,
@@ -107,7 +110,7 @@ def beam_search(
             ancestor_BKT=_pick(ancestor_BKT, parent_BK),
             logprob_BK=logprob_BK,
             finished=finished,
-            done_B=s.done_B | (t >= limit_B) | (bound_B <= finished.score_BK[:, -1]),
+            done_B=s.done_B | (t >= limit_B) | is_settled_B,
             cache=cache,
         )
 

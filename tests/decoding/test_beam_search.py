@@ -53,12 +53,15 @@ def test_a_wide_beam_equals_exhaustive_search(alpha):
     np.testing.assert_allclose(found.score_BK, scores, rtol=1e-5)
 
 
-def test_one_beam_is_greedy():
+@pytest.mark.parametrize("alpha", [0.0, 3.0])
+def test_one_beam_is_greedy(alpha):
     def greedy(row, ids=()):
         token = next_logprobs(row, ids).argmax()
         return ids if token == END or len(ids) == LONGEST else greedy(row, (*ids, token))
 
-    assert outputs(search(TABLE, np.full(12, LONGEST), 0.0, 1)) == [[greedy(row)] for row in TABLE]
+    assert outputs(search(TABLE, np.full(12, LONGEST), alpha, 1)) == [
+        [greedy(row)] for row in TABLE
+    ]
 
 
 @pytest.mark.parametrize("alpha", [0.0, 2.0])
