@@ -38,8 +38,8 @@ def feed_forward(
         return constrain(h, *hidden_axes) if hidden_axes else h
 
     hidden = widen(weights.wi)
-    if weights.bi is not None:
-        hidden += spread(weights.bi).astype(hidden.dtype)
+    if weights.bi is not None:  # its gradient is a long sum, which bfloat16 would round away
+        hidden += spread(weights.bi.astype(jnp.float32)).astype(hidden.dtype)
     hidden = _FUNCTIONS[weights.activation](hidden)
     if weights.wv is not None:
         hidden *= widen(weights.wv)
