@@ -67,9 +67,9 @@ def test_mistakes_write_nothing(trained, run_copy, tmp_path, refusal):
     ("text", "rate", "warmup", "message"),
     [
         ("{}", GENTLE, 10, f"learning rate of {GENTLE}"),
-        ("{extends: tiny}", GENTLE, 10, "Fine-tuning at"),
-        ("{extends: PARENT/config.yaml}", GENTLE, 10, "Fine-tuning at"),
-        ("{train: {optimizer: {warmup_steps: 70}}}", GENTLE, 70, "Fine-tuning at"),
+        ("{extends: tiny}", GENTLE, 10, f"learning rate of {GENTLE}"),
+        ("{extends: PARENT/config.yaml}", GENTLE, 10, f"learning rate of {GENTLE}"),
+        ("{train: {optimizer: {warmup_steps: 70}}}", GENTLE, 70, f"learning rate of {GENTLE}"),
         ("{extends: tiny, train: {optimizer: {learning_rate: 0.01}}}", 0.01, 10, "may forget"),
         ("{train: {optimizer: {learning_rate: 0.001}}}", 0.001, 10, "rate of 0.001"),
     ],
