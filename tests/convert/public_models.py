@@ -157,6 +157,8 @@ def make(name, folder):
                 weight.normal_(float("norm.weight" in key), 0.3)
             if key.endswith(".q.weight"):  # as in T5, or float32 would not fix the gradients
                 weight /= config.d_kv**0.5
+        if name in ("t5", "switch"):  # or with tied tables, they would only repeat their input
+            model.shared.weight *= 0.2
         if hasattr(model, "final_logits_bias"):
             model.final_logits_bias.normal_(0, 0.3)
     model.save_pretrained(folder)

@@ -150,7 +150,7 @@ def test_dense_to_experts_keeps_the_translations(public, name, top_k, refusal, t
     ours, grown = public(name)[1], tmp_path / "grown"
     gshard_moe.resize(ours, grown, 8, overrides=[f"model.routing.top_k={top_k}"])
     expected = translated(ours)
-    assert translated(grown) == expected
+    assert any(expected) and translated(grown) == expected
     assert "cannot be exported to ctranslate2" in caplog.text
     if refusal:
         assert refusal in caplog.text
