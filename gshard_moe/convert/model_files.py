@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.constants
 
 from gshard_moe.data.tokenizers.tokenizer_files import json_object
 from gshard_moe.errors import UserError

@@ -10,6 +10,7 @@ from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import in_batches
 from gshard_moe.data.batching.packing import pack
 from gshard_moe.sharding import make_mesh
+from tests.commands import command
 from tests.convert.public_models import ENGLISH, GERMAN, encoded, load, readme_program, torch
 
 PREFIX, LONGEST = "translate English to German: ", 48
@@ -22,7 +23,8 @@ def real(request, tmp_path_factory):
         huggingface_hub.hf_hub_download(request.param, "model.safetensors")
     except Exception as error:
         pytest.skip(f"{request.param} cannot be downloaded: {error}")
-    gshard_moe.import_model(request.param, folder := tmp_path_factory.mktemp("real") / "run")
+    folder = tmp_path_factory.mktemp("real") / "run"
+    command("import", f"--source={request.param}", f"--output={folder}")
     return request.param, folder
 
 
