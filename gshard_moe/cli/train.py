@@ -50,8 +50,7 @@ def run(values: flags.Flags) -> None:
     elif values.workdir and folder.started():
         config = folder.config(flags.overrides(values))
     elif values.workdir and source:
-        source.info()
-        config = load_config(source.config_path, flags.overrides(values))
+        config = load_for(source, None, flags.overrides(values))
     else:
         raise UserError("Give a --config, such as tiny, or the --workdir of a run to resume.")
     with running_jax(values), showing_progress(config.train.steps) as progress:

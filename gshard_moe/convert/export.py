@@ -76,7 +76,8 @@ def _to_library(
     format: str, source: RunFolder, config: Config, steps: Sequence[int], output: PathName
 ) -> None:
     model = StoredModel(source, config, steps)
-    reasons = misfits(source.config(), model.vocabulary)
+    stored = source.config()
+    reasons = misfits(stored, model.vocabulary)
     if format in reasons:
         others = [name for name in (*FORMATS, _OURS) if name not in reasons]
         raise UserError(
@@ -84,7 +85,7 @@ def _to_library(
             f"--format={' or '.join(others)} can hold it."
         )
     usable = FORMATS[format].KEYS
-    if idle := [key for key in changed_keys(source.config(), config) if key not in usable]:
+    if idle := [key for key in changed_keys(stored, config) if key not in usable]:
         raise UserError(f"This export cannot change {idle[0]}; only {' and '.join(usable)}.")
     with new_folder(output) as folder, reporting_write_errors(as_path(output)):
         FORMATS[format].write(model, folder)

@@ -2,16 +2,15 @@
 
 import dataclasses
 import itertools
-import json
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from gshard_moe.config import Config
+from gshard_moe.config.paths import as_path
 from gshard_moe.convert import usage
 from gshard_moe.convert.families import FAMILIES
 from gshard_moe.convert.families.family import Names, Tree
@@ -24,6 +23,7 @@ from gshard_moe.data.tokenizers.to_json import json_files
 from gshard_moe.data.tokenizers.tokenizer_files import TokenizerFiles
 from gshard_moe.data.tokenizers.vocabulary import LANGUAGE_MARK, Vocabulary
 from gshard_moe.errors import RunError
+from gshard_moe.runs.files import write_json
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +63,8 @@ def write(model: StoredModel, folder: Path) -> None:
     decode = model.config.decode
     decoding = {"num_beams": decode.beam_size, "max_length": (decode.max_length or 510) + 2}
     banned = {"bad_words_ids": [[i] for i in ids.banned]} if ids.banned else {}
-    _write_json(folder / "config.json", settings)
-    _write_json(folder / "generation_config.json", tokens | decoding | banned)
+    write_json(as_path(folder / "config.json"), settings)
+    write_json(as_path(folder / "generation_config.json"), tokens | decoding | banned)
     for name, content in vocabulary.tokenizer.for_export().items():
         (folder / name).write_bytes(content)
     if settings["model_type"] == "nllb-moe":
@@ -140,7 +140,7 @@ def _write_shards(folder: Path, tensors: Iterator[tuple[str, np.ndarray]]) -> No
         path.rename(folder / SAFETENSORS)
     else:
         index = {"metadata": {"total_size": total}, "weight_map": places}
-        _write_json(folder / f"{SAFETENSORS}.index.json", index)
+        write_json(as_path(folder / f"{SAFETENSORS}.index.json"), index)
 
 
 def _in_shards(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
@@ -159,7 +159,3 @@ def _read_back(path: Path, shard: Mapping[str, np.ndarray]) -> None:
     with safetensors.safe_open(path, "numpy") as file:
         if not all(np.array_equal(file.get_tensor(name), x) for name, x in shard.items()):
             raise RunError(f"{path.name} does not read back as it was written. Check the disk.")
-
-
-def _write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")

@@ -18,11 +18,7 @@ from gshard_moe.runs.folder import OPTIMIZER_KEYS, RunFolder
 from gshard_moe.runs.trained import TrainedModel, model_outline
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.sharding.placement import shardings
-from gshard_moe.training.inheritance import (
-    inherited,
-    resumed,
-    wanted_sizes,
-)
+from gshard_moe.training.inheritance import inherited, resumed, wanted_sizes
 from gshard_moe.training.inputs import find_texts
 from gshard_moe.training.languages import with_languages_of
 

@@ -63,12 +63,12 @@ def wanted_sizes(
     sizes = dict(zip(("size", "target_size"), vocabulary.sizes, strict=True))
     for key in changed:
         has, wanted = sizes.get(key), getattr(new, key)
-        if key in sizes and has and wanted and wanted < has:
+        can_grow = has and wanted
+        if can_grow and wanted < has:
             raise UserError(
                 f"data.vocab.{key} is {wanted:,}, but the vocabulary has {has:,} ids already. "
                 "Fine-tuning can only add pieces, so raise the key or leave it out."
             )
-        can_grow = key in sizes and has and wanted
         if not (can_grow or (key == "sample_sentences" and sizes.keys() & changed)):
             raise UserError(
                 f"data.vocab.{key} can have no effect, as fine-tuning keeps the vocabulary and can "
