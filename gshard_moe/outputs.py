@@ -80,14 +80,17 @@ def new_folder(name: PathName) -> Iterator[Path]:
 @contextlib.contextmanager
 def _uploaded(name: PathName) -> Iterator[Path]:
     path = as_path(name)
-    mark = path / ".unfinished"  # with which the same command may be repeated
+    mark = path / ".unfinished"  # lists our files, so that the same command may be repeated
     if mark.exists():
-        path.rmtree()
+        ours = {mark.name, *mark.read_text().splitlines()}
+        if all(entry.name in ours for entry in path.iterdir()):
+            path.rmtree()
     if path.exists():
         raise UserError(f"{path} exists already. Choose a new folder.")
     mark.write_bytes(b"")
     with tempfile.TemporaryDirectory() as draft:
         yield Path(draft)
+        mark.write_text("\n".join(os.listdir(draft)))
         upload(Path(draft), path)
     mark.unlink(missing_ok=True)
 

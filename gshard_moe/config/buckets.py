@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,8 @@ def explaining_buckets() -> Iterator[None]:
     except (UserError, RunError):
         raise
     except Exception as error:
+        if "gcsfs" not in sys.modules:  # no bucket was used, and other code shares its libraries
+            raise
         reason = " ".join(str(error).split()).removesuffix(".")
         is_of_client = type(error).__module__.startswith(_CLIENTS)
         if (is_of_client or type(error) is OSError) and _DENIED.search(reason):

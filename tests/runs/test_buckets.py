@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from gshard_moe.config import DataConfig
+from gshard_moe.config.buckets import upload
 from gshard_moe.config.paths import as_path
 from gshard_moe.data.corpus.finding import training_corpus
 from gshard_moe.errors import RunError, UserError
@@ -158,10 +159,38 @@ def test_the_lease_keeps_a_second_trainer_out(store, bucket, monkeypatch):
     assert not store.files(bucket)
 
 
-def test_a_folder_that_was_left_unfinished_is_written_again(store, bucket):
-    with pytest.raises(KeyboardInterrupt), new_folder(bucket):
-        store.put(f"{bucket}/half", b"")
+@pytest.fixture
+def half_uploaded(bucket, monkeypatch):
+    def interrupted(local, target):
+        upload(local / "first", target / "first")
         raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("gshard_moe.outputs.upload", interrupted)
+        with pytest.raises(KeyboardInterrupt), new_folder(bucket) as folder:
+            (folder / "first").write_bytes(b"1")
+            (folder / "second").write_bytes(b"2")
+
+
+def test_a_folder_that_was_left_unfinished_is_written_again(store, bucket, half_uploaded):
+    assert store.files(bucket)["first"] == b"1"
     with new_folder(bucket) as folder:
         (folder / "whole").write_bytes(b"a")
     assert store.files(bucket) == {"whole": b"a"}
+
+
+def test_an_unfinished_folder_with_a_users_file_is_left_alone(store, bucket, half_uploaded):
+    store.put(f"{bucket}/notes/mine.txt", b"mine")
+    before = store.files(bucket)
+    with pytest.raises(UserError, match="exists already"), new_folder(bucket):
+        pass
+    assert store.files(bucket) == before
+
+
+def test_without_a_bucket_no_network_error_is_blamed_on_one():
+    program = (
+        "import requests; from gshard_moe.config.buckets import explaining_buckets\n"
+        "with explaining_buckets(): raise requests.ConnectionError('of a plug-in')"
+    )
+    errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert errors.endswith("ConnectionError: of a plug-in\n")
