@@ -41,10 +41,15 @@ def products(dtype: DTypeLike) -> str:
 def grouped(dtype: DTypeLike) -> str:
     if _is_native(dtype):
         return "native"
-    if dtype == jnp.bfloat16 and _is_hopper():
+    if tiles_experts(_device_kind(), dtype):
         return "hopper"
     # Only a TPU's `ragged_dot` is a grouped product; others multiply every row by every expert.
     return "reference" if target_platform() == "tpu" else "blocks"
+
+
+def tiles_experts(device_kind: str, dtype: DTypeLike) -> bool:
+    """Whether the grouped product pads each expert's rows to a multiple of `HOPPER_TILE`."""
+    return dtype == jnp.bfloat16 and _is_hopper(device_kind)
 
 
 def alignment(dtype: DTypeLike) -> int:
@@ -170,7 +175,7 @@ def _fused_limit(dtype: DTypeLike, head_size: int, length: int) -> str | None:
             "a head size up to 128, or of n x 128": head_size <= 128 or head_size % 128 == 0,
         }
     if target_platform() == "gpu":
-        largest = 256 if _is_hopper() else 128
+        largest = 256 if _is_hopper(_device_kind()) else 128
         unit = 2 * shard_count("length")
         limits = {
             "compute capability 8.0": not _is_old_gpu(),
@@ -187,8 +192,8 @@ def _is_native(dtype: DTypeLike) -> bool:
     return suits and _is_one_device() and library.available()
 
 
-def _is_hopper() -> bool:
-    return any(name in _device_kind() for name in _HOPPER_NAMES)
+def _is_hopper(device_kind: str) -> bool:
+    return any(name in device_kind for name in _HOPPER_NAMES)
 
 
 def _is_old_gpu() -> bool:

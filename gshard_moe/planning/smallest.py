@@ -25,7 +25,8 @@ def _fitting(config: Config, name: str) -> Iterator[Topology]:
     spread = default_spread(config.model, config.sharding)
     for topology in _slices(name):
         sizes = mesh_sizes(None, topology.devices, config.model.num_experts, spread)
-        memory = footprint.memory(abstract_program(config, sizes), topology.is_tpu)
+        device = footprint.Device(topology.chip.kind)
+        memory = footprint.memory(abstract_program(config, sizes), device)
         if sum(memory.values()) <= topology.device_memory:
             yield topology
 

@@ -1,6 +1,7 @@
 """What one device holds and sends in a training step, by arithmetic on its shapes."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from gshard_moe.config import ModelConfig
 from gshard_moe.config.model import StackName
 from gshard_moe.hardware.memory import require_memory
-from gshard_moe.kernels.choice import loss_chunk
+from gshard_moe.kernels.choice import HOPPER_TILE, loss_chunk, tiles_experts
 from gshard_moe.routing import expert_capacity
 from gshard_moe.routing.stacks import stack_config
 from gshard_moe.sharding.placement import device_bytes
@@ -18,13 +19,20 @@ from gshard_moe.training.step import TrainStep
 _WORKSPACE = 2**25  # of cuBLAS
 
 
-def memory(program: TrainStep, is_tpu: bool, keeps_scores: bool = True) -> dict[str, int]:
-    """Bytes on one device, by kind. A fused attention kernel keeps no scores."""
+class Device(NamedTuple):
+    """What decides the kernels, and so what they hold."""
+
+    kind: str  # as JAX reports it
+    keeps_scores: bool = True  # which a fused attention kernel does not
+
+
+def memory(program: TrainStep, device: Device) -> dict[str, int]:
+    """Bytes on one device, by kind."""
     weights, stacks = device_bytes(program.state_shapes.weights), stack_shares(program)
     # With rematerialisation, a device holds the insides of only one period at a time.
-    activations = sum(s.kept(is_tpu, keeps_scores) for s in stacks)
+    activations = sum(s.kept(device) for s in stacks)
     if program.config.model.remat:
-        activations += max(s.period(is_tpu, keeps_scores) for s in stacks)
+        activations += max(s.period(device) for s in stacks)
     trained = only_trained(program.optimizer.trained, program.state_shapes.weights)
     count = program.placement.count
     tokens = math.prod(program.batch_shape.shape[1:]) // count("group", "embeddings")
@@ -66,8 +74,8 @@ def _gathered(program: TrainStep) -> float:
 
 def on_own_devices(program: TrainStep) -> dict[str, int]:
     """`memory`, for a program whose devices are attached."""
-    is_tpu = program.mesh.devices.flat[0].platform == "tpu"
-    return memory(program, is_tpu, program.kernels()["attention"] == "reference")
+    kind = program.mesh.devices.flat[0].device_kind
+    return memory(program, Device(kind, program.kernels()["attention"] == "reference"))
 
 
 def require_room(program: TrainStep) -> None:
@@ -125,11 +133,11 @@ class StackShare:
         busy = parts["batch"] * parts["length"] * min(parts["heads"], parts["mlp"])
         return self.program.mesh.size / busy * self.share
 
-    def kept(self, is_tpu: bool, keeps_scores: bool) -> float:
+    def kept(self, device: Device) -> float:
         """What the forward pass keeps for the backward one."""
         remat = self.model.remat
         if not remat:
-            return self._insides(self.layers, is_tpu, keeps_scores) * self.share
+            return self._insides(self.layers, device) * self.share
         periods = math.ceil(self.layers / self.model.moe_every)
         size = periods * self.stream / self.parts["embed"]
         if remat in ("exchanges", "products") and self.model.routing.capacity_factor:
@@ -138,8 +146,8 @@ class StackShare:
             size += self._products()
         return size * self.share
 
-    def period(self, is_tpu: bool, keeps_scores: bool) -> float:
-        return self._insides(self.model.moe_every, is_tpu, keeps_scores) / self.parts["layer"]
+    def period(self, device: Device) -> float:
+        return self._insides(self.model.moe_every, device) / self.parts["layer"]
 
     def traffic(self) -> dict[str, float]:
         model, parts = self.model, self.parts
@@ -175,19 +183,28 @@ class StackShare:
         feed_forwards = (self.layers - places) * dense + places * sparse
         return self.layers * self.attentions * attention + feed_forwards
 
-    def _insides(self, layers: int, is_tpu: bool, keeps_scores: bool) -> float:
+    def _tile_padding(self, device: Device) -> float:
+        """The rows that dropless routing reserves to fill each expert's last tile."""
+        model = self.model
+        if model.routing.capacity_factor or not tiles_experts(device.kind, jnp.dtype(model.dtype)):
+            return 0
+        return model.num_experts / self.parts["expert"] * (HOPPER_TILE - 1)
+
+    def _insides(self, layers: int, device: Device) -> float:
         model, parts, tokens, item = self.model, self.parts, self.tokens, self.item
         sublayer = 3 * self.stream / parts["embed"]  # the residual, its norm and the dropout mask
         heads = (2 + 2 * parts["length"]) * model.attention_width * item
-        scores = 8 * model.heads * self.length if keeps_scores else 0
+        scores = 8 * model.heads * self.length if device.keeps_scores else 0
         attention = sublayer + tokens * (heads + scores) / parts["heads"]
         saved = 3 if model.is_gated else 1  # tensors of the hidden width
         dense = sublayer + saved * tokens * model.hidden * item / parts["mlp"]
         hidden = saved * model.expert_width * item / parts["mlp"]
         sparse = sublayer + tokens * hidden
         if self.slots:
-            sparse = sublayer + self.slots * (2 * model.width * item / parts["embed"] + hidden)
+            rows = self.slots + self._tile_padding(device)
+            sparse = sublayer + rows * (2 * model.width * item / parts["embed"] + hidden)
             sparse += tokens * (3 * 4 * model.num_experts + model.shared_experts * hidden)
+            is_tpu = device.kind.startswith("TPU")
             if model.routing.dispatch == "einsum" or (model.routing.dispatch == "auto" and is_tpu):
                 sparse += 2 * model.routing.group_size * self.slots * item
         places = layers // model.moe_every
