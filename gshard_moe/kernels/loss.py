@@ -72,7 +72,7 @@ def _forward(
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """The result is one number, so its gradients can be had while each chunk is at hand."""
     (B, L, M), V, dtype = x_BLM.shape, len(table_VM), x_BLM.dtype
-    count = _chunk_count(B, L, M, V)
+    count = chunk_count(B, L, M, V)
     dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
 
     def chunk(dtable_VM: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
@@ -112,7 +112,8 @@ def _backward(
 _log_partition_sum.defvjp(_forward, _backward)
 
 
-def _chunk_count(rows: int, length: int, width: int, vocab_size: int) -> int:
+def chunk_count(rows: int, length: int, width: int, vocab_size: int) -> int:
+    """Into how many parts the rows are cut, so that the logits of one are few enough to hold."""
     most = choice.loss_chunk(target_platform())
     tokens = rows * length / shard_count("group")
     # A chunk of few tokens would spend its time on reading and writing the table.

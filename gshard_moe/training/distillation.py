@@ -1,12 +1,12 @@
 """The objective with which a student learns a teacher's distribution over each next token."""
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from gshard_moe.config import TrainConfig
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
+from gshard_moe.kernels.divergence import divergence_sum
 from gshard_moe.models import Model
 from gshard_moe.runs.trained import TrainedModel
 from gshard_moe.training.objective import Batch, Objective, Outcome, Term, register_objective
@@ -49,18 +49,16 @@ class Distillation(Objective):
             raise UserError("The student needs the teacher's model.routing.languages.")
         y_BLM, routers = model(batch, key_B)
         teacher_BLM, _ = frozen(batch)  # without keys, it has no dropout and drops no token
-        logits_BLV = model.embedding.logits(y_BLM)
-        student_BLV = jax.nn.log_softmax(logits_BLV / self.temperature)
-        teacher_BLV = jax.nn.log_softmax(frozen.embedding.logits(teacher_BLM) / self.temperature)
-        divergence_BL = jnp.sum(jnp.exp(teacher_BLV) * (teacher_BLV - student_BLV), -1)
-
         real_BL = batch["target_segment"] > 0
+        student, teacher = (model.embedding, y_BLM), (frozen.embedding, teacher_BLM)
+        divergence = divergence_sum(student, teacher, real_BL, self.temperature)
+
         smoothing = self.config.label_smoothing
         entropy = model.embedding.cross_entropy(y_BLM, batch["target"], real_BL, smoothing)
         # The square keeps the size of the gradient the same at every temperature.
         weight = self.weight * self.temperature**2
         terms = {
             "cross_entropy": Term(entropy, 1 - self.weight),
-            "divergence": Term(jnp.sum(divergence_BL, where=real_BL), weight),
+            "divergence": Term(divergence, weight),
         }
         return Outcome(terms, routers)

@@ -8,6 +8,7 @@ import pytest
 import gshard_moe
 from gshard_moe import Translator
 from gshard_moe.distillation import translations
+from gshard_moe.kernels import divergence
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.training import Distillation
 from gshard_moe.training.inheritance import load_for
@@ -33,6 +34,27 @@ def test_the_divergence_is_that_of_the_softened_distributions(temperature):
     q_NV, p_NV = (jax.nn.softmax(x[batch["target_segment"] > 0] / temperature) for x in logits)
     np.testing.assert_allclose(total, np.sum(p_NV * np.log(p_NV / q_NV)), rtol=1e-4)
     assert weight == 0.25 * temperature**2
+
+
+@pytest.mark.parametrize("family", ["gshard", "marian"])  # the second has an output bias
+def test_the_divergence_in_chunks_has_the_gradients_of_the_whole(family, monkeypatch):
+    monkeypatch.setattr(divergence, "chunk_count", lambda *sizes: 4)
+    layer = small.model(f"model.architecture={family}", "model.num_experts=1").embedding
+    teacher_layer = jax.tree.map(lambda w: 2 * w, layer)
+    x_BLM, teacher_BLM = jax.random.normal(jax.random.key(0), (2, 3, 8, layer.table.shape[1]))
+    real_BL = np.arange(8) < np.array([[8], [3], [0]])
+
+    def whole(layer, x_BLM):
+        q_NV = jax.nn.softmax(layer.logits(x_BLM)[real_BL] / 2)
+        p_NV = jax.nn.softmax(teacher_layer.logits(teacher_BLM)[real_BL] / 2)
+        return 3 * (p_NV * jax.numpy.log(p_NV / q_NV)).sum()
+
+    def chunked(*student):
+        return 3 * divergence.divergence_sum(student, (teacher_layer, teacher_BLM), real_BL, 2.0)
+
+    results = (jax.jit(jax.value_and_grad(f, (0, 1)))(layer, x_BLM) for f in (chunked, whole))
+    for ours, expected in zip(*map(jax.tree.leaves, results), strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.slow
