@@ -35,7 +35,7 @@ Weights = dict[str, np.ndarray]
 
 def misfits(config: Config, vocabulary: Vocabulary) -> Iterator[str]:
     if (count := config.model.num_experts) > 1:
-        yield f"it has no experts, and this model has {count}; a dense model fits"
+        yield f"the format has no experts, and this model has {count}; a dense model fits"
 
 
 def write(model: StoredModel, folder: Path, precision: str) -> None:
