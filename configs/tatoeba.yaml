@@ -1,34 +1,34 @@
 # 100 languages into English. Give data.train, data.dev and data.test: see docs/data.md.
-# The model is narrow on purpose, so that its size limits it and not only its training time.
+# The model is narrow on purpose, so that its size limits it and not the size of the corpus.
 model:
-  width: 64
+  width: 32
   hidden: 128
-  heads: 4
+  heads: 2
   encoder_layers: 2
   decoder_layers: 2
-  num_experts: 32
+  num_experts: 64
   expert_hidden: 64
   moe_every: 1
   dropout: 0
   dtype: auto
-  routing: {group_size: 2048, capacity_factor: 1.25, second_expert: all}
+  routing: {group_size: 2048, capacity_factor: null, second_expert: all, balance_weight: 0.03}
 data:
   directions: [xx-en]
-  vocab: {size: 24000, target_size: 2000, sample_sentences: 400000}
+  vocab: {size: 64000, target_size: 2000, sample_sentences: 400000}
   temperature: 2
   row_length: 32
   batch_rows: 64
 train:
-  steps: 8000
+  steps: 20000
   optimizer:
     name: muon
-    learning_rate: 0.02
+    learning_rate: 0.01
     schedule: linear
     warmup_steps: 100
-    weight_decay: 0.05
+    weight_decay: 0.1
     expert_iterations: 2
   log_every: 100
-  checkpoint_every: 1000
-  eval_every: 2000
+  checkpoint_every: 2000
+  eval_every: 4000
   eval_sentences: 40
 decode: {length_penalty: 1.0}

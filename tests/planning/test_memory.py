@@ -26,7 +26,7 @@ H100 = [
     ("paper/moe_512e_12l", 512, 4005),
     ("paper/moe_512e_36l", 512, 9532),
     ("quickstart", 1, 33),
-    ("tatoeba", 1, 131),
+    ("tatoeba", 1, 152),
     ("ted_multi", 1, 21543),
     ("ted_multi", 8, 3251),
     ("tiny", 1, 22),
