@@ -1,66 +1,67 @@
 """The divergence of a student from its teacher, without holding all their logits at once."""
 
 import functools
-from typing import Any, Protocol
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from gshard_moe.kernels.loss import chunk_count
+from gshard_moe.kernels import choice
+from gshard_moe.kernels.logit_chunks import Logits, sum_over_tokens
+from gshard_moe.kernels.native import loss as native
+from gshard_moe.sharding import constrain
 
 
-class OutputLayer(Protocol):
-    """A tree of weights."""
-
-    vocab_size: int
-
-    def logits(self, x_BLM: jax.Array) -> jax.Array: ...
-
-
-Side = tuple[OutputLayer, jax.Array]  # with its input, [B,L,M]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def divergence_sum(
-    student: Side, teacher: Side, real_BL: jax.Array, temperature: float
+    student: Logits, teacher: Logits, real_BL: jax.Array, vocab_size: int
 ) -> jax.Array:
-    """Summed over the real tokens. Only the student has a gradient."""
-    return _forward(student, teacher, real_BL, temperature)[0]
+    """Kullback-Leibler, summed over the real tokens. Only the student has a gradient."""
+    form = FORMS[choice.loss(student.x_BLM.dtype)]
+    return form(*student, *jax.lax.stop_gradient(teacher), real_BL, vocab_size)
 
 
-def _forward(
-    student: Side, teacher: Side, real_BL: jax.Array, temperature: float
-) -> tuple[jax.Array, Side]:
-    """The result is one number, so its gradients can be had while each chunk is at hand."""
-    (layer, x_BLM), (teacher_layer, teacher_BLM) = student, teacher
-    B, L, M = x_BLM.shape
-    count = chunk_count(B, L, M, layer.vocab_size)
-
-    def chunk(total: OutputLayer, inputs: Any) -> tuple[OutputLayer, Any]:
-        x_BCM, teacher_BCM, real_BC = inputs
-        value, (dlayer, dx_BCM) = jax.value_and_grad(_whole)(
-            (layer, x_BCM), (teacher_layer, teacher_BCM), real_BC, temperature
-        )
-        return jax.tree.map(jnp.add, total, dlayer), (value, dx_BCM)
-
-    def chunks(a: jax.Array) -> jax.Array:  # cut along L, so that each spans all devices
-        return a.reshape(B, count, L // count, *a.shape[2:]).swapaxes(0, 1)
-
-    inputs = chunks(x_BLM), chunks(teacher_BLM), chunks(real_BL)
-    dlayer, (values, dx) = jax.lax.scan(chunk, jax.tree.map(jnp.zeros_like, layer), inputs)
-    return values.sum(), (dlayer, dx.swapaxes(0, 1).reshape(B, L, M))
-
-
-def _backward(temperature: float, grads: Side, scale: jax.Array) -> tuple[Side, None, None]:
-    return jax.tree.map(lambda grad: (grad * scale).astype(grad.dtype), grads), None, None
-
-
-divergence_sum.defvjp(_forward, _backward)
-
-
-def _whole(student: Side, teacher: Side, real_BL: jax.Array, temperature: float) -> jax.Array:
+def reference(
+    x_BLM: jax.Array,
+    table_VM: jax.Array,
+    teacher_BLK: jax.Array,
+    teacher_VK: jax.Array,
+    real_BL: jax.Array,
+    vocab_size: int,
+) -> jax.Array:
     student_BLV, teacher_BLV = (
-        jax.nn.log_softmax(layer.logits(x_BLM) / temperature) for layer, x_BLM in (student, teacher)
+        jax.nn.log_softmax(jnp.matmul(x, table[:vocab_size].T, preferred_element_type=jnp.float32))
+        for x, table in ((x_BLM, table_VM), (teacher_BLK, teacher_VK))
     )
     divergence_BL = jnp.sum(jnp.exp(teacher_BLV) * (teacher_BLV - student_BLV), -1)
     return jnp.sum(divergence_BL, where=real_BL)
+
+
+def _chunked(
+    x_BLM: jax.Array,
+    table_VM: jax.Array,
+    teacher_BLK: jax.Array,
+    teacher_VK: jax.Array,
+    real_BL: jax.Array,
+    vocab_size: int,
+) -> jax.Array:
+    student = Logits(constrain(x_BLM, "group", None, None), table_VM)
+    teacher = Logits(constrain(teacher_BLK, "group", None, None), teacher_VK)
+    real_BL = constrain(real_BL, "group", None)
+    return sum_over_tokens(_per_token, vocab_size, real_BL, student, teacher)
+
+
+def _per_token(
+    student_NV: jax.Array, teacher_NV: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    student_NV, teacher_NV = jax.nn.log_softmax(student_NV), jax.nn.log_softmax(teacher_NV)
+    wanted_NV = jnp.exp(teacher_NV)
+    gap_NV = jnp.where(wanted_NV == 0, 0, teacher_NV - student_NV)  # padding has no gap
+    value_N1 = jnp.sum(wanted_NV * gap_NV, 1, keepdims=True)
+    return value_N1, jnp.exp(student_NV) - wanted_NV, jnp.ones_like(value_N1)
+
+
+FORMS: dict[str, Callable[..., jax.Array]] = {
+    "reference": reference,
+    "chunked": _chunked,
+    "native": functools.partial(native.divergence_sum, reference),
+}

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.kernels.logit_chunks import Logits
 from gshard_moe.kernels.loss import cross_entropy_sum
 from gshard_moe.kernels.native.packed import Packed, pack
 from gshard_moe.kernels.products import linear, operand
@@ -74,14 +75,19 @@ class Embedding(nnx.Module):
     ) -> jax.Array:
         """Of `logits(x)`, summed over the real tokens."""
         with in_part("embeddings"):
+            logits = self.factors(x_BLM)
+            return cross_entropy_sum(*logits, target_BL, real_BL, self.vocab_size, smoothing)
+
+    def factors(self, x_BLM: jax.Array, temperature: float = 1.0) -> Logits:
+        """Of `logits(x) / temperature`, for the kernels that never hold the whole product."""
+        with in_part("embeddings"):
             x_BLM, table_VM = self._scaled(x_BLM), self._output_table()
             if self.bias is not None:  # as one more column, so that the kernels need no bias
                 x_BLM = jnp.pad(x_BLM, [(0, 0), (0, 0), (0, 1)], constant_values=1)
                 table_VM = jnp.column_stack([constrain(table_VM, "vocab", None), self.bias[...]])
-            table_VM = self._trimmed(operand(table_VM, x_BLM))
-            return cross_entropy_sum(
-                x_BLM, table_VM, target_BL, real_BL, self.vocab_size, smoothing
-            )
+            if temperature != 1:
+                table_VM /= temperature
+            return Logits(x_BLM, self._trimmed(operand(table_VM, x_BLM)))
 
     def pack_output(self, precision: str) -> None:
         """Readies the output layer for the native kernels of decoding."""

@@ -9,6 +9,7 @@ from gshard_moe.errors import UserError
 from gshard_moe.kernels.divergence import divergence_sum
 from gshard_moe.models import Model
 from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.sharding.layout import in_part
 from gshard_moe.training.objective import Batch, Objective, Outcome, Term, register_objective
 
 
@@ -50,8 +51,10 @@ class Distillation(Objective):
         y_BLM, routers = model(batch, key_B)
         teacher_BLM, _ = frozen(batch)  # without keys, it has no dropout and drops no token
         real_BL = batch["target_segment"] > 0
-        student, teacher = (model.embedding, y_BLM), (frozen.embedding, teacher_BLM)
-        divergence = divergence_sum(student, teacher, real_BL, self.temperature)
+        student = model.embedding.factors(y_BLM, self.temperature)
+        teacher = frozen.embedding.factors(teacher_BLM, self.temperature)
+        with in_part("embeddings"):
+            divergence = divergence_sum(student, teacher, real_BL, model.embedding.vocab_size)
 
         smoothing = self.config.label_smoothing
         entropy = model.embedding.cross_entropy(y_BLM, batch["target"], real_BL, smoothing)

@@ -37,8 +37,7 @@ def test_the_divergence_is_that_of_the_softened_distributions(temperature):
 
 
 @pytest.mark.parametrize("family", ["gshard", "marian"])  # the second has an output bias
-def test_the_divergence_in_chunks_has_the_gradients_of_the_whole(family, monkeypatch):
-    monkeypatch.setattr(divergence, "chunk_count", lambda *sizes: 4)
+def test_the_divergence_has_the_gradients_of_the_whole_logits(family):
     layer = small.model(f"model.architecture={family}", "model.num_experts=1").embedding
     teacher_layer = jax.tree.map(lambda w: 2 * w, layer)
     x_BLM, teacher_BLM = jax.random.normal(jax.random.key(0), (2, 3, 8, layer.table.shape[1]))
@@ -49,8 +48,9 @@ def test_the_divergence_in_chunks_has_the_gradients_of_the_whole(family, monkeyp
         p_NV = jax.nn.softmax(teacher_layer.logits(teacher_BLM)[real_BL] / 2)
         return 3 * (p_NV * jax.numpy.log(p_NV / q_NV)).sum()
 
-    def chunked(*student):
-        return 3 * divergence.divergence_sum(student, (teacher_layer, teacher_BLM), real_BL, 2.0)
+    def chunked(layer, x_BLM):
+        student, teacher = layer.factors(x_BLM, 2.0), teacher_layer.factors(teacher_BLM, 2.0)
+        return 3 * divergence.divergence_sum(student, teacher, real_BL, layer.vocab_size)
 
     results = (jax.jit(jax.value_and_grad(f, (0, 1)))(layer, x_BLM) for f in (chunked, whole))
     for ours, expected in zip(*map(jax.tree.leaves, results), strict=True):

@@ -1,20 +1,26 @@
-// Cross-entropy over the vocabulary, with its gradients, for a chunk of tokens at a time.
+// Losses over the vocabulary, with their gradients, for a chunk of tokens at a time.
 #pragma once
 
 #include <cmath>
 
 #include "products.h"
 
+// Pads the logits to whole vectors with minus infinity, and returns the largest.
+inline float pad_logits(float* logits, Index V) {
+  Floats top = splat(-INFINITY);
+  std::fill(logits + V, logits + round_up(V, kLanes), -INFINITY);
+  for (Index v = 0; v < V; v += kLanes) top = maximum(load(logits + v), top);
+  return largest_lane(top);
+}
+
 // Returns a token's loss, and overwrites the start of its logits with their gradient.
 template <class T>
-float token_loss(float* logits, Index V, Index target, float smoothing) {
-  Floats sum{}, top = splat(-INFINITY), total{};
+float token_entropy(float* logits, Index V, Index target, float smoothing) {
+  Floats sum{}, total{};
   for (Index v = 0; v < V; v += kLanes) sum += load(logits + v, V - v);
   float wanted = (1 - smoothing) * logits[target] + smoothing * sum_of_lanes(sum) / V;
 
-  std::fill(logits + V, logits + round_up(V, kLanes), -INFINITY);
-  for (Index v = 0; v < V; v += kLanes) top = maximum(load(logits + v), top);
-  float largest = largest_lane(top);
+  float largest = pad_logits(logits, V);
   for (Index v = 0; v < V; v += kLanes) {
     Floats odds = exponential(load(logits + v) - largest);
     store(logits + v, odds);
@@ -27,17 +33,39 @@ float token_loss(float* logits, Index V, Index target, float smoothing) {
   return largest + std::log(partition) - wanted;
 }
 
-// x[N,M], table[V or more,M], target[N], real[N] -> loss[N], scratch[chunk,V or more], and
-// optionally dx[N,M] and dtable
+// The same for the divergence from the logits of a teacher, which it also overwrites.
 template <class T>
-void cross_entropy(const Call& call) {
+float token_divergence(float* logits, float* teacher, Index V) {
+  float largest = pad_logits(logits, V), teacher_largest = pad_logits(teacher, V);
+  Floats total{}, teacher_total{}, gap{};
+  for (Index v = 0; v < V; v += kLanes) {
+    Floats own = load(logits + v) - largest, other = load(teacher + v) - teacher_largest;
+    Floats odds = exponential(own), wanted = exponential(other);
+    store(logits + v, odds);
+    store(teacher + v, wanted);
+    total += odds;
+    teacher_total += wanted;
+    gap += wanted == 0 ? Floats{} : wanted * (other - own);  // padding has no gap
+  }
+  float inverse = 1 / sum_of_lanes(total), teacher_inverse = 1 / sum_of_lanes(teacher_total);
+  T* gradient = reinterpret_cast<T*>(logits);
+  for (Index v = 0; v < V; v += kLanes) {
+    store(gradient + v, load(logits + v) * inverse - load(teacher + v) * teacher_inverse);
+  }
+  return sum_of_lanes(gap) * teacher_inverse + std::log(teacher_inverse / inverse);
+}
+
+// The inputs begin with x[N,M] and table[V or more,M] for each model, and end with real[N]. The
+// results are loss[N], scratch[models,chunk,V or more], and optionally the first model's dx and
+// dtable. `token_loss` gets a token's number, and its logits in the first and the last model.
+template <class T, class TokenLoss>
+void vocabulary_loss(const Call& call, TokenLoss token_loss) {
   Index N = call.size(0, 0), M = call.size(0, 1), V = call.option("vocab_size");
-  Index chunk = call.output(1).dimensions()[0], stride = call.output(1).dimensions()[1];
-  float smoothing = call.real_option("smoothing");
+  auto scratch = call.output(1).dimensions();
+  Index models = scratch[0], chunk = scratch[1], stride = scratch[2];
   Matrix<T> x{call.in<T>(0), M};
   Matrix<float> table{call.in<float>(1), M};
-  const int32_t* target = call.in<int32_t>(2);
-  const bool* real = call.in<bool>(3);
+  const bool* real = call.in<bool>(call.inputs.size() - 1);
   float *loss = call.out<float>(0), *logits = call.out<float>(1);
   Matrix<T> dlogits{reinterpret_cast<T*>(logits), stride * kPerWord<T>};
   bool differentiates = call.outputs.size() > 2;
@@ -47,20 +75,44 @@ void cross_entropy(const Call& call) {
 
   for (Index first = 0; first < N; first += chunk) {
     Index rows = std::min(chunk, N - first);
-    Matrix<T> own = x.from(first, 0);
-    multiply_all<T, float, float>(call.threads,
-                                  {{own, table.transposed(), logits, stride, {rows, V, M}}});
+    for (Index model = 0; model < models; ++model) {
+      Index K = call.size(2 * model, 1);
+      Matrix<T> left = Matrix<T>{call.in<T>(2 * model), K}.from(first, 0);
+      Matrix<float> right = Matrix<float>{call.in<float>(2 * model + 1), K}.transposed();
+      float* out = logits + model * chunk * stride;
+      multiply_all<T, float, float>(call.threads, {{left, right, out, stride, {rows, V, K}}});
+    }
     call.threads.each_run(rows, 16, [&](Index begin, Index end) {
       for (Index i = begin, n = first + begin; i < end; ++i, ++n) {
         float* row = logits + i * stride;
-        Index word = std::clamp<Index>(target[n], 0, V - 1);
-        loss[n] = real[n] ? token_loss<T>(row, V, word, smoothing) : 0;
+        loss[n] = real[n] ? token_loss(n, row, row + (models - 1) * chunk * stride) : 0;
         if (!real[n]) std::fill_n(row, V, 0.f);
       }
     });
     if (!differentiates) continue;
+    Matrix<T> own = x.from(first, 0);
     multiply_all<T, float, T>(call.threads, {{dlogits, table, dx + first * M, M, {rows, M, V}}});
     multiply_all<T, T, float>(call.threads,
                               {{dlogits.transposed(), own, dtable, M, {V, M, rows}, first > 0}});
   }
+}
+
+// x, table, target[N], real
+template <class T>
+void cross_entropy(const Call& call) {
+  Index V = call.option("vocab_size");
+  float smoothing = call.real_option("smoothing");
+  const int32_t* target = call.in<int32_t>(2);
+  vocabulary_loss<T>(call, [&](Index n, float* logits, float*) {
+    return token_entropy<T>(logits, V, std::clamp<Index>(target[n], 0, V - 1), smoothing);
+  });
+}
+
+// x, table, the teacher's x and table, real
+template <class T>
+void divergence(const Call& call) {
+  Index V = call.option("vocab_size");
+  vocabulary_loss<T>(call, [&](Index, float* logits, float* teacher) {
+    return token_divergence<T>(logits, teacher, V);
+  });
 }

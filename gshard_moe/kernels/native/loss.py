@@ -1,4 +1,4 @@
-"""The vocabulary loss. Its gradients are made while each chunk of logits is at hand."""
+"""Losses over the vocabulary. Their gradients are made while each chunk of logits is at hand."""
 
 import functools
 from typing import Any
@@ -21,33 +21,52 @@ def cross_entropy_sum(
     vocab_size: int,
     smoothing: float,
 ) -> jax.Array:
-    x_NM, table_VM = x_BLM.reshape(-1, x_BLM.shape[-1]), table_VM.astype(jnp.float32)
+    loss = _loss("cross_entropy", reference, 1, vocab_size=vocab_size, smoothing=float(smoothing))
     target_N, real_N = target_BL.ravel().astype(jnp.int32), real_BL.ravel().astype(bool)
-    options: dict[str, Any] = {"vocab_size": vocab_size, "smoothing": float(smoothing)}
+    return loss(*_operands(x_BLM, table_VM), target_N, real_N)
 
-    def value(*inputs: jax.Array) -> jax.Array:
-        return _run(inputs, [], **options)[0]
+
+def divergence_sum(
+    reference: Function,
+    x_BLM: jax.Array,
+    table_VM: jax.Array,
+    teacher_BLK: jax.Array,
+    teacher_VK: jax.Array,
+    real_BL: jax.Array,
+    vocab_size: int,
+) -> jax.Array:
+    loss = _loss("divergence", reference, 2, vocab_size=vocab_size)
+    teacher = _operands(teacher_BLK.astype(x_BLM.dtype), teacher_VK)
+    return loss(*_operands(x_BLM, table_VM), *teacher, real_BL.ravel().astype(bool))
+
+
+def _operands(x_BLM: jax.Array, table_VM: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return x_BLM.reshape(-1, x_BLM.shape[-1]), table_VM.astype(jnp.float32)
+
+
+def _loss(name: str, reference: Function, models: int, **options: Any) -> Function:
+    """A kernel that holds the logits of so many `models`. Its first two inputs have gradients."""
+    stride = 16 * (-(-options["vocab_size"] // 16) | 1)  # odd cache lines spread rows over sets
+
+    def run(inputs: tuple[jax.Array, ...], gradients: list[Any]) -> tuple[jax.Array, Any]:
+        N = len(inputs[0])
+        shapes = (N,), (models, min(N, _CHUNK), stride)
+        results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+        loss_N, _, *grads = library.call(name, results + gradients, *inputs, **options)
+        return loss_N.sum(), tuple(grads)
 
     def with_gradients(*inputs: jax.Array) -> tuple[jax.Array, Any]:
-        return _run(inputs, [library.like(x) for x in inputs[:2]], **options)
+        return run(inputs, [library.like(x) for x in inputs[:2]])
 
-    plain = jax.value_and_grad(functools.partial(reference, **options), (0, 1))
-    loss = jax.custom_vjp(value)
-    loss.defvjp(functools.partial(derived_as, plain, with_gradients), _backward)
-    return loss(x_NM, table_VM, target_N, real_N)
+    def forward(*inputs: jax.Array) -> tuple[jax.Array, Any]:
+        plain = jax.value_and_grad(functools.partial(reference, **options), (0, 1))
+        value, grads = derived_as(plain, with_gradients, *inputs)
+        return value, (*grads, *(None for _ in inputs[2:]))
+
+    loss = jax.custom_vjp(lambda *inputs: run(inputs, [])[0])
+    loss.defvjp(forward, _backward)
+    return loss
 
 
-def _backward(grads: Any, scale: jax.Array) -> tuple[Any, ...]:
-    return *((grad * scale).astype(grad.dtype) for grad in grads), None, None
-
-
-def _run(
-    inputs: tuple[jax.Array, ...], gradients: list[Any], vocab_size: int, smoothing: float
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    N = len(inputs[0])
-    stride = 16 * (-(-vocab_size // 16) | 1)  # an odd number of cache lines spreads rows over sets
-    results = [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((N,), (min(N, _CHUNK), stride))]
-    loss_N, _, *grads = library.call(
-        "cross_entropy", results + gradients, *inputs, vocab_size=vocab_size, smoothing=smoothing
-    )
-    return loss_N.sum(), tuple(grads)
+def _backward(grads: Any, scale: jax.Array) -> Any:
+    return jax.tree.map(lambda grad: (grad * scale).astype(grad.dtype), grads)
