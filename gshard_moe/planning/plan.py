@@ -59,7 +59,7 @@ def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool)
     except UserError as error:
         raise UserError(f"On {topology}: {error}") from None
     program = abstract_program(config, sizes)
-    memory = footprint.memory(program, footprint.Device(topology.chip.kind))
+    memory = footprint.memory(program, topology.device)
     summary = {
         "topology": str(topology),
         "devices": topology.devices,
@@ -101,7 +101,7 @@ def _advice(program: TrainStep, topology: Topology) -> list[str]:
     """Single changes that save memory, the largest saving first."""
 
     def needed(program: TrainStep) -> int:
-        return sum(footprint.memory(program, footprint.Device(topology.chip.kind)).values())
+        return sum(footprint.memory(program, topology.device).values())
 
     options = sorted((needed(changed), flag) for flag, changed in _changes(program))
     advice = [

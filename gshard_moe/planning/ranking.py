@@ -38,7 +38,7 @@ def ranking(config: Config, topology: Topology) -> list[dict[str, Any]]:
     layouts = dict.fromkeys([config.sharding, *(ShardingConfig(layout=name) for name in LAYOUTS)])
     for layout, sizes in ((x, s) for x in layouts for s in _meshes(config, x, topology.devices)):
         program = abstract_program(config.updated(sharding=layout), sizes)
-        size = sum(footprint.memory(program, footprint.Device(topology.chip.kind)).values())
+        size = sum(footprint.memory(program, topology.device).values())
         seconds = sum(estimate.step_seconds(program, topology).values())
         entry = {
             "layout": layout.layout,

@@ -25,8 +25,7 @@ def _fitting(config: Config, name: str) -> Iterator[Topology]:
     spread = default_spread(config.model, config.sharding)
     for topology in _slices(name):
         sizes = mesh_sizes(None, topology.devices, config.model.num_experts, spread)
-        device = footprint.Device(topology.chip.kind)
-        memory = footprint.memory(abstract_program(config, sizes), device)
+        memory = footprint.memory(abstract_program(config, sizes), topology.device)
         if sum(memory.values()) <= topology.device_memory:
             yield topology
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.hardware.chips import CHIPS, Chip
+from gshard_moe.training.footprint import Device
 
 
 class Topology(NamedTuple):
@@ -29,8 +30,12 @@ class Topology(NamedTuple):
         return CHIPS[self.name]
 
     @property
+    def device(self) -> Device:
+        return Device(self.chip.kind)
+
+    @property
     def is_tpu(self) -> bool:
-        return self.chip.kind.startswith("TPU")
+        return self.device.is_tpu
 
     @property
     def chips(self) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +24,8 @@ log = logging.getLogger(__name__)
 _NAME, _TRIAL = "timing.json", ".trial"
 _BLOCKS = 6  # of steps in a trial. The first half is not timed, as new routers drop many tokens
 _BLOCK_STEPS = 4, 40
-_TRIAL_SHARE = 0.03  # of a run's steps
+_MOST_TRIALS = 5
+_TRIAL_SHARE = 0.05  # of the baseline's steps, for all the trials of an arm
 
 
 def at_equal_time(arms: Sequence[Arm], folder: epath.Path, mesh: MeshSizes) -> list[Arm]:
@@ -40,7 +42,7 @@ def at_equal_time(arms: Sequence[Arm], folder: epath.Path, mesh: MeshSizes) -> l
 
     if missing := [arm for arm in others if not is_timed(arm)]:
         # The baseline is timed again with later arms, as the machine may be another.
-        seconds = {arm.name: _step_seconds(arm, folder, mesh) for arm in (baseline, *missing)}
+        seconds = _step_seconds([baseline, *missing], folder, mesh)
         for arm in missing:
             timings[arm.name] = {
                 "step_seconds": seconds[arm.name],
@@ -71,11 +73,22 @@ def _scaled(config: Config, share: float) -> Config:
     )
 
 
-def _step_seconds(arm: Arm, folder: epath.Path, mesh: MeshSizes) -> float:
-    """From a short run, which is then thrown away."""
-    log.info("Timing a step of %s", arm.label)
+def _step_seconds(arms: Sequence[Arm], folder: epath.Path, mesh: MeshSizes) -> dict[str, float]:
+    """The arms take turns, so that a change in the machine's speed falls on all of them."""
     least, most = _BLOCK_STEPS
-    size = min(max(round(_TRIAL_SHARE * arm.config.train.steps / _BLOCKS), least), most)
+    block_steps = _TRIAL_SHARE * arms[0].config.train.steps / _BLOCKS
+    trials = min(math.ceil(block_steps / most), _MOST_TRIALS)
+    size = min(max(round(block_steps / trials), least), most)
+    seconds: dict[str, list[float]] = {arm.name: [] for arm in arms}
+    for _ in range(trials):
+        for arm in arms:
+            seconds[arm.name].append(_trial(arm, size, folder, mesh))
+    return {name: statistics.fmean(own) for name, own in seconds.items()}
+
+
+def _trial(arm: Arm, size: int, folder: epath.Path, mesh: MeshSizes) -> float:
+    """The seconds of a step in a short run, in blocks of `size` steps, which is thrown away."""
+    log.info("Timing a step of %s", arm.label)
     train = arm.config.train
     config = arm.config.updated(train=train.updated(steps=max(train.steps, _BLOCKS * size)))
     trial, seconds = folder / _TRIAL, []

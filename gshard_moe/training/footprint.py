@@ -25,6 +25,10 @@ class Device(NamedTuple):
     kind: str  # as JAX reports it
     keeps_scores: bool = True  # which a fused attention kernel does not
 
+    @property
+    def is_tpu(self) -> bool:
+        return self.kind.startswith("TPU")
+
 
 def memory(program: TrainStep, device: Device) -> dict[str, int]:
     """Bytes on one device, by kind."""
@@ -204,8 +208,8 @@ class StackShare:
             rows = self.slots + self._tile_padding(device)
             sparse = sublayer + rows * (2 * model.width * item / parts["embed"] + hidden)
             sparse += tokens * (3 * 4 * model.num_experts + model.shared_experts * hidden)
-            is_tpu = device.kind.startswith("TPU")
-            if model.routing.dispatch == "einsum" or (model.routing.dispatch == "auto" and is_tpu):
+            method = model.routing.dispatch
+            if method == "einsum" or (method == "auto" and device.is_tpu):
                 sparse += 2 * model.routing.group_size * self.slots * item
         places = layers // model.moe_every
         return layers * self.attentions * attention + (layers - places) * dense + places * sparse
