@@ -59,8 +59,8 @@ def _default_student(teacher: "RunFolder", overrides: list[str]) -> "Config":
     config = with_overrides(tree, ["decode.precision=float32", *overrides])
     if "origin" in teacher.info():
         log.warning(
-            "The student starts from random weights, for %d steps at a learning rate of %g. If "
-            "the teacher had those settings for fine-tuning, give a --config.",
+            "The student has new layers to learn, in %d steps at a learning rate of %g. If the "
+            "teacher had those settings for fine-tuning, give a --config.",
             *(config.train.steps, config.train.optimizer.learning_rate),
         )
     return config

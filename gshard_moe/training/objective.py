@@ -47,6 +47,10 @@ class Objective(abc.ABC):
         """A tree of arrays or modules that is neither trained nor saved, such as a teacher."""
         return None
 
+    def first_weights(self, weights: Any, frozen: Any) -> Any:
+        """Those with which a new run starts, given random ones. They keep their shardings."""
+        return weights
+
     @abc.abstractmethod
     def __call__(self, model: Model, batch: Batch, key_B: jax.Array, frozen: Any) -> Outcome:
         """Runs the model on one microbatch. `key_B` has a random key for each row."""

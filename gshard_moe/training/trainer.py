@@ -101,6 +101,9 @@ class Trainer:
             weights = found.get("weights")
             self.has_inherited = not self.step and weights is not None
             self.state = State(**found) if self.step else self._program.initial_state(weights)
+            if not found:
+                first = objective.first_weights(self.state.weights, self._frozen)
+                self.state = self.state._replace(weights=first)
             self._cleanup = cleanup.pop_all()
         self._closed = False
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import gshard_moe
-from gshard_moe import Translator
+from gshard_moe import Trainer, Translator
 from gshard_moe.distillation import translations
 from gshard_moe.kernels import divergence
 from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.trained import TrainedModel
 from gshard_moe.training import Distillation
 from gshard_moe.training.inheritance import load_for
 from tests import small
@@ -55,6 +56,21 @@ def test_the_divergence_has_the_gradients_of_the_whole_logits(family):
     results = (jax.jit(jax.value_and_grad(f, (0, 1)))(layer, x_BLM) for f in (chunked, whole))
     for ours, expected in zip(*map(jax.tree.leaves, results), strict=True):
         np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("inherit", [True, False])
+def test_a_student_starts_with_the_teachers_weights_that_fit_it(trained, tmp_path, inherit):
+    teacher = TrainedModel.load(trained)
+    options = {"teacher": str(trained), "inherit": inherit}
+    train = teacher.config.train.updated(objective="distillation", objective_options=options)
+    config = teacher.config.updated(model=teacher.config.model.dense(), train=train)
+    with Trainer(config, tmp_path / "student", vocabulary=teacher.vocabulary) as trainer:
+        own = dict(jax.tree.leaves_with_path(jax.device_get(trainer.state.weights)))
+    theirs = dict(jax.tree.leaves_with_path(teacher.weights))
+    others = {path for path, w in own.items() if not np.array_equal(w, theirs.get(path))}
+    in_place_of_experts = {path for path in own if own[path].shape != np.shape(theirs.get(path))}
+    assert in_place_of_experts and all("feed_forward" in str(x) for x in in_place_of_experts)
+    assert others == (in_place_of_experts if inherit else own.keys())
 
 
 @pytest.mark.slow
@@ -126,6 +142,7 @@ def test_translations_are_made_once_and_survive_a_failure(trained, tmp_path, mon
         (["--teacher_step=7"], "7"),
         (["--config=tiny_lm"], "both translate"),
         (["--set=train.objective_options.weight=2"], "weight is from 0 to 1"),
+        (["--set=train.objective_options.inherit=0.5"], "true or false"),
         (["--workdir={teacher}"], "without a teacher"),
     ],
 )
