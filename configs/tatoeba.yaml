@@ -1,5 +1,5 @@
 # 100 languages into English. Give data.train, data.dev and data.test: see docs/data.md.
-# The model is narrow on purpose, so that its size limits it and not the size of the corpus.
+# The model is narrow on purpose: on so small a corpus, experts add less to a wider one.
 model:
   width: 32
   hidden: 128

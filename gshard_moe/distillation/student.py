@@ -27,6 +27,7 @@ from gshard_moe.training.trainer import Trainer
 
 _METHODS = ("tokens", "translations")
 _RECORD, _TRANSLATIONS = "teacher.json", "teacher_translations"
+_MEANING = ("architecture", "scale_embeddings", "tie_output")  # of a weight, given its shape
 
 
 def distill(
@@ -116,7 +117,9 @@ def _on_tokens(config: Config, teacher: Config, record: dict[str, Any]) -> Confi
             f"Distilling tokens would replace the objective '{config.train.objective}'. "
             "Take that out of the config, or give --method=translations."
         )
+    is_alike = all(getattr(config.model, key) == getattr(teacher.model, key) for key in _MEANING)
     options = {
+        "inherit": is_alike,
         **config.train.objective_options,
         "teacher": record["workdir"],
         "step": record["step"],

@@ -79,11 +79,16 @@ def _step_seconds(arms: Sequence[Arm], folder: epath.Path, mesh: MeshSizes) -> d
     block_steps = _TRIAL_SHARE * arms[0].config.train.steps / _BLOCKS
     trials = min(math.ceil(block_steps / most), _MOST_TRIALS)
     size = min(max(round(block_steps / trials), least), most)
-    seconds: dict[str, list[float]] = {arm.name: [] for arm in arms}
-    for _ in range(trials):
-        for arm in arms:
-            seconds[arm.name].append(_trial(arm, size, folder, mesh))
-    return {name: statistics.fmean(own) for name, own in seconds.items()}
+    rounds = [
+        {arm.name: _trial(arm, size, folder, mesh) for arm in (arms[::-1] if i % 2 else arms)}
+        for i in range(trials)
+    ]
+    first = arms[0].name
+    unit = statistics.median(own[first] for own in rounds)
+    return {
+        arm.name: unit * statistics.median(own[arm.name] / own[first] for own in rounds)
+        for arm in arms
+    }
 
 
 def _trial(arm: Arm, size: int, folder: epath.Path, mesh: MeshSizes) -> float:

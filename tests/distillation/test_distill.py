@@ -8,6 +8,7 @@ import pytest
 import gshard_moe
 from gshard_moe import Trainer, Translator
 from gshard_moe.distillation import translations
+from gshard_moe.distillation.student import _on_tokens
 from gshard_moe.kernels import divergence
 from gshard_moe.runs.folder import RunFolder
 from gshard_moe.runs.trained import TrainedModel
@@ -71,6 +72,22 @@ def test_a_student_starts_with_the_teachers_weights_that_fit_it(trained, tmp_pat
     in_place_of_experts = {path for path in own if own[path].shape != np.shape(theirs.get(path))}
     assert in_place_of_experts and all("feed_forward" in str(x) for x in in_place_of_experts)
     assert others == (in_place_of_experts if inherit else own.keys())
+
+
+@pytest.mark.parametrize(
+    ("setting", "inherits"),
+    [
+        ("model.heads=1", True),
+        ("model.architecture=t5", False),
+        ("model.tie_output=false", False),
+        ("model.scale_embeddings=false", False),
+        ("train.objective_options.inherit=false", False),
+    ],
+)
+def test_weights_that_would_mean_something_else_are_not_inherited(setting, inherits):
+    student, teacher = gshard_moe.load_config("tiny", [setting]), gshard_moe.load_config("tiny")
+    config = _on_tokens(student, teacher, {"workdir": "teacher", "step": 1})
+    assert config.train.objective_options["inherit"] is inherits
 
 
 @pytest.mark.slow

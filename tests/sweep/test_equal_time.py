@@ -14,7 +14,8 @@ def test_trials_take_a_small_share_of_a_run(steps, trials, size, tmp_path, monke
     monkeypatch.setattr(equal_time, "_trial", lambda *given: calls.append(given[:2]) or 1.0)
     arms = by_count(load_config("tiny", [f"train.steps={steps}"]), [4])
     equal_time.at_equal_time(arms, epath.Path(tmp_path), None)
-    assert calls == [(arm, size) for arm in arms] * trials
+    there_and_back = itertools.cycle([*arms, *reversed(arms)])
+    assert calls == [(next(there_and_back), size) for _ in range(2 * trials)]
 
 
 def test_a_machine_that_slows_down_does_not_cost_the_later_arm_its_steps(tmp_path, monkeypatch):
@@ -26,4 +27,4 @@ def test_a_machine_that_slows_down_does_not_cost_the_later_arm_its_steps(tmp_pat
     monkeypatch.setattr(equal_time, "_trial", trial)
     arms = by_count(load_config("tiny", ["train.steps=100000"]), [4])
     _, experts = equal_time.at_equal_time(arms, epath.Path(tmp_path), None)
-    assert experts.config.train.steps == pytest.approx(50_000, rel=0.06)
+    assert experts.config.train.steps == 50_000
