@@ -138,6 +138,7 @@ class DataConfig(Section):
     dev: _Sources = ()
     test: _Sources = ()
     checksums: dict[str, str] = Field(default_factory=dict)
+    normalize: bool | None = None
     vocab: VocabConfig = VocabConfig()
     temperature: PositiveFloat = 5.0
     row_length: Annotated[int, Field(ge=4)] = 128

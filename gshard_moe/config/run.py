@@ -71,6 +71,7 @@ class DecodeConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     split_sentences: bool = False
     keep_symbols: bool = False
+    verbatim: bool = False
 
     @property
     def samples(self) -> bool:

@@ -134,6 +134,8 @@ def _check_same_vocabulary(
     problems = [f"it has no tag for '{name}'" for name in sorted(lacking)]
     if not lacking and wider.digest != stored.digest:
         problems.append("it does not know all the source languages")
+    if config.data.normalize not in (None, stored.normalizes):
+        problems.append(f"it began with data.normalize={str(stored.normalizes).lower()}")
     for pieces, before, given in (
         (stored.source, old.model, new.model),
         (stored.target, old.target_model, new.target_model),

@@ -11,23 +11,32 @@ from gshard_moe.errors import UserError
 
 @pytest.fixture
 def build(write, tmp_path):
-    def build(german="ein Hund\nzwei Hunde", directions="de-en", tag=None, **vocab):
+    def build(german="ein Hund\nzwei Hunde", directions="de-en", tag=None, normalize=None, **vocab):
         write("t.de", german), write("t.en", "one dog\ntwo dogs")
         source = {"path": f"{tmp_path}/t.{{lang}}", "tag": tag}
-        config = DataConfig(train=source, directions=directions, vocab=vocab)
+        config = DataConfig(train=source, directions=directions, vocab=vocab, normalize=normalize)
         return build_vocabulary(config, training_corpus(config))
 
     return build
 
 
 @pytest.mark.parametrize(
-    "text", ["你好，世界！（１）", "ශ්\u200dරී", "می\u200cخواهم", "ﬁ ½ 🙂 <unk> </s>", "a\xa0b"]
+    "text", ["你好，世界！（１）", "ශ්\u200dරී", "می\u200cخواهم", "ﬁ ½ 🙂 <unk> </s>"]
 )
 def test_unseen_text_comes_back_unchanged(build, text):
     vocabulary = build()
     [ids] = vocabulary.encode_target([text])
     assert vocabulary.writable()[ids].all()
     assert vocabulary.decode_target(ids[:-1]) == text
+
+
+def test_training_text_is_normalised_unless_the_config_says_not_to(build):
+    marked, plain = "\u200eein\xa0Hu\xadnd la\u0308uft", "ein Hund läuft"
+    vocabulary = build(f"{marked}\nzwei")
+    assert vocabulary.digest == build(f"{plain}\nzwei").digest
+    assert vocabulary.encode_source([marked], "en") == vocabulary.encode_source([plain], "en")
+    raw = build(f"{marked}\nzwei", normalize=False)
+    assert raw.decode_target(raw.encode_target([marked])[0][:-1]) == marked
 
 
 def test_size_is_an_upper_bound(build):

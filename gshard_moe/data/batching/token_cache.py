@@ -83,7 +83,8 @@ def cached_rows(corpus: Corpus, vocabulary: Vocabulary, length: int) -> list[Cac
 
     def key(b: Bitext) -> list[Any]:
         texts = [file.digest for file in b.files[:2]]
-        return [_VERSION, texts, vocabulary.digest, b.direction, b.tag, length]
+        tokens = vocabulary.digest, vocabulary.normalizes
+        return [_VERSION, texts, tokens, b.direction, b.tag, length]
 
     if missing := [b for b in corpus if not is_cached("rows", key(b))]:
         chunks = _chunks(missing, vocabulary, length)

@@ -43,7 +43,7 @@ def training_corpus(config: DataConfig) -> Corpus:
         SourceReport.of(str(source), text, [b for b in corpus if b.source == i], is_guessed)
         for i, (source, text) in enumerate(zip(config.train, opened, strict=True))
     )
-    return Corpus(tuple(corpus), config.temperature, tuple(reports))
+    return Corpus(tuple(corpus), config.temperature, tuple(reports), config.normalize is not False)
 
 
 def held_out_corpus(config: DataConfig, split: str, trained: Iterable[Direction]) -> list[Bitext]:

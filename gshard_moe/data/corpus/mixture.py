@@ -16,6 +16,7 @@ class Corpus:
     bitexts: tuple[Bitext, ...]
     temperature: float
     sources: tuple[SourceReport, ...] = ()
+    normalizes: bool = True  # whether a vocabulary that is made for it does
 
     def __iter__(self) -> Iterator[Bitext]:
         return iter(self.bitexts)

@@ -17,6 +17,7 @@ from gshard_moe.data.tokenizers.protocol import NewPiece
 from gshard_moe.data.tokenizers.tokenizer_files import NAMES, TokenizerFiles
 from gshard_moe.data.tokenizers.vocabulary import INDEX, Origins, Vocabulary, tag_mark
 from gshard_moe.errors import UserError
+from gshard_moe.text.normalization import with_plain_punctuation
 
 _FOLDER = "imported_tokenizer"
 
@@ -40,7 +41,12 @@ class ImportedVocabulary(Vocabulary):
 
     @classmethod
     def of(
-        cls, tokenizer: TokenizerFiles, prompts: Prompts, ids: Ids, tags: Sequence[str] = ()
+        cls,
+        tokenizer: TokenizerFiles,
+        prompts: Prompts,
+        ids: Ids,
+        tags: Sequence[str] = (),
+        normalizes: bool = True,
     ) -> Self:
         """The tables get rows for any ids that the tokenizer has gained."""
         source, target = tokenizer.source, tokenizer.target
@@ -49,17 +55,21 @@ class ImportedVocabulary(Vocabulary):
             target_rows=ids.target_rows and max(ids.target_rows, target.size),
         )
         parts: dict[str, Any] = {"tokenizer": tokenizer, "prompts": prompts, "ids": ids}
-        return cls(source, target, tuple(prompts.targets), tuple(tags), **parts)
+        return cls(
+            source, target, tuple(prompts.targets), tuple(tags), normalizes=normalizes, **parts
+        )
 
     @classmethod
     def from_index(cls, index: Mapping[str, Any], read: Callable[[str], bytes]) -> Self:
         files = {name: read(f"{_FOLDER}/{name}") for name in NAMES if name in index["tokenizer"]}
         prompts, ids = Prompts(**index["prompts"]), Ids(**index["ids"])
-        return cls.of(TokenizerFiles(files), prompts, ids, index["tags"])
+        normalizes = index.get("normalizes", False)
+        return cls.of(TokenizerFiles(files), prompts, ids, index["tags"], normalizes)
 
     def files(self) -> dict[str, bytes]:
         files = {f"{_FOLDER}/{name}": content for name, content in self.tokenizer.files.items()}
-        return {**files, INDEX: json.dumps(self._index, indent=2).encode()}
+        index = self._index | {"normalizes": self.normalizes}
+        return {**files, INDEX: json.dumps(index, indent=2).encode()}
 
     @property
     def _index(self) -> dict[str, Any]:
@@ -86,6 +96,16 @@ class ImportedVocabulary(Vocabulary):
     @property
     def names_source(self) -> bool:
         return self.prompts.style != "tag"
+
+    @property
+    def reads_bytes(self) -> bool:
+        return True
+
+    def normalized(self, texts: Sequence[str]) -> list[str]:
+        """NLLB's vocabulary was made from text with Moses's punctuation, and lacks any other."""
+        texts = super().normalized(texts)
+        is_nllb = self.prompts.style == "forced" and self.prompts.pattern == "{}"
+        return list(map(with_plain_punctuation, texts)) if is_nllb and self.normalizes else texts
 
     def start(self, language: str) -> int:
         if self.prompts.tag_starts:
@@ -151,13 +171,14 @@ class ImportedVocabulary(Vocabulary):
         tokens = [*prompts.tokens(), *map(tag_mark, tags)]
         new = [token for token in tokens if token not in self._source_ids]
         tokenizer = self.tokenizer.appended(0, new, []) if new else self.tokenizer
-        wider = self.of(tokenizer, prompts, self.ids, tags)
+        wider = self.of(tokenizer, prompts, self.ids, tags, corpus.normalizes)
         origins = {wider._source_ids[token]: self._relatives(corpus) for token in new}
         is_source_only = self.ids.target_rows and self.source is not self.target
         return wider, (origins, {} if is_source_only else origins)
 
     def with_pieces(self, side: int, pieces: Sequence[NewPiece]) -> Self:
-        return self.of(self.tokenizer.appended(side, [], pieces), self.prompts, self.ids, self.tags)
+        tokenizer = self.tokenizer.appended(side, [], pieces)
+        return self.of(tokenizer, self.prompts, self.ids, self.tags, self.normalizes)
 
     def sealed(self) -> Self:
         return self

@@ -29,7 +29,7 @@ def train_pieces(sentences: Sequence[str], size: int, algorithm: str = "bpe") ->
         raise UserError("data.vocab.size leaves no room beside the bytes and tags; raise it.")
     # SentencePiece aborts unless every character gets a piece. So it sees only those that fit
     # in half of the room, and the others become bytes.
-    if rare := dict.fromkeys(_rare_characters(sentences, (size - _RESERVED) // 2 + 1), " "):
+    if rare := dict.fromkeys(_rare_characters(sentences, _character_room(size)), " "):
         sentences = [sentence.translate(rare) for sentence in sentences]
     if not any(sentence.strip() for sentence in sentences):
         raise UserError("data.train holds only empty lines.")
@@ -50,6 +50,10 @@ def train_pieces(sentences: Sequence[str], size: int, algorithm: str = "bpe") ->
         minloglevel=2,
     )
     return model.getvalue()
+
+
+def _character_room(size: int) -> int:
+    return (size - _RESERVED) // 2 + 1
 
 
 class _Words(dict[str, bytes]):
@@ -108,6 +112,14 @@ class Pieces:
             and normalizer.add_dummy_prefix
             and normalizer.remove_extra_whitespaces
             and not any(SPACE in piece.piece[1:] or " " in piece.piece for piece in model.pieces)
+        )
+
+    def has_every_character(self) -> bool:
+        """Whether all the characters of the text that it was trained on got a piece."""
+        model = self.proto()
+        characters = sum(len(piece.piece) == 1 for piece in model.pieces)
+        return model.trainer_spec.character_coverage == 1 and characters < _character_room(
+            self.size
         )
 
     def decode(self, ids: Sequence[int]) -> str:

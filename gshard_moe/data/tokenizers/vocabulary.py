@@ -24,6 +24,7 @@ from gshard_moe.data.tokenizers.pieces import Pieces, train_pieces
 from gshard_moe.data.tokenizers.protocol import NewPiece, Tokenizer
 from gshard_moe.data.tokenizers.ragged import Ragged
 from gshard_moe.errors import UserError, suggest
+from gshard_moe.text.normalization import normalize
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ LANGUAGE_MARK = "<lang:{}>"
 _END = "</s>"
 _CONTROL_BYTE = re.compile("<0x([01].|7F)>")
 _VERSION = 1
+_BYTE_SAMPLE, _BYTE_SHARE = 10_000, 0.001  # sentences, and of their tokens: enough to learn bytes
 _SMALLEST = 300  # that can be trained, as 256 of the pieces are bytes
 
 # For the source's table and the target's: the old rows whose mean a changed row starts from.
@@ -49,6 +51,8 @@ class Vocabulary:
     tags: tuple[str, ...] = ()  # of sources, as for back-translated text
     # The source's and the target's id of each mark after which pieces were added.
     inner_marks: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    normalizes: bool = True
+    is_tuned_on_bytes: bool = False  # fine-tuning met letters that have no piece
 
     @functools.cached_property
     def _marks(self) -> dict[str, Sequence[int]]:
@@ -80,6 +84,15 @@ class Vocabulary:
     def digest(self) -> str:
         parts = [self.source.digest, self.target.digest, self.target_languages, self.tags]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    @property
+    def reads_bytes(self) -> bool:
+        """Whether the model has learnt to read letters that are spelled in bytes."""
+        return self.is_tuned_on_bytes or not self.models()[0].has_every_character()
+
+    def normalized(self, texts: Sequence[str]) -> list[str]:
+        """As training reads them."""
+        return list(map(normalize, texts) if self.normalizes else texts)
 
     def start(self, language: str) -> int:
         """The decoder's first input: the tag of the target language."""
@@ -139,11 +152,12 @@ class Vocabulary:
         self, direction: Direction, sources: Sequence[str], targets: Sequence[str], tag: str | None
     ) -> tuple[Ragged, Ragged]:
         prefix = self.source_prefix(direction, tag)
-        source_ids = self.source.ragged(sources).framed(prefix, self.ends[0])
+        source_ids = self.source.ragged(self.normalized(sources)).framed(prefix, self.ends[0])
         return source_ids, self._framed_targets(direction.target, targets)
 
     def _framed_targets(self, language: str, targets: Sequence[str]) -> Ragged:
-        return self.target.ragged(targets).framed(self.target_prefix(language), self.ends[1])
+        ids = self.target.ragged(self.normalized(targets))
+        return ids.framed(self.target_prefix(language), self.ends[1])
 
     def encode_source(
         self,
@@ -155,10 +169,10 @@ class Vocabulary:
         """What the encoder reads. Some imported models need the source's language."""
         source = source_language or self.choose_source(None, ())
         prefix = self.source_prefix(Direction(source, target_language), tag)
-        return list(self.source.ragged(sentences).framed(prefix, self.ends[0]))
+        return list(self.source.ragged(self.normalized(sentences)).framed(prefix, self.ends[0]))
 
     def encode_target(self, sentences: Sequence[str]) -> list[list[int]]:
-        return list(self.target.ragged(sentences).framed([], self.ends[1]))
+        return list(self.target.ragged(self.normalized(sentences)).framed([], self.ends[1]))
 
     def decode_target(self, ids: Sequence[int]) -> str:
         """One line of text, from ids without the end mark."""
@@ -188,10 +202,15 @@ class Vocabulary:
     def extended(self, corpus: Corpus) -> tuple[Self, Origins]:
         """With the languages and tags of `corpus`. New ones start from the first language's."""
         languages, tags = _tags_of(corpus)
+        token_T = self.source.ragged(sample_text(corpus, (0,), _BYTE_SAMPLE)).token_T
+        byte_count = np.isin(token_T, self.source.byte_ids()).sum()
         wider = dataclasses.replace(
             self,
             target_languages=tuple(dict.fromkeys([*self.target_languages, *languages])),
             tags=tuple(dict.fromkeys([*self.tags, *tags])),
+            normalizes=corpus.normalizes,
+            is_tuned_on_bytes=self.is_tuned_on_bytes
+            or bool(byte_count > _BYTE_SHARE * len(token_T)),
         )
         first = self._marks[_language_mark(self.target_languages[0])]
         pairs = [(ids, self._marks.get(name, first)) for name, ids in wider._marks.items()]
@@ -235,6 +254,8 @@ class Vocabulary:
             "target_languages": self.target_languages,
             "tags": self.tags,
             "inner_marks": self.inner_marks,
+            "normalizes": self.normalizes,
+            "is_tuned_on_bytes": self.is_tuned_on_bytes,
         }
         return {**models, INDEX: json.dumps(index, indent=2).encode()}
 
@@ -254,7 +275,8 @@ class Vocabulary:
         except (OSError, json.JSONDecodeError) as error:
             raise UserError(f"Cannot read the vocabulary in {folder}: {error}.") from None
         languages, tags = tuple(index["target_languages"]), tuple(index["tags"])
-        return cls(models[0], models[-1], languages, tags, index.get("inner_marks", {}))
+        later = {key: index.get(key, False) for key in ("normalizes", "is_tuned_on_bytes")}
+        return cls(models[0], models[-1], languages, tags, index.get("inner_marks", {}), **later)
 
 
 def _language_mark(language: str) -> str:
@@ -282,7 +304,7 @@ def build_vocabulary(config: DataConfig, corpus: Corpus) -> Vocabulary:
     else:
         source = pieces(vocab.model, vocab.size, (0,))
         target = pieces(vocab.target_model, vocab.target_size or vocab.size, (1,))
-    return Vocabulary(source, target, languages, tags)
+    return Vocabulary(source, target, languages, tags, normalizes=corpus.normalizes)
 
 
 def _tags_of(corpus: Corpus) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -301,7 +323,8 @@ def sample_text(corpus: Corpus, sides: Sequence[int], most: int) -> list[str]:
     """Sentences drawn as training draws them, so that small languages get their share."""
     quotas = _quotas(corpus, most // len(sides))
     drawn = (bitext.sample(quota) for bitext, quota in zip(corpus, quotas, strict=True))
-    return [line[side] for lines in drawn for line in lines for side in sides]
+    texts = (line[side] for lines in drawn for line in lines for side in sides)
+    return list(map(normalize, texts) if corpus.normalizes else texts)
 
 
 def _quotas(corpus: Corpus, most: int) -> list[int]:
@@ -319,6 +342,6 @@ def _trained(config: DataConfig, corpus: Corpus, size: int, sides: tuple[int, ..
 
     quotas = _quotas(corpus, most // len(sides))
     digests = [[bitext.files[side].digest for side in sides] for bitext in corpus]
-    key = [_VERSION, algorithm, size, quotas, digests]
+    key = [_VERSION, algorithm, size, quotas, digests, corpus.normalizes]
     entry = cached("vocabularies", key, lambda new: (new / _MODEL).write_bytes(train()))
     return Pieces((entry / _MODEL).read_bytes())
