@@ -92,7 +92,10 @@ class _PublicModel:
         is_bare = not any(name.startswith(_BODY) for name in self.tensors.shapes)
         if is_bare and self.names.layer.startswith(_BODY):  # as NLLB-MoE was published
             self.tensors.add_prefix(_BODY)
-        self.tables = _tables(self.names, self.tensors, settings.get("tie_word_embeddings", True))
+        is_tied = settings.get("tie_word_embeddings", True)
+        self.tables = _tables(self.names, self.tensors, is_tied)
+        if is_tied and family.stale_output:  # the other families' configs are the less reliable
+            self.tables.pop("embedding.output", None)
         self._model["tie_output"] = "embedding.output" not in self.tables
         self.vocabulary = ImportedVocabulary.of(
             tokenizer, self._prompts(tokenizer), self._ids(tokenizer)

@@ -146,3 +146,18 @@ def test_a_model_several_times_the_size_of_memory(public, tmp_path):
     assert found[0, :, -1, -1].tolist() == list(range(experts))
     for big in folder, tmp_path / "out":
         shutil.rmtree(big)
+
+
+@pytest.mark.parametrize("name", ["marian", "marian_two_tables"])
+def test_marian_follows_its_config_on_a_stored_output_layer(public, name, tmp_path):
+    folder = shutil.copytree(public(name)[0], tmp_path / "stale")
+    stale_VM = np.ones(load(folder)[1].lm_head.weight.shape, np.float32)
+    edit_tensors(folder, {"lm_head.weight": stale_VM})
+    if name == "marian_two_tables":  # which Transformers may have saved under the other name
+        table_VM = weights(public(name)[1])["embedding.table"][: len(stale_VM)]
+        edit_tensors(folder, {"model.decoder.embed_tokens.weight": table_VM})
+    gshard_moe.import_model(folder, tmp_path / "tied")
+    np.testing.assert_equal(weights(tmp_path / "tied"), weights(public(name)[1]))
+    edit_config(folder, tie_word_embeddings=False)
+    gshard_moe.import_model(folder, tmp_path / "untied")
+    assert (weights(tmp_path / "untied")["embedding.output"][: len(stale_VM)] == 1).all()

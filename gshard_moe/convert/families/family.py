@@ -49,6 +49,7 @@ class Family(NamedTuple):
     read: Callable[[Settings], Tree]  # gives our `model` keys
     write: Callable[[ModelConfig], Tree]
     misfits: Callable[[ModelConfig], Iterator[str]]  # why Transformers cannot hold a model
+    stale_output: bool = False  # a stored output layer may be wrong where the config ties it
 
 
 def experts(count: int, encoder: Sequence[bool], decoder: Sequence[bool]) -> Tree:

@@ -29,4 +29,4 @@ def _misfits(model: ModelConfig) -> Iterator[str]:
         yield "its Marian has no experts, so only the dense model fits; t5 and m2m have them"
 
 
-MARIAN = Family(("marian",), _names, _read, _write, _misfits)
+MARIAN = Family(("marian",), _names, _read, _write, _misfits, stale_output=True)
