@@ -77,5 +77,5 @@ def _show(name: str, a: dict[str, Any], b: dict[str, Any]) -> None:
         ],
     )
     notes = (note for summary in (a, b) for note in score_tables.language_notes(summary, False))
-    for note in dict.fromkeys(notes):
+    for note in [*score_tables.blank_notes(b), *dict.fromkeys(notes)]:
         print(note)

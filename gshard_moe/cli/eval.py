@@ -13,7 +13,14 @@ from typing import Any
 import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
-from gshard_moe.cli.score_tables import by_size, define_scoring, figures, language_notes, overall
+from gshard_moe.cli.score_tables import (
+    blank_notes,
+    by_size,
+    define_scoring,
+    figures,
+    language_notes,
+    overall,
+)
 from gshard_moe.cli.terminal import GrowingTable, print_table
 from gshard_moe.errors import UserError
 
@@ -93,7 +100,11 @@ def _notes(summaries: Sequence[Summary]) -> list[str]:
     """Of the latest step alone, as they would vary from one to the next."""
     last = max(summary["step"] for summary in summaries)
     scored = [s for s in summaries if s["step"] == last and "directions" in s]
-    notes = (note for s in scored for note in [*_signatures(s), *language_notes(s, False)])
+    notes = (
+        note
+        for s in scored
+        for note in [*_signatures(s), *blank_notes(s), *language_notes(s, False)]
+    )
     return list(dict.fromkeys(notes))
 
 
@@ -137,7 +148,7 @@ def _show(summary: Summary) -> None:
         *([[row.get(c, "") for c in columns] for row in part] for part in (rows, mean_rows)),
         left=columns.index("train pairs"),
     )
-    for note in [*_signatures(summary), *language_notes(summary)]:
+    for note in [*_signatures(summary), *blank_notes(summary), *language_notes(summary)]:
         print(note)
     print(f"Translations are in {directions[0][1]['hypotheses'].rpartition('/')[0]}\n")
     columns = ["direction", "source", "hypothesis", "reference"]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gshard_moe.cli import flags
+from gshard_moe.cli.terminal import printable
 from gshard_moe.errors import first_few
 
 Scores = Mapping[str, Any]
@@ -49,6 +50,23 @@ def gain_cells(scores: Scores) -> list[str]:
     if "gain" not in scores:  # the baseline
         return ["", ""]
     return [f"{scores['gain']:+.2f}", "{:+.2f} to {:+.2f}".format(*scores["interval"])]
+
+
+def blank_notes(summary: Scores) -> Iterator[str]:
+    for name, entry in by_size(summary):
+        blank = entry["blank_references"]
+        lines = collections.defaultdict(list)
+        for place in blank["places"]:
+            lines[place["file"]].append(place["line"])
+        if lines:
+            places = "; ".join(
+                f"{printable(file)}, line{'s' * (len(own) > 1)} {first_few(own)}"
+                for file, own in lines.items()
+            )
+            yield (
+                f"{name} has a blank reference for {blank['count']:,} of {entry['sentences']:,} "
+                f"sentences: {places}. They are scored, so any output for them lowers BLEU."
+            )
 
 
 def language_notes(summary: Scores, names_languages: bool = True) -> Iterator[str]:

@@ -15,7 +15,7 @@ import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
 from gshard_moe.cli.progress import showing_progress
-from gshard_moe.cli.score_tables import ABOUT_INTERVALS, by_size, gain_cells
+from gshard_moe.cli.score_tables import ABOUT_INTERVALS, blank_notes, by_size, gain_cells
 from gshard_moe.cli.terminal import print_table
 from gshard_moe.errors import UserError
 
@@ -116,6 +116,8 @@ def _show(summary: dict[str, Any]) -> None:
         directions = [name for name, _ in by_size(runs[0])]
         show_scores("By direction", {d: [run["directions"][d] for run in runs] for d in directions})
     show_scores("Mean over directions", common_means(runs))
+    for note in blank_notes(runs[0]):
+        print(note)
     if summary["seeds"] > 1:
         print(
             f"Figures are means of {summary['seeds']} seeds. Intervals include the luck of a seed."

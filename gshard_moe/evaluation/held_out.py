@@ -8,17 +8,25 @@ import statistics
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import regex
+
 from gshard_moe.config import Config, Direction, EvalConfig
 from gshard_moe.data.batching.faults import in_wrong_script
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.record import file_records
-from gshard_moe.data.languages import scripts
+from gshard_moe.data.languages import base_language, scripts
 from gshard_moe.decoding import Translator
 from gshard_moe.errors import UserError
+from gshard_moe.evaluation.bleu_tokenizer import DEFAULT
 from gshard_moe.evaluation.scores import Score, Scorer
 from gshard_moe.evaluation.settings import decode_settings
 
 Translations = dict[Direction, list[str]]
+
+_BLANK = regex.compile(r"[\s\p{Default_Ignorable_Code_Point}]*")
+# What a stored digest means where it names no tokenizer. This never chooses one.
+_USUAL_TOKENIZERS = {"zh": "zh", "yue": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
+_USUAL_TOKENIZERS |= dict.fromkeys(["th", "km", "lo", "my"], "char")
 
 
 class HeldOut:
@@ -36,24 +44,51 @@ class HeldOut:
             self.lines[bitext.direction] += (x for x in bitext.lines() if translated or x[1])
             if not self.lines[bitext.direction]:
                 raise UserError(f"{bitext.files[0].file.name} holds only empty lines.")
+        # From the whole set, so that a part of it is scored in the same way.
+        languages = sorted({direction.target for direction in self.lines if direction.source})
+        self.scorers = {
+            language: Scorer(language, config.tokenizers, self._references(language))
+            for language in languages
+        }
         for direction, lines in self.lines.items():
             if most and len(lines) > most:
                 self.lines[direction] = [lines[i * len(lines) // most] for i in range(most)]
-        languages = sorted({direction.target for direction in self.lines if direction.source})
-        self.scorers = {language: Scorer(language, config.tokenizers) for language in languages}
+
+    def _references(self, language: str) -> list[str]:
+        return [
+            line[1] for d, lines in self.lines.items() if d.target == language for line in lines
+        ]
+
+    def blank_references(self, direction: Direction) -> list[dict[str, Any]]:
+        """The file and line of each sentence's first blank reference, in the whole set."""
+        places = []
+        for bitext in (own for own in self._corpus if own.direction == direction):
+            for i, (_, *references) in enumerate(bitext.lines()):
+                texts = zip(bitext.files[1:], references, strict=True)
+                if blank := [file for file, text in texts if _BLANK.fullmatch(text)]:
+                    places.append(blank[0].place(i))
+        return places
 
     def measure(self, config: Config) -> dict[str, Any]:
         """What a score on these lines measures. Scores with the same digest can be compared."""
         settings = {}
         if config.model.encoder_layers:
             decode = decode_settings(config.decode)
-            settings = {"decode": decode, "tokenizers": config.eval.tokenizers}
+            tokenizers = self._unusual_tokenizers() | config.eval.tokenizers
+            settings = {"decode": decode, "tokenizers": tokenizers}
         content = json.dumps([sorted(self.lines.items()), settings], sort_keys=True)
         return {
             "digest": hashlib.sha256(content.encode()).hexdigest(),
             "sentences": sum(map(len, self.lines.values())),
             "files": file_records(self._corpus),
             **settings,
+        }
+
+    def _unusual_tokenizers(self) -> dict[str, str]:
+        return {
+            language: scorer.tokenizer
+            for language, scorer in self.scorers.items()
+            if scorer.tokenizer != _USUAL_TOKENIZERS.get(base_language(language), DEFAULT)
         }
 
     def translate(self, translator: Translator) -> Translations:

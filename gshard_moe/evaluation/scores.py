@@ -1,7 +1,6 @@
 """Corpus scores, from sacreBLEU."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +10,7 @@ from sacrebleu.metrics import BLEU, CHRF
 from gshard_moe.config.paths import PathName, as_path
 from gshard_moe.data.tokenizers.pieces import Pieces
 from gshard_moe.errors import UserError
-
-_TOKENIZERS = {
-    **dict.fromkeys(["zh", "zho", "chi", "cmn", "yue"], "zh"),
-    **dict.fromkeys(["ja", "jpn"], "ja-mecab"),
-    **dict.fromkeys(["ko", "kor"], "ko-mecab"),
-    **dict.fromkeys(["th", "tha", "km", "khm", "lo", "lao", "my", "mya", "bur"], "char"),
-}
+from gshard_moe.evaluation.bleu_tokenizer import bleu_tokenizer
 
 
 class Score(NamedTuple):
@@ -29,9 +22,11 @@ class Score(NamedTuple):
 class Scorer:
     """Scores text in one language. Making one fails at once if its tokenizer is missing."""
 
-    def __init__(self, language: str, tokenizers: Mapping[str, str]) -> None:
-        base = re.split("[-_]", language.lower())[0]
-        name = tokenizers.get(language) or _TOKENIZERS.get(base, "13a")
+    def __init__(
+        self, language: str, tokenizers: Mapping[str, str], references: Iterable[str]
+    ) -> None:
+        """The script of `references` decides the tokenizer, unless `tokenizers` names one."""
+        name = tokenizers.get(language) or bleu_tokenizer(references, language)
         self.tokenizer = name
         try:
             self._bleu = BLEU(tokenize=name, force=name == "none")  # else tokenised text is a fault

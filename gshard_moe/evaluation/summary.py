@@ -45,10 +45,12 @@ class Summarizer:
             first_references = [own[0] for own in references]
             self._checks[direction] = LanguageCheck(first_references, direction.target)
         is_zero_shot = self._knows_training and direction not in self._sizes
+        blank = self._held_out.blank_references(direction)
         return {
             "chrfpp": chrf_plus_plus(hypotheses, references),
             **({"spbleu": self._spbleu(hypotheses, references)} if self._spbleu else {}),
             "sentences": len(hypotheses),
+            "blank_references": {"count": len(blank), "places": blank},
             "train_pairs": self._sizes.get(direction, 0),
             "tier": self._tiers.get(direction),
             "group": group_of(direction, is_zero_shot),

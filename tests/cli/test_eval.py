@@ -44,6 +44,20 @@ def test_other_test_files_are_scored_whole_and_shown_as_text(run_copy, tmp_path)
     assert saved.read_text().count("\n") == 2
 
 
+def test_blank_references_are_scored_and_located(run_copy, tmp_path, capsys):
+    (tmp_path / "t.de").write_text("vor 12 Tagen\nvor 3 Tagen\nvor 5 Tagen\nvor 7 Tagen\n")
+    (tmp_path / "t.en").write_text("12 days ago\n\n5 days ago\n\n")
+    call("eval", f"--workdir={run_copy}", f"--set=data.test={tmp_path}/t.{{lang}}")
+    shown = capsys.readouterr().out
+    assert (
+        f"de-en has a blank reference for 2 of 4 sentences: {tmp_path}/t.en, lines 2, 4." in shown
+    )
+    [saved] = run_copy.glob("eval/*/test-*/scores.json")
+    entry = json.loads(saved.read_text())["directions"]["de-en"]
+    places = [{"file": f"{tmp_path}/t.en", "line": line} for line in (2, 4)]
+    assert (entry["sentences"], entry["blank_references"]) == (4, {"count": 2, "places": places})
+
+
 def test_all_steps_make_one_table(run_copy, capsys):
     model = run_copy / "sentencepiece.model"
     call("eval", f"--workdir={run_copy}", "--step=all", f"--spbleu_model={model}")

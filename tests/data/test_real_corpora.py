@@ -53,7 +53,8 @@ def test_ntrex_references_survive_the_vocabulary(corpora):
         changed = [(a, [b]) for a, b in zip(back, raw, strict=True) if a != b]
         assert len(back) == 1997
         if changed:
-            assert Scorer(language, {"ja": "char"})(*zip(*changed, strict=True)).bleu >= 99.5
+            scorer = Scorer(language, {"ja": "char"}, raw)
+            assert scorer(*zip(*changed, strict=True)).bleu >= 99.5
 
 
 @pytest.mark.parametrize("language", ["de", "fr", "cs"])
@@ -68,3 +69,12 @@ def test_multi30k_is_aligned_until_fifty_lines_are_shifted(corpora, language):
         assert first < start + 25 < last < first + 120
     lengths[:, 1] = np.roll(lengths[:, 1], 1)
     assert sum(last - first for first, last in misaligned_stretches(lengths)) > 25_000
+
+
+@pytest.mark.slow
+def test_misalignment_is_rarely_a_false_alarm_on_mixed_text(corpora):
+    source = f"{corpora}/mix32/train.{{pair}}.{{lang}}.xz"
+    corpus = training_corpus(DataConfig(train=source, directions="xx-en"))
+    lengths = [np.array([list(map(len, file.read())) for file in b.files]).T for b in corpus]
+    alarms = sum(last - first + 1 for own in lengths for first, last in misaligned_stretches(own))
+    assert alarms < sum(map(len, lengths)) / 10_000

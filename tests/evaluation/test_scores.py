@@ -9,6 +9,7 @@ from gshard_moe.config import Direction
 from gshard_moe.data.files.lines import read_lines
 from gshard_moe.data.tokenizers.pieces import train_pieces
 from gshard_moe.errors import UserError
+from gshard_moe.evaluation.bleu_tokenizer import bleu_tokenizer
 from gshard_moe.evaluation.groups import resource_tiers
 from gshard_moe.evaluation.scores import Scorer, SpBleu, chrf_plus_plus
 
@@ -26,7 +27,7 @@ def test_reproduces_wmt22(corpora):
         if key not in scores:
             language, stem = pair[3:], f"generaltest2022.{pair}"
             paths = sorted(folder.glob(f"{stem}.ref.{'*' if refs == 'all' else refs}.{language}"))
-            scorer = Scorer(language, {"ja": "char"})  # as WMT did
+            scorer = Scorer(language, {"ja": "char"}, read_lines(paths[0]))  # as WMT did
             scores[key] = scorer(
                 list(read_lines(folder / f"{stem}.hyp.{system}.{language}")),
                 list(zip(*map(read_lines, paths), strict=True)),
@@ -38,33 +39,56 @@ def test_reproduces_wmt22(corpora):
 
 
 @pytest.mark.parametrize(
-    ("language", "tokenizer"),
+    ("language", "reference", "tokenizer"),
     [
-        ("zh", "zh"),
-        ("zho_Hans", "zh"),
-        ("zh-TW", "zh"),
-        ("th", "char"),
-        ("km", "char"),
-        ("lo", "char"),
-        ("my", "char"),
-        ("de", "13a"),
+        ("zh", "我们明天去学校。", "zh"),
+        ("zho_Hans", "在 Mozilla Firefox 中打开<b>%1$s</b>", "zh"),
+        ("zh-TW", "我們明天去學校。", "zh"),
+        ("lzh", "學而時習之", "zh"),
+        ("ja", "明日は学校に行きます。", "ja-mecab"),
+        ("ko", "내일 학교에 갑니다.", "ko-mecab"),
+        ("th", "พรุ่งนี้ฉันไปโรงเรียน", "char"),
+        ("km", "ខ្ញុំទៅសាលារៀន", "char"),
+        ("lo", "ຂ້ອຍໄປໂຮງຮຽນ", "char"),
+        ("my", "ကျောင်းသွားမယ်", "char"),
+        ("bo", "སློབ་གྲྭར་འགྲོ་གི་རེད།", "char"),
+        ("ii", "ꆈꌠꁱꂷ", "char"),
+        ("nod", "ᨣᩤᩴᨾᩮᩬᩥᨦ", "char"),
+        ("jv", "ꦲꦏ꧀ꦱꦫꦗꦮ", "char"),
+        ("jv", "Aku lunga menyang sekolah.", "13a"),
+        ("zh-Latn", "Wǒmen míngtiān qù xuéxiào.", "13a"),
+        ("de", "Wir gehen morgen zur Schule.", "13a"),
+        ("en", "The temple Kinkaku-ji (金閣寺) is in Kyoto. 😀😀😀😀😀", "13a"),
+        ("en", "Ｗｉｄｅ ｌｅｔｔｅｒｓ", "13a"),
+        ("hi", "हम कल स्कूल जाएंगे।", "13a"),
+        ("ar", "سنذهب إلى المدرسة غدا.", "13a"),
+        ("en", "1 2 3", "13a"),
     ],
 )
-def test_the_tokenizer_follows_the_language(language, tokenizer):
-    assert f"tok:{tokenizer}|" in Scorer(language, {})(["a"], [["a"]]).signature
+def test_the_tokenizer_follows_the_script(language, reference, tokenizer):
+    assert bleu_tokenizer([reference], language) == bleu_tokenizer([reference], "tgt") == tokenizer
 
 
-@pytest.mark.parametrize(("language", "module"), [("ja", "ipadic"), ("ko", "mecab_ko")])
-def test_mecab_is_used_or_asked_for(language, module):
+def test_the_language_tells_whose_han_characters_they_are():
+    found = [
+        bleu_tokenizer(["2019年3月4日月曜日"], name) for name in ("ja", "jpn_Jpan", "zh", "tgt")
+    ]
+    assert found == ["ja-mecab", "ja-mecab", "zh", "zh"]
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "module"), [("ja", "ねこ", "ipadic"), ("ko", "고양이", "mecab_ko")]
+)
+def test_mecab_is_used_or_asked_for(language, text, module):
     if importlib.util.find_spec(module):
-        assert f"tok:{language}-mecab" in Scorer(language, {})(["a"], [["a"]]).signature
+        assert f"tok:{language}-mecab" in Scorer(language, {}, [text])([text], [[text]]).signature
     else:
         with pytest.raises(UserError, match=rf"sacrebleu\[{language}\]"):
-            Scorer(language, {})
+            Scorer(language, {}, [text])
 
 
 def test_any_of_several_references_may_match():
-    score = Scorer("en", {})(["a b c d", "e f g h"], [["w x y z", "a b c d"], ["e f g h"]])
+    score = Scorer("en", {}, [])(["a b c d", "e f g h"], [["w x y z", "a b c d"], ["e f g h"]])
     assert (score.bleu, score.chrf) == pytest.approx((100, 100))
 
 
@@ -82,7 +106,7 @@ def test_chrf_plus_plus_is_sacrebleus():
     expected = sacrebleu.corpus_chrf(HYPOTHESES, STREAMS, word_order=2)
     assert expected.name == "chrF2++"
     assert chrf_plus_plus(HYPOTHESES, REFERENCES) == expected.score
-    assert Scorer("en", {})(HYPOTHESES, REFERENCES).chrf != expected.score
+    assert Scorer("en", {}, [])(HYPOTHESES, REFERENCES).chrf != expected.score
 
 
 def test_spbleu_is_sacrebleus_with_the_same_model(tmp_path, monkeypatch):
@@ -93,7 +117,7 @@ def test_spbleu_is_sacrebleus_with_the_same_model(tmp_path, monkeypatch):
     monkeypatch.setattr(tokenizer_spm, "download_file", lambda *_: pytest.fail("a download"))
     expected = sacrebleu.corpus_bleu(HYPOTHESES, STREAMS, tokenize="flores200").score
     assert SpBleu(model)(HYPOTHESES, REFERENCES) == expected
-    assert 0 < expected != Scorer("en", {})(HYPOTHESES, REFERENCES).bleu
+    assert 0 < expected != Scorer("en", {}, [])(HYPOTHESES, REFERENCES).bleu
 
 
 def test_tiers_are_thirds_by_size():
@@ -103,5 +127,5 @@ def test_tiers_are_thirds_by_size():
 
 @pytest.mark.parametrize(("tokenizer", "warns"), [("13a", True), ("none", False)])
 def test_sacrebleu_may_warn_of_tokenised_text(tokenizer, warns, caplog):
-    Scorer("en", {"en": tokenizer})(["A dog ."] * 100, [["A dog ."]] * 100)
+    Scorer("en", {"en": tokenizer}, [])(["A dog ."] * 100, [["A dog ."]] * 100)
     assert ("detokenize" in caplog.text) == warns

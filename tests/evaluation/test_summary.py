@@ -29,7 +29,7 @@ def summarize(tmp_path):
         held_out = HeldOut([], EvalConfig())
         for direction in translations:
             held_out.lines[direction] = [("source", TEXT[direction.target])]
-            held_out.scorers[direction.target] = Scorer(direction.target, {})
+            held_out.scorers[direction.target] = Scorer(direction.target, {}, [])
         return Summarizer(RunFolder(tmp_path), held_out, None)(translations)
 
     return summary
