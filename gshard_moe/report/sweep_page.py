@@ -46,12 +46,26 @@ def _gather(folder: epath.Path, path: epath.Path) -> dict[str, Any]:
         run["curve"] = mean_curve([RunFolder(folder / name) for name in names])
     for run in others:
         run["overtaking"] = {c: overtaking(run["curve"], baseline["curve"], c) for c in _COSTS}
+    sweep["headlines"] = [_headline(run, baseline["label"]) for run in others]
     sweep["verdicts"] = [
         _verdict(run["label"], baseline["label"], cost, **run["overtaking"][cost])
         for run in others
         for cost in _COSTS
     ]
     return sweep
+
+
+def _headline(run: dict[str, Any], baseline: str) -> str:
+    """From the final scores, as in the table. The curves are of other text and other steps."""
+    low, high = run["interval"]
+    if low > 0:
+        finding = f"is ahead of {baseline}"
+    elif high < 0:
+        finding = f"is behind {baseline}"
+    else:
+        finding = f"does not differ significantly from {baseline}"
+    gain = f"{run['gain']:+.2f} BLEU, with a 95% interval of {low:+.2f} to {high:+.2f}"
+    return f"The run with {run['label']} {finding}: {gain}."
 
 
 def _verdict(own: str, baseline: str, cost: str, verdict: str, at: float | None) -> str:
@@ -62,10 +76,10 @@ def _verdict(own: str, baseline: str, cost: str, verdict: str, at: float | None)
     findings = {
         "overtakes": f"overtakes {baseline} after {spent}",
         "always": f"is ahead of {baseline} from the first comparison on, after {spent}",
-        "never": f"is not ahead of {baseline} in the end",
+        "never": f"has no lead over {baseline} where the shorter curve ends",
         "unknown": f"cannot be compared with {baseline}, as their dev scores do not overlap",
     }
-    return f"At equal {_COSTS[cost]}, the run with {own} {findings[verdict]}."
+    return f"In dev BLEU against {_COSTS[cost]}, the run with {own} {findings[verdict]}."
 
 
 def _drawn(sweep: dict[str, Any]) -> dict[str, Any]:
