@@ -1,7 +1,8 @@
 """Finding stretches of a bitext whose lines do not belong together.
 
 Long sentences have long translations. Each pair's lengths are evidence for or against that link,
-and a stretch is a run of pairs whose evidence against adds up beyond chance.
+and a stretch is a run of pairs whose evidence against adds up beyond chance. Lists of names
+and dates do that too, so a stretch must also look shifted, or else wholly unrelated.
 
 In names, x and y are the log lengths of source and target; N counts pairs, W windows, and P the
 pairs in a window.
@@ -20,6 +21,11 @@ _LEAST_SCATTER = 0.05
 _SCATTER_MARGIN = 1.15  # as the line is fitted to the better windows
 _MOST_PER_PAIR = 3.0  # so that a few free translations are not enough
 _THRESHOLD = 22.0  # in nats
+_LONGEST_SHIFT = 20  # that is tried; a longer one looks unrelated
+_SHIFTED_LINK, _UNRELATED_LINK = 0.65, 0.25  # the least correlation, and the most
+_NEARLY_ALL = 0.9
+# Fewer pairs than this can seem unrelated by chance, if they have fewer characters than this.
+_MANY_PAIRS, _SENTENCE_CHARACTERS = 100, 25
 
 
 class _Fit(NamedTuple):
@@ -44,17 +50,44 @@ def misaligned_stretches(length_N2: np.ndarray) -> list[tuple[int, int]]:
     if is_varied_W.mean() < 0.5:
         return []
     x_WP, y_WP = x_WP[is_varied_W], y_WP[is_varied_W]
-    covariance_W = (_centred(x_WP) * _centred(y_WP)).mean(1)
-    link_W = covariance_W / x_WP.std(1) / y_WP.std(1)
+    link_W = _link(x_WP, y_WP)
+    whole = [(1, len(length_N2))]
     if np.quantile(link_W, 0.98) < _WEAKEST_LINK:
-        return [(1, len(length_N2))]
+        return whole if _is_misaligned(x_N, y_N) else []
+    # Where neighbours are alike, some windows of a shifted file pass for sound ones.
+    if _is_shifted(x_WP, y_WP).mean() > _NEARLY_ALL:
+        return whole
 
     is_sound_W = link_W >= np.median(link_W[link_W >= _WEAKEST_LINK])
     fit = _fit(x_WP, y_WP, is_sound_W)
     if fit.scatter > 0.9 * fit.spread:  # the source's length would tell too little
         return []
-    stretches = _stretches(_evidence_against(x_N, y_N, fit))
-    return [(int(line_N[first]) + 1, int(line_N[last]) + 1) for first, last in stretches]
+    return [
+        (int(line_N[first]) + 1, int(line_N[last]) + 1)
+        for first, last in _stretches(_evidence_against(x_N, y_N, fit))
+        if _is_misaligned(x_N[first : last + 1], y_N[first : last + 1])
+    ]
+
+
+def _is_misaligned(x_N: np.ndarray, y_N: np.ndarray) -> bool:
+    """Whether the lengths match those some lines away, or else match nothing."""
+    are_sentences = min(x_N.mean(), y_N.mean()) > np.log(_SENTENCE_CHARACTERS)
+    is_telling = are_sentences or len(x_N) >= _MANY_PAIRS
+    dx_N, dy_N = x_N - _local_mean(x_N), y_N - _local_mean(y_N)
+    return bool((is_telling and _link(dx_N, dy_N) < _UNRELATED_LINK) or _is_shifted(dx_N, dy_N))
+
+
+def _is_shifted(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Whether some shift along the last axis gives a strong link, and a better one."""
+    shifts = range(1, min(_LONGEST_SHIFT, x.shape[-1] // 3) + 1)
+    links = [_link(a[..., k:], b[..., :-k]) for k in shifts for a, b in [(x, y), (y, x)]]
+    return np.max(links, axis=0, initial=0) > np.maximum(_link(x, y), _SHIFTED_LINK)
+
+
+def _link(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The correlation along the last axis."""
+    covariance = (_centred(x) * _centred(y)).mean(-1)
+    return covariance / (x.std(-1) * y.std(-1) + 1e-9)
 
 
 def _windows(x_N: np.ndarray) -> np.ndarray:
@@ -64,8 +97,8 @@ def _windows(x_N: np.ndarray) -> np.ndarray:
     return x_N[start_W[:, None] + np.arange(_WINDOW)]
 
 
-def _centred(x_WP: np.ndarray) -> np.ndarray:
-    return x_WP - x_WP.mean(1, keepdims=True)
+def _centred(x: np.ndarray) -> np.ndarray:
+    return x - x.mean(-1, keepdims=True)
 
 
 def _fit(x_WP: np.ndarray, y_WP: np.ndarray, is_sound_W: np.ndarray) -> _Fit:
