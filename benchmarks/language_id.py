@@ -5,13 +5,22 @@
 The corpus pairs each language with English, and is taken to be right: any alarm counts as false.
 """
 
+import dataclasses
 import statistics
 import sys
 
 from gshard_moe import load_config
 from gshard_moe.data.audit.check import check
-from gshard_moe.data.audit.language_id import in_other_language, is_known
+from gshard_moe.data.audit.language_id import is_known
+from gshard_moe.data.audit.wrong_language import Expected
+from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.finding import training_corpus
+
+
+def flagged(bitext: Bitext) -> list[int]:
+    """The number of lines on each side."""
+    sides = enumerate(bitext.files)
+    return [len(Expected.of(bitext, side).others(list(file.read()))) for side, file in sides]
 
 
 def main(source: str) -> None:
@@ -24,12 +33,11 @@ def main(source: str) -> None:
         language = bitext.direction.source
         if not is_known(language):
             continue
-        sources, english = (list(file.read()) for file in bitext.files)
-        own = len(in_other_language(sources, language))
-        shares[language] = own / len(sources)
-        lines += 2 * len(sources)
-        alarms += own + len(in_other_language(english, "en"))
-        found += len(in_other_language(sources, "en")) + len(in_other_language(english, language))
+        own, english = flagged(bitext)
+        shares[language] = own / bitext.size
+        lines += 2 * bitext.size
+        alarms += own + english
+        found += sum(flagged(dataclasses.replace(bitext, files=bitext.files[::-1])))
 
     worst = sorted(shares, key=shares.__getitem__, reverse=True)[:6]
     print(f"{len(shares)} of {len(corpus.sizes)} languages are known; {lines:,} lines")

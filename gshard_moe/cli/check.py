@@ -12,7 +12,16 @@ import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.terminal import print_table, printable
 
-_COUNTS = ("empty", "too_long", "duplicates", "copies", "wrong_script", "markup")
+_COUNTS = (
+    "empty",
+    "too_long",
+    "duplicates",
+    "copies",
+    "wrong_script",
+    "markup",
+    "entities",
+    "garbled",
+)
 _EXAMPLES, _SHOWN_CHARACTERS = 3, 70
 
 
@@ -47,9 +56,10 @@ def _show(summary: dict[str, Any]) -> None:
     shown = ("source", "target") if translates else ("target",)
     entries = sorted(summary["directions"].items(), key=lambda item: -item[1]["train"])
     splits = ["train", "dev", "test"]
+    tokens = ["tokens per sentence", "per character", "bytes", "unknown"]
     print_table(
         "Sizes (source / target)" if translates else "Sizes",
-        ["direction", *splits, "share", "epochs", "tokens per sentence", "per character", "bytes"],
+        ["direction", *splits, "share", "epochs", *tokens],
         [
             [
                 name,
@@ -59,12 +69,14 @@ def _show(summary: dict[str, Any]) -> None:
                 sides(entry, "mean_tokens", ".1f"),
                 sides(entry, "tokens_per_character", ".2f"),
                 sides(entry, "byte_fallback", ".1%"),
+                sides(entry, "unknown", ","),
             ]
             for name, entry in entries
         ],
     )
     unit = "pairs" if translates else "lines"
-    _show_findings(f"Findings, in {unit}", "direction", entries, ["dev_leaked", "test_leaked"])
+    held_out = [key for key in entries[0][1] if key.startswith(("dev_", "test_"))]
+    _show_findings(f"Findings, in {unit}", "direction", entries, held_out)
     sources = [(source["name"], source) for source in summary["sources"]]
     if len(sources) > 1 or sources[0][1]["bad_rows"]:
         _show_findings("Findings by source", "source", sources, ["bad_rows"])
@@ -79,7 +91,8 @@ def _show(summary: dict[str, Any]) -> None:
 def _show_findings(
     title: str, heading: str, entries: Sequence[tuple[str, Any]], more: Sequence[str]
 ) -> None:
-    keys = [*_COUNTS, *more]
+    # All the columns would not fit a terminal.
+    keys = [key for key in (*_COUNTS, *more) if any(entry[key] for _, entry in entries)]
     print_table(
         title,
         [heading, *(key.replace("_", " ") for key in keys), "misaligned", "wrong language"],

@@ -1,6 +1,7 @@
 """Write the training text without the pairs that `check` flags.
 
-The new folder also gets a list of what was removed and why, and a config that trains on the rest.
+HTML entities and garbled text are repaired. The new folder also gets lists of what was removed and
+repaired, and a config that trains on the rest.
 The input is never changed.
 
 Example:
@@ -22,7 +23,8 @@ def define(values: flags.Flags) -> None:
         values,
         "remove",
         "The kinds to remove, with commas between them. By default all: empty, too_long, "
-        "duplicates, copies, wrong_script, markup, wrong_language, misaligned and leaked.",
+        "duplicates, copies, wrong_script, markup, wrong_language, misaligned and leaked; and "
+        "entities and garbled, whose pairs are repaired and kept.",
     )
     flags.switch(values, "json", "Print JSON in place of a table.")
 
@@ -39,4 +41,6 @@ def run(values: flags.Flags) -> None:
     print_table("Removed", ["kind", "count"], [[kind, f"{n:,}"] for kind, n in counts.items()])
     listing, written = printable(summary["list"]), printable(shlex.quote(summary["config"]))
     print(f"Kept {summary['kept']:,} and removed {summary['removed']:,}; {listing} lists them.")
+    if repairs := [f"{kind} in {n:,}" for kind, n in summary["repaired"].items() if n]:
+        print(f"Repaired: {', '.join(repairs)}; {printable(summary['repaired_list'])} lists them.")
     print(f"To train on the rest: gshard-moe train --config={written} --workdir=RUN")

@@ -10,14 +10,18 @@ import numpy as np
 from gshard_moe.cache import cached_json
 from gshard_moe.data.audit.leaks import Leaks, find_leaks
 from gshard_moe.data.audit.samples import Sampled
-from gshard_moe.data.batching.faults import in_wrong_script, only_markup
+from gshard_moe.data.audit.wrong_language import Expected
+from gshard_moe.data.batching.faults import Fault, in_wrong_script, only_markup
+from gshard_moe.data.batching.repairs import is_xml, repairs
+from gshard_moe.data.batching.scripts import right_scripts
 from gshard_moe.data.batching.token_cache import EXAMPLES, CachedRows
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
-from gshard_moe.data.languages import scripts
+from gshard_moe.text.normalization import normalize
 
 Example = dict[str, Any]
 
+_VERSION = 1
 # Identifying a line's language is slow, so a split's files share this many lines.
 _IDENTIFIED, _LEAST_IDENTIFIED = 4000, 20
 _SHOWN_CHARACTERS = 300
@@ -50,8 +54,8 @@ def find_all(
 
 def _sampled(bitext: Bitext, bitexts: int) -> dict[int, Sampled]:
     most = max(_IDENTIFIED // (2 * bitexts), _LEAST_IDENTIFIED)
-    sides = enumerate(bitext.direction)
-    return {i: Sampled.of(bitext.files[i], language, most) for i, language in sides if language}
+    sides = [i for i, language in enumerate(bitext.direction) if language]
+    return {i: Sampled.of(bitext.files[i], Expected.of(bitext, i), most) for i in sides}
 
 
 def _of_training(bitext: Bitext, part: CachedRows, sampled: dict[int, Sampled]) -> Findings:
@@ -73,13 +77,37 @@ def _of_training(bitext: Bitext, part: CachedRows, sampled: dict[int, Sampled]) 
 def _of_held_out(
     split: str, bitext: Bitext, leaks: Leaks, sampled: dict[int, Sampled], corpus: Corpus
 ) -> Findings:
-    counts = collections.Counter({split: bitext.size, f"{split}_leaked": leaks.lines})
-    leaked = [
+    wanted: dict[str, Any] = {
+        f"{split}_{kind}": [(i, side, {}) for i, side in lines]
+        for kind, lines in _held_out_faults(bitext).items()
+    }
+    counts = collections.Counter({kind: len(lines) for kind, lines in wanted.items()})
+    counts.update({split: bitext.size, f"{split}_leaked": leaks.lines})
+    wanted[f"{split}_leaked"] = [
         (i, side, {"in_training": corpus.bitexts[number].files[own_side].place(line)})
         for i, side, number, line, own_side in leaks.firsts
     ]
-    examples = _examples(bitext, {f"{split}_leaked": leaked} | _in_sample(sampled))
+    examples = _examples(bitext, wanted | _in_sample(sampled))
     return Findings(split, bitext, counts, sampled, examples=examples)
+
+
+def _held_out_faults(bitext: Bitext) -> dict[str, list[tuple[int, int]]]:
+    """The index and side of each line that has no reference, entities, or garbled text."""
+
+    def find() -> dict[str, list[tuple[int, int]]]:
+        sides, in_xml = [list(file.read()) for file in bitext.files], is_xml(bitext)
+        found: dict[str, dict[int, int]] = collections.defaultdict(dict)
+        for i, references in enumerate(zip(*sides[1:], strict=True)):
+            if bitext.direction.source and not normalize("".join(references)).strip():
+                found["blank"][i] = 1
+        for side, texts in enumerate(sides):
+            for i, (_, faults) in repairs(texts, in_xml).items():
+                for fault in faults:
+                    found[str(fault.name)].setdefault(i, side)
+        return {kind: list(lines.items()) for kind, lines in found.items()}
+
+    key = [_VERSION, [file.digest for file in bitext.files], bitext.direction]
+    return dict(cached_json("held_out", key, find))
 
 
 def _in_sample(sampled: Mapping[int, Sampled]) -> dict[str, Any]:
@@ -103,7 +131,7 @@ def _examples(bitext: Bitext, wanted: Mapping[str, Any]) -> dict[str, list[Examp
     texts = _texts(bitext, sorted({i for own in firsts.values() for i, _, _ in own}))
 
     def example(kind: str, index: int, side: int | None, details: Example) -> Example:
-        source, target = texts[index]
+        source, target = (text[:_SHOWN_CHARACTERS] for text in texts[index])
         side = _culprit(kind, bitext, texts[index]) if side is None else side
         shown = {"source": source if bitext.direction.source else "", "target": target}
         return bitext.files[side].place(index) | shown | details
@@ -114,19 +142,26 @@ def _examples(bitext: Bitext, wanted: Mapping[str, Any]) -> dict[str, list[Examp
 def _texts(bitext: Bitext, indices: list[int]) -> dict[int, list[str]]:
     def read() -> list[list[str]]:
         sides = (file.at(np.array(indices)) for file in bitext.files[:2])
-        return [[text[:_SHOWN_CHARACTERS] for text in pair] for pair in zip(*sides, strict=True)]
+        return list(map(list, zip(*sides, strict=True)))
 
     key = [[file.digest for file in bitext.files[:2]], indices]
-    return dict(zip(indices, cached_json("examples", key, read), strict=True)) if indices else {}
+    return dict(zip(indices, cached_json("lines", key, read), strict=True)) if indices else {}
 
 
 def _culprit(kind: str, bitext: Bitext, texts: Sequence[str]) -> int:
     """The side to show a fault of the pair on."""
     source, target = texts
-    is_in_source = {
-        "empty": not source,
-        "too_long": len(source) >= len(target),
-        "wrong_script": in_wrong_script([source], scripts(bitext.direction.source)),
-        "markup": only_markup([source]),
-    }
-    return 0 if is_in_source.get(kind, True) else 1
+    match kind:
+        case "empty":
+            is_in_source = not normalize(source)
+        case "too_long":
+            is_in_source = len(source) >= len(target)
+        case "wrong_script":
+            is_in_source = bool(in_wrong_script([source], right_scripts(bitext)[0]))
+        case "markup":
+            is_in_source = bool(only_markup([source]))
+        case "entities" | "garbled":
+            is_in_source = bool(repairs([source], is_xml(bitext), Fault[kind]))
+        case _:
+            is_in_source = True
+    return 0 if is_in_source else 1

@@ -24,6 +24,10 @@ def is_long_enough(text: str) -> bool:
     return len(text[:_MOST_CHARACTERS].encode()) >= _LEAST_BYTES
 
 
+def is_recognised(text: str, language: str) -> bool:
+    return _identifier().classify(text[:_MOST_CHARACTERS])[0] == _label(language)
+
+
 def in_other_language(texts: Sequence[str], language: str) -> dict[int, str]:
     """The places of the texts that are not in `language`, each with the language that it is in."""
     if not is_known(language):

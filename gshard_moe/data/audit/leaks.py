@@ -7,11 +7,12 @@ import numpy as np
 
 from gshard_moe.cache import cached_json
 from gshard_moe.data.batching.faults import find_among
+from gshard_moe.data.batching.repairs import is_xml, repaired
 from gshard_moe.data.batching.token_cache import EXAMPLES, CachedRows
-from gshard_moe.data.batching.tokenizing import hashes
+from gshard_moe.data.batching.tokenizing import wording_hashes
 from gshard_moe.data.corpus.bitext import Bitext
 
-_VERSION = 2
+_VERSION = 3
 _BLOCK = 1 << 19  # lines
 
 
@@ -62,12 +63,16 @@ def _find(parts: Sequence[CachedRows], held_out: Sequence[Bitext]) -> list[Leaks
 
 def _matches(part: CachedRows, wanted_W: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Indices into the flattened hashes of `part`, and the places of those in `wanted_W`."""
-    hash_N2 = part.hashes()
+    hash_N2 = part.wordings()
     for start in range(0, len(hash_N2), _BLOCK):
         index_K, place_K = find_among(hash_N2[start : start + _BLOCK].ravel(), wanted_W)
         yield index_K + 2 * start, place_K
 
 
 def _hashes(bitext: Bitext) -> np.ndarray:
-    """[N,S] for S sides. An empty line gets a hash that no line of training has."""
-    return np.stack([hashes([text or "\n" for text in f.read()]) for f in bitext.files], axis=1)
+    """[N,S] for S sides. A line without words gets a hash that no line of training has."""
+    in_xml = is_xml(bitext)
+    sides = [wording_hashes(repaired(list(file.read()), in_xml)) for file in bitext.files]
+    hash_NS = np.stack(sides, axis=1)
+    hash_NS[hash_NS == wording_hashes([""])] = 0
+    return hash_NS

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 import joblib
 import numpy as np
 
-from gshard_moe.data.audit.language_id import in_other_language
 from gshard_moe.data.audit.leaks import leaking_lines
+from gshard_moe.data.audit.wrong_language import Expected
 from gshard_moe.data.batching.faults import Fault
+from gshard_moe.data.batching.repairs import REPAIRABLE
 from gshard_moe.data.batching.token_cache import CachedRows
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.files.text import TextFile
@@ -35,16 +36,21 @@ def checked_kinds(names: Iterable[str] | None) -> list[str]:
 def reasons(
     bitext: Bitext, part: CachedRows, kinds: Collection[str], held_out_W: np.ndarray
 ) -> np.ndarray:
-    """[N]: a bit for each of `kinds` that a line is. `held_out_W` is from `held_out_hashes`."""
+    """[N]: a bit for each of `kinds` that removes a line. `held_out_W` is of `held_out_hashes`."""
     reason_N = part.flags().astype(np.uint16)
     for first, last in part.misaligned:
         reason_N[first - 1 : last] |= _bit("misaligned")
     for line_K in leaking_lines(part, held_out_W):
         reason_N[line_K] |= _bit("leaked")
-    for file, language in zip(bitext.files, bitext.direction, strict=False):
+    for side, language in enumerate(bitext.direction):
         if language and "wrong_language" in kinds:
-            reason_N[_in_other_language(file, language)] |= _bit("wrong_language")
-    return reason_N & sum(map(_bit, kinds))
+            lines = _in_other_language(bitext.files[side], Expected.of(bitext, side))
+            reason_N[lines] |= _bit("wrong_language")
+    return reason_N & (bits(kinds) & ~REPAIRABLE.value)
+
+
+def bits(kinds: Iterable[str]) -> int:
+    return sum(map(_bit, kinds))
 
 
 def named(reason: int) -> Sequence[str]:
@@ -55,17 +61,17 @@ def _bit(kind: str) -> int:
     return 1 << KINDS.index(kind)
 
 
-def _in_other_language(file: TextFile, language: str) -> list[int]:
+def _in_other_language(file: TextFile, expected: Expected) -> list[int]:
     workers = joblib.cpu_count() if file.lines > _PARALLEL_LINES else 1
-    tasks = (joblib.delayed(_of_block)(block, language) for block in file.blocks())
+    tasks = (joblib.delayed(_of_block)(block, expected) for block in file.blocks())
     found, done = [], 0
     for size, indices in joblib.Parallel(workers, return_as="generator", batch_size=1)(tasks):
         found += [done + i for i in indices]
         done += size
         if workers > 1 and size:
-            log.info("Identifying '%s'", language, extra={"progress": (done, file.lines)})
+            log.info("Identifying '%s'", expected.language, extra={"progress": (done, file.lines)})
     return found
 
 
-def _of_block(texts: list[str], language: str) -> tuple[int, list[int]]:
-    return len(texts), list(in_other_language(texts, language))
+def _of_block(texts: list[str], expected: Expected) -> tuple[int, list[int]]:
+    return len(texts), list(expected.others(texts))

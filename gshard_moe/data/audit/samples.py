@@ -5,10 +5,12 @@ import re
 from typing import NamedTuple, Self
 
 from gshard_moe.cache import cached_json
-from gshard_moe.data.audit.language_id import in_other_language, is_known
+from gshard_moe.data.audit.language_id import is_known
+from gshard_moe.data.audit.wrong_language import Expected
+from gshard_moe.data.batching.repairs import repaired
 from gshard_moe.data.files.text import TextFile
 
-_VERSION = 2
+_VERSION = 3
 # What tokenisers leave behind, and the share of lines in which it is no accident.
 _MARKS = {
     "`@@ `": (re.compile(r"\S@@ "), 0.02),
@@ -25,12 +27,12 @@ class Sampled(NamedTuple):
     marks: dict[str, list[int]]  # the indices of the lines with each of `_MARKS`, if it is usual
 
     @classmethod
-    def of(cls, file: TextFile, language: str, most_identified: int) -> Self:
-        key = [_VERSION, file.digest, language, min(most_identified, file.contents.sampled)]
-        return cls(*cached_json("samples", key, lambda: _examine(file, language, most_identified)))
+    def of(cls, file: TextFile, expected: Expected, most_identified: int) -> Self:
+        key = [_VERSION, file.digest, expected, min(most_identified, file.contents.sampled)]
+        return cls(*cached_json("samples", key, lambda: _examine(file, expected, most_identified)))
 
 
-def _examine(file: TextFile, language: str, most_identified: int) -> Sampled:
+def _examine(file: TextFile, expected: Expected, most_identified: int) -> Sampled:
     sample = file.sample()
     marks = {}
     for name, (pattern, share) in _MARKS.items():
@@ -38,9 +40,9 @@ def _examine(file: TextFile, language: str, most_identified: int) -> Sampled:
         if len(indices) > share * len(sample):
             marks[name] = indices
     chosen = list(sample)[:: math.ceil(len(sample) / most_identified) or 1]
-    others = in_other_language([sample[i] for i in chosen], language)
+    others = expected.others(repaired([sample[i] for i in chosen], in_xml=False))
     return Sampled(
-        len(chosen) if is_known(language) else 0,
+        len(chosen) if is_known(expected.language) else 0,
         [(chosen[k], other) for k, other in others.items()],
         marks,
     )

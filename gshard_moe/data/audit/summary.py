@@ -15,6 +15,11 @@ from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.corpus.source_report import SourceReport
 
 _TRAINING_COUNTS = ("train", *Fault.__members__, "wrong_language", "identified")
+_HELD_OUT_FINDINGS = [
+    f"{split}_{kind}"
+    for kind in ("leaked", "blank", "entities", "garbled")
+    for split in ("dev", "test")
+]
 
 
 def audit(
@@ -60,7 +65,7 @@ def audit(
 
 def _direction_entry(found: Sequence[Findings], drawn: float) -> dict[str, Any]:
     n = _total(found)
-    entry = {key: n[key] for key in (*_TRAINING_COUNTS, "dev", "test", "dev_leaked", "test_leaked")}
+    entry = {key: n[key] for key in (*_TRAINING_COUNTS, "dev", "test", *_HELD_OUT_FINDINGS)}
     entry |= {"share": n["share"], "epochs": drawn * n["share"] / max(n["pairs"], 1)}
     for side in "source", "target":
         tokens = n[f"{side}_tokens"]
@@ -68,6 +73,7 @@ def _direction_entry(found: Sequence[Findings], drawn: float) -> dict[str, Any]:
             "mean_tokens": tokens / max(n["train"] - n["empty"], 1),
             "tokens_per_character": tokens / max(n[f"{side}_characters"], 1),
             "byte_fallback": n[f"{side}_bytes"] / max(tokens, 1),
+            "unknown": n[f"{side}_unknown"],
         }
     return entry | {"misaligned": _stretches(found), "examples": _examples(found)}
 

@@ -5,8 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gshard_moe.data.audit.findings import Findings
+from gshard_moe.data.audit.language_id import is_known
+from gshard_moe.data.batching.scripts import main_scripts, right_scripts, script_name
+from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.source_report import SourceReport
-from gshard_moe.data.languages import english_name
+from gshard_moe.data.languages import base_language, english_name, scripts
 
 # Above these shares of the pairs, a count becomes a warning.
 _LIMITS = {
@@ -16,6 +19,13 @@ _LIMITS = {
     "copies": (0.1, "have the source as their target"),
     "wrong_script": (0.05, "are not in their language's script, as if the sides were swapped"),
     "markup": (0.01, "are only markup"),
+    "entities": (0.001, "have HTML entities, which `gshard-moe clean` decodes"),
+    "garbled": (0.001, "were decoded twice, as in Ã¤ for ä, which `gshard-moe clean` repairs"),
+}
+_HELD_OUT = {
+    "blank": "have a blank reference",
+    "entities": "have HTML entities",
+    "garbled": "were decoded twice, as in Ã¤ for ä",
 }
 _MOST_BYTES = 0.2
 _WRONG_LANGUAGE_SHARE, _WRONG_LANGUAGE_LINES = 0.05, 2  # added, so that a small sample is enough
@@ -30,12 +40,23 @@ def of_direction(entry: Mapping[str, Any], translates: bool) -> Iterator[str]:
                 f"sentence that occurs in training. The first, at {_place(first)}, is also at "
                 f"{_place(first['in_training'])}."
             )
+        for kind, text in _HELD_OUT.items():
+            if count := entry[f"{split}_{kind}"]:
+                examples = entry["examples"][f"{split}_{kind}"]
+                places = "; ".join(map(_place, examples)) + "; and more" * (count > len(examples))
+                yield (
+                    f"{count:,} of {entry[split]:,} {split} {_unit(translates)} {text}, and are "
+                    f"scored as they stand. Mend or remove them: {places}."
+                )
     yield from of_counts(entry, entry["examples"], translates)
     for side in "source", "target":
         if (share := entry[side]["byte_fallback"]) > _MOST_BYTES:
+            yield f"{share:.0%} of the {side} tokens are single bytes. Raise data.vocab.size."
+        if unknown := entry[side]["unknown"]:
             yield (
-                f"{share:.0%} of the {side} tokens are single bytes or unknown. Raise "
-                "data.vocab.size."
+                f"{unknown:,} {side} tokens are unknown to the vocabulary, so their characters are "
+                "lost. Use a vocabulary with byte fallback, such as the one that is trained when "
+                "data.vocab names no model."
             )
 
 
@@ -56,6 +77,8 @@ def of_files(found: Findings) -> Iterator[str]:
         yield f"{bitext.direction}: {lines} of {first['last_file']} look misaligned."
     if more := len(found.misaligned) - len(stretches):
         yield f"{bitext.direction}: {more} more stretches look misaligned; `check --json` has them."
+    if found.split == "train":
+        yield from _of_scripts(bitext)
     for side, sampled in found.sampled.items():
         file, language = bitext.files[side], bitext.direction[side]
         name = f"The '{language}' text of {file.file.name}"
@@ -68,6 +91,24 @@ def of_files(found: Findings) -> Iterator[str]:
         others = sampled.other_languages
         if len(others) > _WRONG_LANGUAGE_LINES + _WRONG_LANGUAGE_SHARE * sampled.size:
             yield _wrong_language(name, found, side)
+
+
+def _of_scripts(bitext: Bitext) -> Iterator[str]:
+    for side, right in enumerate(right_scripts(bitext)):
+        file, language = bitext.files[side], bitext.direction[side]
+        name = f"The '{language}' text of {file.file.name}"
+        shares = {own: n for own, n in main_scripts(file, language).items() if own in right}
+        if len(shares) > 1:
+            parts = " and ".join(f"{n:.0%} {script_name(own)}" for own, n in shares.items())
+            yield f"{name} is split between scripts: {parts}. `gshard-moe clean` keeps each."
+        # Only a common language's usual script is certain enough to suspect the file.
+        elif is_known(language) and (unusual := shares.keys() - set(scripts(language))):
+            [script] = unusual
+            yield (
+                f"{name} is in the {script_name(script)} script, which is unusual for "
+                f"{english_name(language)}. If it is the right file, call its language "
+                f"{base_language(language)}-{script}."
+            )
 
 
 def of_source(report: SourceReport) -> Iterator[str]:

@@ -21,6 +21,8 @@ class Fault(enum.IntFlag):
     copies = enum.auto()
     wrong_script = enum.auto()
     markup = enum.auto()
+    entities = enum.auto()
+    garbled = enum.auto()
 
 
 def in_wrong_script(texts: Sequence[str], scripts: Sequence[str]) -> list[int]:

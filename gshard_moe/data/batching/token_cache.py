@@ -21,11 +21,12 @@ import numpy as np
 
 from gshard_moe.cache import cached, discard, entry_path, is_cached
 from gshard_moe.data.batching.faults import Fault, flag_duplicates
+from gshard_moe.data.batching.repairs import is_xml
+from gshard_moe.data.batching.scripts import right_scripts
 from gshard_moe.data.batching.tokenizing import Chunk, Job, process
 from gshard_moe.data.corpus.alignment import misaligned_stretches
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
-from gshard_moe.data.languages import scripts
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import RunError, UserError
 
@@ -34,8 +35,9 @@ log = logging.getLogger(__name__)
 CHUNK_PAIRS = 25_000
 EXAMPLES = 3  # of each finding
 
-_VERSION = 4
-_ROWS, _HASHES, _FLAGS = "rows.int32", "hashes.uint64", "flags.uint8"
+_VERSION = 5
+_ROWS, _FLAGS = "rows.int32", "flags.uint8"
+_HASHES, _WORDINGS = "hashes.uint64", "wordings.uint64"
 _PARALLEL_CHUNKS = 8  # fewer are done before workers would have started
 _MOST_WORKERS = 16  # one reader cannot feed more
 
@@ -69,9 +71,9 @@ class CachedRows:
             )
         return np.frombuffer(content, np.int32).reshape(2, self.length)
 
-    def hashes(self) -> np.ndarray:
-        """[N,2]: of each line's source and target."""
-        return _hashes(self._entry)
+    def wordings(self) -> np.ndarray:
+        """[N,2]: the `wording_hashes` of each line's source and target."""
+        return _hashes(self._entry / _WORDINGS)
 
     def flags(self) -> np.ndarray:
         """[N]: each line's `Fault`s."""
@@ -113,8 +115,8 @@ def _require_usable(corpus: Corpus, parts: Sequence[CachedRows]) -> None:
 def _chunks(corpus: Sequence[Bitext], vocabulary: Vocabulary, length: int) -> Iterator[Chunk]:
     def tasks() -> Iterator[Any]:
         for bitext in corpus:
-            direction = bitext.direction
-            job = Job(vocabulary, direction, bitext.tag, length, tuple(map(scripts, direction)))
+            scripts = right_scripts(bitext)
+            job = Job(vocabulary, bitext.direction, bitext.tag, length, scripts, is_xml(bitext))
             sides = [file.read() for file in bitext.files[:2]]
             for _ in range(0, bitext.size, CHUNK_PAIRS):
                 texts = ("\n".join(itertools.islice(side, CHUNK_PAIRS)) for side in sides)
@@ -156,15 +158,21 @@ def _holding_interrupts() -> Iterator[None]:
 def _write(chunks: Iterable[Chunk], folder: Path) -> None:
     counts: collections.Counter[str] = collections.Counter()
     lengths, flags = [], []
-    with (folder / _ROWS).open("wb") as rows, (folder / _HASHES).open("wb") as hashes:
+    with (
+        (folder / _ROWS).open("wb") as rows,
+        (folder / _HASHES).open("wb") as hashes,
+        (folder / _WORDINGS).open("wb") as wordings,
+    ):
         for chunk in chunks:
             rows.write(chunk.rows_R2L.data)
             hashes.write(chunk.hash_N2.data)
+            wordings.write(chunk.wording_N2.data)
             counts.update(chunk.counts)
             lengths.append(chunk.length_N2)
             flags.append(chunk.flag_N)
     flag_N = np.concatenate(flags)
-    flag_duplicates(_hashes(folder), flag_N)
+    flag_duplicates(_hashes(folder / _HASHES), flag_N)
+    (folder / _HASHES).unlink()
     flag_N.tofile(folder / _FLAGS)
     firsts = {}
     for name, fault in Fault.__members__.items():
@@ -175,5 +183,5 @@ def _write(chunks: Iterable[Chunk], folder: Path) -> None:
     (folder / "findings.json").write_text(json.dumps(findings))
 
 
-def _hashes(entry: Path) -> np.ndarray:
-    return np.memmap(entry / _HASHES, np.uint64, "r").reshape(-1, 2)
+def _hashes(path: Path) -> np.ndarray:
+    return np.memmap(path, np.uint64, "r").reshape(-1, 2)

@@ -2,16 +2,25 @@
 
 import collections
 import itertools
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import regex
 import xxhash
 
 from gshard_moe.config import Direction
 from gshard_moe.data.batching.faults import Fault, in_wrong_script, only_markup
 from gshard_moe.data.batching.packing import pack
+from gshard_moe.data.batching.repairs import repairs
+from gshard_moe.data.tokenizers.protocol import Tokenizer
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
+
+_ASCII_MARKS = b" \t!\"#%&'()*,-./:;?@[\\]_`{}"  # symbols, such as + and $, carry meaning
+_OTHER_MARKS = regex.compile(
+    r"[[\p{P}\p{Z}\p{Cc}\p{Default_Ignorable_Code_Point}\u00b4\u02bc]--\p{ASCII}]+", regex.VERSION1
+)
 
 
 class Job(NamedTuple):
@@ -19,22 +28,24 @@ class Job(NamedTuple):
     direction: Direction
     tag: str | None
     row_length: int
-    scripts: tuple[tuple[str, ...], ...]  # of each side
+    scripts: Sequence[tuple[str, ...]]  # of each side
+    in_xml: bool
 
 
 class Chunk(NamedTuple):
     rows_R2L: np.ndarray
     counts: collections.Counter[str]
     hash_N2: np.ndarray
+    wording_N2: np.ndarray  # of `wording_hashes`
     length_N2: np.ndarray  # in characters
     flag_N: np.ndarray  # of `Fault`s
 
 
 def process(job: Job, source_text: str, target_text: str) -> Chunk:
     """The texts have their lines joined, which is quicker to send to a worker."""
-    vocabulary, sides = job.vocabulary, (source_text.split("\n"), target_text.split("\n"))
+    vocabulary, given = job.vocabulary, (source_text.split("\n"), target_text.split("\n"))
+    sides = [vocabulary.normalized(texts) for texts in given]
     length_N2 = np.stack([np.fromiter(map(len, texts), int) for texts in sides], axis=1)
-    hash_N2 = np.stack([hashes(texts) for texts in sides], axis=1)
     is_filled_N = length_N2.min(1) > 0
     line_F = np.flatnonzero(is_filled_N)  # F counts the pairs without an empty side
     texts = [list(itertools.compress(side, is_filled_N.tolist())) for side in sides]
@@ -43,25 +54,52 @@ def process(job: Job, source_text: str, target_text: str) -> Chunk:
     kept_sources, kept_targets = (side.take(np.flatnonzero(~is_long_F)) for side in ids)
     rows_R2L = pack(kept_sources, kept_targets, job.row_length)
 
-    flag_N = np.where(is_filled_N, 0, Fault.empty.value).astype(np.uint8)
+    counts = collections.Counter(rows=len(rows_R2L), pairs=len(kept_sources))
+    flag_N = np.zeros(len(is_filled_N), np.uint8)
+    for i, name in enumerate(["source", "target"]):
+        tokens = _token_counts(ids[i].token_T, getattr(vocabulary, name))
+        counts.update({f"{name}_{kind}": count for kind, count in tokens.items()})
+        counts[f"{name}_characters"] = int(length_N2[line_F, i].sum())
+        # From here on a line is judged as `clean` would leave it. Garbling needs the given text,
+        # as its invisible characters stand for bytes.
+        for line, (text, fault) in repairs(given[i], job.in_xml).items():
+            [sides[i][line]] = vocabulary.normalized([text])
+            flag_N[line] |= fault.value
+        flag_N[in_wrong_script(sides[i], job.scripts[i])] |= Fault.wrong_script.value
+        flag_N[only_markup(sides[i])] |= Fault.markup.value
+    hash_N2 = np.stack([hashes(texts) for texts in sides], axis=1)
+    wording_N2 = np.stack([wording_hashes(texts) for texts in sides], axis=1)
     if job.direction.source:  # a language model's long lines fill several rows
         flag_N[line_F[is_long_F]] |= Fault.too_long.value
-        flag_N[is_filled_N & (hash_N2[:, 0] == hash_N2[:, 1])] |= Fault.copies.value
-    counts = collections.Counter(rows=len(rows_R2L), pairs=len(kept_sources))
-    for i, (name, pieces) in enumerate(
-        [("source", vocabulary.source), ("target", vocabulary.target)]
-    ):
-        count_V = np.bincount(ids[i].token_T, minlength=pieces.size)
-        count_V[list({*pieces.textless()} - {*pieces.byte_ids()})] = 0  # marks are no text
-        counts[f"{name}_tokens"] = int(count_V[: pieces.size].sum())
-        counts[f"{name}_bytes"] = int(count_V[pieces.byte_ids()].sum())
-        counts[f"{name}_characters"] = int(length_N2[line_F, i].sum())
-        flag_N[line_F[in_wrong_script(texts[i], job.scripts[i])]] |= Fault.wrong_script.value
-        flag_N[line_F[only_markup(texts[i])]] |= Fault.markup.value
-    return Chunk(rows_R2L, counts, hash_N2, np.minimum(length_N2, 65535).astype(np.uint16), flag_N)
+        flag_N[hash_N2[:, 0] == hash_N2[:, 1]] |= Fault.copies.value
+    flag_N[~is_filled_N] = Fault.empty.value
+    length_N2 = np.minimum(length_N2, 65535).astype(np.uint16)
+    return Chunk(rows_R2L, counts, hash_N2, wording_N2, length_N2, flag_N)
+
+
+def _token_counts(token_T: np.ndarray, tokenizer: Tokenizer) -> dict[str, int]:
+    stand_ins, textless = set(tokenizer.byte_ids()), set(tokenizer.textless())
+    count_V = np.bincount(token_T, minlength=tokenizer.size)[: tokenizer.size]
+    count_V[list(textless - stand_ins)] = 0  # marks are no text
+    return {
+        "tokens": int(count_V.sum()),
+        "bytes": int(count_V[list(stand_ins - textless)].sum()),
+        "unknown": int(count_V[list(stand_ins & textless)].sum()),
+    }
 
 
 def hashes(texts: Sequence[str]) -> np.ndarray:
     """64 bits for each text, whatever its letter case."""
     encoded = map(str.encode, map(str.lower, texts))
     return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(texts))
+
+
+def wording_hashes(texts: Sequence[str]) -> np.ndarray:
+    """The same, and whatever its Unicode form, invisible characters, spacing and punctuation."""
+    whole = "\n".join(text if text.isascii() else _in_one_form(text) for text in texts)
+    wordings = whole.casefold().encode().translate(None, _ASCII_MARKS).split(b"\n")
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, wordings), np.uint64, len(texts))
+
+
+def _in_one_form(text: str) -> str:
+    return unicodedata.normalize("NFKC", _OTHER_MARKS.sub("", text))
