@@ -41,6 +41,36 @@ def tmx(pairs, tags=("DE-de", "en")):
     return f"{start}<tmx><body>{units}</body></tmx>"
 
 
+def po(pairs, language="de"):
+    def quoted(text):
+        return json.dumps(text, ensure_ascii=False)
+
+    units = "".join(f"\nmsgid {quoted(en)}\nmsgstr {quoted(de)}\n" for de, en in pairs)
+    return f'msgid ""\nmsgstr "Language: {language}\\n"\n{units}'
+
+
+def xliff_sides(pairs):
+    return (f"<source>{escape(en)}</source><target>{escape(de)}</target>" for de, en in pairs)
+
+
+def xliff1(pairs, language="de"):
+    units = "".join(f'<trans-unit id="a">{sides}</trans-unit>\n' for sides in xliff_sides(pairs))
+    return (
+        '<?xml version="1.0" encoding="UTF-8"?>\n'
+        '<xliff xmlns="urn:oasis:names:tc:xliff:document:1.2" version="1.2">'
+        f'<file source-language="en" target-language="{language}"><body>{units}</body></file>'
+        "</xliff>"
+    )
+
+
+def xliff2(pairs, language="de"):
+    units = "".join(f"<segment>{sides}</segment>\n" for sides in xliff_sides(pairs))
+    return (
+        '<xliff xmlns="urn:oasis:names:tc:xliff:document:2.0" version="2.0" srcLang="en" '
+        f'trgLang="{language}"><file id="f"><unit id="a">{units}</unit></file></xliff>'
+    )
+
+
 def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
@@ -70,6 +100,9 @@ FORMS = {
     "hub.jsonl": lambda pairs: jsonl({"translation": {"de": de, "en": en}} for de, en in pairs),
     "list.json": lambda pairs: json.dumps([{"de": de, "en": en} for de, en in pairs], indent=1),
     "memory.tmx": tmx,
+    "catalog.po": po,
+    "one.xliff": xliff1,
+    "two.xlf": xliff2,
     "hub.parquet": parquet,
 }
 SAVINGS = [
@@ -197,10 +230,12 @@ def test_a_test_set_keeps_pairs_with_an_empty_side(write):
     assert list(bitext.lines()) == [("", "b"), ("a", ""), ("c", "d")]
 
 
-def test_inline_codes_are_no_text(write, read):
+def test_inline_codes_are_markup(write, read):
     marked = "a <bpt i='1'>&lt;b&gt;</bpt><hi>b</hi><ept i='1'>&lt;/b&gt;</ept>\n  c"
-    write("t.tmx", tmx([("X", "d")]).replace("X", marked))
-    assert read("t.tmx") == {"de-en": [("a b c", "d")]}
+    path = write("t.tmx", tmx([("X", "d")]).replace("X", marked))
+    assert read("t.tmx") == {"de-en": [("a <b>b</b> c", "d")]}
+    without = {"path": path, "options": {"inline_codes": False}}
+    assert read(without) == {"de-en": [("a b c", "d")]}
 
 
 @pytest.mark.parametrize(

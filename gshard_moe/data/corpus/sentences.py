@@ -33,7 +33,7 @@ def _kind(file: TextFile, partner: TextFile | None) -> str | None:
     contents = file.contents
     if not contents.sampled:
         return _NOTHING if file.lines else None
-    if contents.is_markup:
+    if contents.is_markup and not (file.origin and file.origin.has_inline_markup):
         return _MARKUP
     if contents.is_numbers:
         return "only numbers or identifiers"
@@ -45,8 +45,8 @@ def _message(file: TextFile, language: str, kind: str) -> str:
     what = f"The column for '{language}' in {name}" if file.origin else name
     if kind == _MARKUP:
         remedy = (
-            "Take the text out of it first. For TMX, JSON or WMT's XML, name one file, without "
-            "{lang}, and set the source's format if the extension does not tell it."
+            "Take the text out of it first. For TMX, XLIFF, JSON or WMT's XML, name one file, "
+            "without {lang}, and set the source's format if the extension does not tell it."
         )
     else:
         remedy = (file.origin and file.origin.advice) or "Check the source's columns or files."

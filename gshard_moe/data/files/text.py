@@ -27,6 +27,7 @@ class Origin(NamedTuple):
     names: Sequence[str]
     table: Path  # [N,3] of uint32: a record's number, its file's place in `names`, and its line
     advice: str = ""  # for when it turns out not to be sentences
+    has_inline_markup: bool = False  # so that any tags belong to the sentences
 
 
 class Text(NamedTuple):

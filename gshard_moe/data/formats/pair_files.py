@@ -38,6 +38,7 @@ class Index(NamedTuple):
     unused: int
     other_columns: list[str]
     advice: str
+    has_inline_markup: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -65,6 +66,7 @@ def write_pairs(parts: Parts, patterns: Sequence[Direction], lenient: bool, fold
         unused=writer.unused,
         other_columns=sorted(set().union(*(reading.other_columns for reading in readings))),
         advice=next((reading.advice for reading in readings if reading.advice), ""),
+        has_inline_markup=any(reading.has_inline_markup for reading in readings),
     )
     (folder / _INDEX).write_text(json.dumps(index))
 

@@ -1,8 +1,10 @@
 """Readers by name. A reader turns one file into records, each with a text in several languages."""
 
+import codecs
 import contextlib
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -25,6 +27,7 @@ class Reading:
         self.skipped = 0
         self.other_columns: set[str] = set()  # those that are not taken for languages
         self.advice = ""  # for when a column turns out not to hold sentences
+        self.has_inline_markup = False  # its format tells the texts from the markup around them
         self._skip = skip
 
     def bad_row(self, fault: str, remedy: str = "") -> None:
@@ -54,6 +57,17 @@ class SourceFile(Reading):
     def open(self) -> contextlib.AbstractContextManager[io.BufferedReader]:
         """Its bytes, decompressed."""
         return self._file.open()
+
+    def use_declared_encoding(self, declaration: re.Pattern[bytes]) -> None:
+        """Takes the one that the file names near its start, unless the config names one."""
+        with self.open() as stream:
+            declared = declaration.search(stream.read(1 << 16))
+        if declared and not self.encoding:
+            name = self.encoding = declared[1].decode()
+            try:
+                b"a".decode(codecs.lookup(name).name, "ignore")
+            except LookupError:
+                raise UserError(f"{self.name} declares the unknown encoding {name}.") from None
 
     def text(self) -> Iterator[str]:
         """Its text, decompressed and decoded, in pieces of any length."""

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from gshard_moe.config import DataConfig, Direction, Source
 from gshard_moe.data.files import archives
@@ -24,7 +25,7 @@ from gshard_moe.data.formats.readers import READERS, Reading, SourceFile
 from gshard_moe.data.formats.records import RecordReader
 from gshard_moe.errors import UserError
 
-_ALIASES = {"tab": "tsv", "ndjson": "jsonl"}
+_ALIASES = {"tab": "tsv", "ndjson": "jsonl", "xlf": "xliff"}
 
 
 class RecordFiles(OpenSource):
@@ -96,7 +97,8 @@ class RecordFiles(OpenSource):
         hints = Hints(columns, sorted(self.config.named_languages))
         formats = {file: source.format or _format(file) for file in files}
         versions = [READERS.version(name) for name in sorted(set(formats.values()))]
-        settings = source.format, source.options, source.encoding, hints
+        options = [self._options(name) for name in formats.values()]
+        settings = source.format, options, source.encoding, hints
         key = [[(file.name, file.stamp) for file in files], settings, versions]
         parts = functools.partial(self._parts, formats, hints)
         return RecordReader(name, key, parts, self.config.directions, source.bad_rows == "skip")
@@ -107,7 +109,12 @@ class RecordFiles(OpenSource):
         for file, name in formats.items():
             file.checked_start()
             reading = SourceFile(file, self.source.encoding, hints, skip)
-            yield reading, READERS.call(name, reading, options=self.source.options)
+            yield reading, READERS.call(name, reading, options=self._options(name))
+
+    def _options(self, format: str) -> dict[str, Any]:
+        # Runs from before text was normalised read TMX without its codes, and must resume so.
+        drops_codes = self.config.normalize is False and format in ("tmx", "xml")
+        return ({"inline_codes": False} if drops_codes else {}) | dict(self.source.options)
 
 
 def has_record_format(name: str) -> bool:

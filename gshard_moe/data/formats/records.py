@@ -86,7 +86,8 @@ class RecordReader(OpenSource):
             key = [self._key, direction, pairs]
             folder = cached("text", key, functools.partial(merge, found, references))
             paths, places = [folder / str(i) for i in range(1 + references)], folder / "places"
-        origin = Origin(self._index.names, places, self._index.advice)
+        index = self._index
+        origin = Origin(index.names, places, index.advice, index.has_inline_markup)
         return [TextFile.scan(File(self._name, path), origin=origin) for path in paths]
 
     def _pair_files(self, direction: Direction, pair: tuple[str, ...]) -> PairFiles:

@@ -2,10 +2,11 @@
 
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gshard_moe.data.formats.columns import Record
+from gshard_moe.data.formats.localization import read_xliff
 from gshard_moe.data.formats.readers import SourceFile, register_reader
 from gshard_moe.data.formats.xml_parser import read_elements
 from gshard_moe.data.languages import spelled
@@ -13,23 +14,25 @@ from gshard_moe.errors import UserError
 
 
 @register_reader("tmx")
-def read_tmx(file: SourceFile) -> Iterator[Record]:
-    return read_elements(file, _Memory())
+def read_tmx(file: SourceFile, inline_codes: bool = True) -> Iterator[Record]:
+    return read_elements(file, _Memory(), inline_codes)
 
 
 @register_reader("xml")
-def read_xml(file: SourceFile) -> Iterator[Record]:
+def read_xml(file: SourceFile, inline_codes: bool = True) -> Iterable[Record]:
     with file.open() as stream:
         start = stream.read(8192).replace(b"\0", b"")  # the names are ASCII in UTF-16 too
     root = re.search(rb"<([A-Za-z]\w*)", re.sub(rb"(?s)<!--.*?-->", b"", start))
     name = root[1].decode() if root else ""
+    if name == "xliff":
+        return read_xliff(file)
     if name not in ("tmx", "dataset"):
         raise UserError(
             f"{file.name} is neither a WMT test set, which starts <dataset>, nor a translation "
-            "memory, which starts <tmx>. For SGM, which has a file for each language, write a "
-            "pattern such as test.{lang}.xml."
+            "memory, which starts <tmx> or <xliff>. For SGM, which has a file for each language, "
+            "write a pattern such as test.{lang}.xml."
         )
-    return read_elements(file, _Memory() if name == "tmx" else _TestSet())
+    return read_elements(file, _Memory() if name == "tmx" else _TestSet(), inline_codes)
 
 
 class _Memory:

@@ -1,6 +1,5 @@
 """Streaming XML. Expat fetches nothing, and entities that a file declares are refused."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -8,14 +7,14 @@ from xml.parsers import expat
 
 from gshard_moe.data.files.lines import INVALID, LONGEST_LINE
 from gshard_moe.data.formats.columns import Record
+from gshard_moe.data.formats.inline_codes import CODES, neutral_tag, unwrapped
 from gshard_moe.data.formats.readers import SourceFile
 from gshard_moe.errors import UserError
 
-_DECLARED = re.compile(rb"\s*<\?xml[^>]*encoding=[\"']((?!utf-?16)[\w-]+)", re.IGNORECASE)
+_DECLARED = re.compile(rb"\A\s*<\?xml[^>]*encoding=[\"']((?!utf-?16)[\w-]+)", re.IGNORECASE)
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _REFERENCE = re.compile(r"&#(?:x([\da-fA-F]{1,8})|(\d{1,8}));")
 _UNFINISHED_REFERENCE = re.compile(r"&(#\w{0,9})?\Z")
-_CODES = {"bpt", "ept", "it", "ph", "ut"}  # TMX keeps the original's markup in these
 
 
 class Elements(Protocol):
@@ -30,32 +29,44 @@ class Elements(Protocol):
         """The records that are now complete, with their lines."""
 
 
-def read_elements(file: SourceFile, elements: Elements) -> Iterator[Record]:
-    file.encoding = file.encoding or _declared_encoding(file)
-    parser = _Parser(elements)
-    for text, is_last in _allowed_text(file):
-        try:
-            parser.expat.Parse(text, is_last)
-        except expat.ExpatError as error:
-            raise UserError(f"{file.name} is not valid XML: {error}.") from None
-        except UserError as error:
-            raise UserError(
-                f"{file.name}, line {parser.expat.CurrentLineNumber}: {error}"
-            ) from None
+def read_elements(file: SourceFile, elements: Elements, keep_codes: bool) -> Iterator[Record]:
+    parser = _Parser(elements, keep_codes)
+    for _ in _parsed(file, parser.expat):
         for file.line, record in parser.done:
             yield record
         parser.done.clear()
 
 
-def _declared_encoding(file: SourceFile) -> str | None:
-    with file.open() as stream:
-        declared = _DECLARED.match(stream.read(1000))
-    encoding = declared and declared[1].decode()
-    try:
-        b"a".decode(codecs.lookup(encoding or "utf-8").name, "ignore")
-    except LookupError:
-        raise UserError(f"{file.name} declares the unknown encoding {encoding}.") from None
-    return encoding
+def checked_xml(file: SourceFile) -> tuple[str, dict[str, str]]:
+    """For another parser: the text without its declared encoding, and the root's attributes."""
+    parser, root = expat.ParserCreate(), {}
+
+    def start(name: str, attributes: dict[str, str]) -> None:
+        root.update(attributes)
+        parser.StartElementHandler = None
+
+    parser.StartElementHandler = start
+    text = "".join(_parsed(file, parser))
+    return re.sub(r"\A<\?xml\s[^>]*>", "", text), root
+
+
+def _parsed(file: SourceFile, parser: expat.XMLParserType) -> Iterator[str]:
+    """The file's text in pieces, each after `parser` has taken it."""
+    file.use_declared_encoding(_DECLARED)
+    file.has_inline_markup = True
+    parser.EntityDeclHandler = parser.SkippedEntityHandler = _refuse_entity
+    for text, is_last in _allowed_text(file):
+        try:
+            parser.Parse(text, is_last)
+        except expat.ExpatError as error:
+            raise UserError(f"{file.name} is not valid XML: {error}.") from None
+        except UserError as error:
+            raise UserError(f"{file.name}, line {parser.CurrentLineNumber}: {error}") from None
+        yield text
+
+
+def _refuse_entity(name: str, *_: Any) -> None:
+    raise UserError(f"the entity '{name}' is not expanded. Write its text in its place.")
 
 
 def _allowed_text(file: SourceFile) -> Iterator[tuple[str, bool]]:
@@ -82,35 +93,36 @@ def _dropped(character: str) -> str:
 
 
 class _Parser:
-    def __init__(self, elements: Elements) -> None:
+    def __init__(self, elements: Elements, keep_codes: bool) -> None:
         self.done: list[tuple[int, Record]] = []
         self.expat = parser = expat.ParserCreate()
         parser.buffer_text = True
         parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
         parser.CharacterDataHandler = self._characters
-        parser.EntityDeclHandler = parser.SkippedEntityHandler = self._entity
-        self._elements = elements
+        self._elements, self._keep_codes = elements, keep_codes
         self._segment: str | None = None
-        self._in_codes = 0
+        self._open_codes: list[tuple[int, str]] = []  # where each starts, and its neutral tag
 
     def _start(self, name: str, attributes: dict[str, str]) -> None:
         self._elements.start(name, attributes, self.expat.CurrentLineNumber)
         if name == "seg":
             self._segment = ""
-        self._in_codes += name in _CODES
+        elif name in CODES:
+            self._open_codes.append((len(self._segment or ""), neutral_tag(name, attributes)))
 
     def _end(self, name: str) -> None:
         if name == "seg":
             self._elements.segment(self._segment or "")
             self._segment = None
+        elif name in CODES:
+            start, tag = self._open_codes[-1]
+            if start == len(self._segment or ""):
+                self._characters(tag)
+            self._open_codes.pop()
         self.done += self._elements.end(name)
-        self._in_codes -= name in _CODES
 
     def _characters(self, text: str) -> None:
-        if self._segment is not None and not self._in_codes:
-            self._segment += re.sub(r"\s*\n\s*", " ", text) if "\n" in text else text
+        if self._segment is not None and (self._keep_codes or not self._open_codes):
+            self._segment += unwrapped(text)
             if len(self._segment) > LONGEST_LINE:
                 raise UserError(f"a segment has over {LONGEST_LINE:,} characters.")
-
-    def _entity(self, name: str, *_: Any) -> None:
-        raise UserError(f"the entity '{name}' is not expanded. Write its text in its place.")
