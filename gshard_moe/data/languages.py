@@ -17,6 +17,23 @@ _ALSO = {
     "sd": ["Deva"],
 }
 _ALIASES = {"no": "nb", "pbt": "ps", "quy": "qu", "fuv": "ff"}  # that NLLB needs, and CLDR lacks
+REGIONAL_CODES = {"pob": "pt-BR"}  # of OPUS-MT
+_OWN_CODES = {"ns": "nso"}  # of M2M-100
+_PREFERRED = {"zh": "cmn"}  # OPUS-MT's models of Chinese have this code, and only some have zho
+_SERBO_CROATIAN = ("sh", "hbs")
+# The codes of those after which public models are named, and the members that CLDR keeps apart.
+_MACROLANGUAGES = {
+    _SERBO_CROATIAN: ("bs", "hr", "sr"),
+    ("ar", "ara"): ("acm", "acq", "aeb", "afb", "ajp", "apc", "arq", "ars", "ary", "arz"),
+    ("az", "aze"): ("azb",),
+    ("et", "est"): ("vro",),
+    ("ku", "kur"): ("ckb", "sdh"),
+    ("lv", "lav"): ("ltg",),
+    ("ms", "msa"): ("bjn", "id", "min", "zlm"),
+    ("no", "nor"): ("nn",),
+    ("sq", "sqi"): ("aln",),
+    ("zh", "zho"): ("cjy", "gan", "hak", "hsn", "lzh", "nan", "wuu", "yue"),
+}
 _SCRIPT_GROUPS = {
     "Hans": ["Hani"],
     "Hant": ["Hani"],
@@ -81,9 +98,29 @@ def variants(wanted: str, tags: Collection[str], asked: Collection[str] = ()) ->
     return regional
 
 
-def closest(wanted: str, codes: Collection[str]) -> str | None:
-    """The one of a public model's codes that serves a language, as deu_Latn does for de."""
+def closest(wanted: str, codes: Collection[str], *, writes: bool = False) -> str | None:
+    """The one of a public model's codes that serves a language, as deu_Latn does for de.
+
+    A model reads more than it `writes`: zho takes both Chinese scripts in, and gives only one out.
+    """
+    if wanted in codes:
+        return wanted
     tag = spelled(wanted)
+    near = _same_language(tag, codes) or [code for code in codes if _covers(code, tag, writes)]
+    if len({(_meant(code), _script(spelled(code))) for code in near}) > 1:
+        raise UserError(f"'{wanted}' could be {' or '.join(near)}. Write one of these.")
+
+    def distance(code: str) -> tuple[bool, bool, str]:
+        """Among codes that mean the same, such as pt_br and pt_BR, or cmn_Hans and zho_Hans."""
+        base = tag.split("-")[0]
+        is_as_typed = code.replace("_", "-") == wanted.replace("_", "-")
+        return not is_as_typed, not code.startswith(_PREFERRED.get(base, base)), code
+
+    return min(near, key=distance, default=None)
+
+
+def _same_language(tag: str, codes: Collection[str]) -> list[str]:
+    """The codes of the tag's own language that come nearest to its script and its region."""
     near = [code for code in codes if spelled(code) == tag]
     near = near or [code for code in codes if _meant(code)[0] == _meant(tag)[0]]
     in_script = [code for code in near if _share_script(spelled(code), tag)]
@@ -91,10 +128,17 @@ def closest(wanted: str, codes: Collection[str]) -> str | None:
         near = in_script
     in_region = [code for code in near if _meant(code) == _meant(tag)]
     near = in_region or [code for code in near if not _meant(code)[1]] or near
-    near = [code for code in near if re.search("-[A-Z][a-z]{3}", spelled(code))] or near
-    if len(near) > 1:
-        raise UserError(f"'{wanted}' could be {' or '.join(near)}. Write one of these.")
-    return near[0] if near else None
+    return [code for code in near if re.search("-[A-Z][a-z]{3}", spelled(code))] or near
+
+
+def _covers(code: str, tag: str, writes: bool) -> bool:
+    """Whether a code stands for more than the tag: for more scripts, or for a macrolanguage."""
+    language = _meant(tag)[0]
+    members = next((own for names, own in _MACROLANGUAGES.items() if code in names), ())
+    if writes:  # only the members of Serbo-Croatian are written so alike that one code will do
+        return code in _SERBO_CROATIAN and language in members and _script(tag) == "Latn"
+    is_same = code.isalpha() and _meant(code)[0] == language
+    return (is_same or language in members) and set(scripts(tag)) <= set(scripts(language))
 
 
 def _share_script(one: str, other: str) -> bool:
@@ -105,10 +149,14 @@ def _share_script(one: str, other: str) -> bool:
 @functools.lru_cache(4096)
 def _meant(code: str) -> tuple[str, str]:
     """The language and the region, if any. Dari's prs is fa and AF."""
-    base, *rest = spelled(code).split("-")
+    base, *rest = _unabridged(spelled(code)).split("-")
     base, *implied = get_global("language_aliases").get(base, base).split("_")
     region = next((part for part in [*rest, *implied] if len(part) != 4), "")
     return _ALIASES.get(base, base), region
+
+
+def _unabridged(tag: str) -> str:
+    return (REGIONAL_CODES | _OWN_CODES).get(tag, tag)
 
 
 def is_same_tag(first: str, second: str) -> bool:
@@ -132,7 +180,7 @@ def scripts(language: str) -> tuple[str, ...]:
 
 def _script(tag: str) -> str | None:
     """The one that the tag names, or else implies, as zh-TW does."""
-    base, *rest = _shortest(tag).split("-")
+    base, *rest = _shortest(_unabridged(tag)).split("-")
     likely = get_global("likely_subtags")
     implied = likely.get("_".join([base, *rest[:1]]), likely.get(base, "")).split("_")[1:]
     return next((part for part in [*rest, *implied] if len(part) == 4), None)

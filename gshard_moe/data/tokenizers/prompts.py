@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from gshard_moe.config import Direction
-from gshard_moe.data.languages import closest, english_name, is_language
+from gshard_moe.data.languages import REGIONAL_CODES, closest, english_name, is_language
 from gshard_moe.errors import UserError, suggest
 
 CONFIG_KEY = "gshard_moe_prompts"  # in the config.json of our exports
@@ -29,7 +29,9 @@ class Prompts:
         language, and the target's as the `forced` first token of the output.
       pattern: makes a token of a code.
       untagged: the language of a model that was made to write only one, and needs no tag for it.
-      sentences: by direction, any that the model's config spells out.
+      sentences: by direction, any that the model's config spells out. A model with tags has here
+        the languages that its regional codes stand for. A run that was stored without them was
+        trained with the general code, por and not pob for pt-BR, and keeps to that.
       tag_starts: the tag is also the decoder's first input, as in our own vocabularies.
     """
 
@@ -52,7 +54,9 @@ class Prompts:
             token = re.compile(re.escape(pattern).replace(r"\{\}", f"({code})"))
             codes = [match[1] for match in map(token.fullmatch, tokens) if match]
             if codes and (style == "forced") == (architecture == "m2m"):
-                return cls(style, pattern, codes if style == "forced" else source, codes)
+                sources = codes if style == "forced" else source
+                regional = {own: REGIONAL_CODES[own] for own in codes if own in REGIONAL_CODES}
+                return cls(style, pattern, sources, codes, sentences=regional)
         if architecture != "t5":
             return cls("tag", ">>{}<<", source, target, min(target, default=None))
         sentences = {
@@ -76,10 +80,10 @@ class Prompts:
         return self.pattern.replace("{}", code)
 
     def source_code(self, language: str) -> str:
-        return _code(language, self.sources, "translate from")
+        return self._code(language, self.sources, writes=False)
 
     def target_code(self, language: str) -> str:
-        return _code(language, self.targets, "write")
+        return self._code(language, self.targets, writes=True)
 
     def source_prefix(self, direction: Direction) -> str:
         """A sentence, a token or nothing."""
@@ -104,37 +108,40 @@ class Prompts:
         """With the languages of `directions`. A model that named none is taken to know these."""
         sources, targets = ({direction[side] for direction in directions} for side in (0, 1))
         if self.style == "forced":
-            codes = _with(self.targets, sources | targets)
+            codes = self._with(self.targets, sources | targets, writes=True)
             return dataclasses.replace(self, sources=codes, targets=codes)
         is_first = self.style == "tag" and not self.targets and len(targets) == 1
         return dataclasses.replace(
             self,
-            sources=self.sources and _with(self.sources, sources),
-            targets=_with(self.targets, targets),
+            sources=self.sources and self._with(self.sources, sources, writes=False),
+            targets=self._with(self.targets, targets, writes=True),
             untagged=min(targets) if is_first else self.untagged,
         )
 
+    def _code(self, language: str, codes: Sequence[str], writes: bool) -> str:
+        if not codes:
+            return language
+        if found := self._closest(language, codes, writes):
+            return found
+        raise UserError(
+            f"This model does not {'write' if writes else 'translate from'} '{language}'. "
+            f"{suggest(language, codes)} Fine-tuning with --init_from can add a language."
+        )
 
-def _code(language: str, codes: Sequence[str], verb: str) -> str:
-    if not codes:
-        return language
-    if found := closest(language, codes):
-        return found
-    raise UserError(
-        f"This model does not {verb} '{language}'. {suggest(language, codes)} "
-        "Fine-tuning with --init_from can add a language."
-    )
+    def _with(self, codes: Sequence[str], languages: Iterable[str], writes: bool) -> list[str]:
+        """Of two languages that would share a code, as pt and pt-BR might, one gets its own."""
+        codes, taken = list(codes), set()
+        for language in sorted(languages, key=lambda name: (name not in codes, name)):
+            code = self._closest(language, codes, writes)
+            if code is None or code in taken:
+                codes.append(code := language)
+            taken.add(code)
+        return codes
 
-
-def _with(codes: Sequence[str], languages: Iterable[str]) -> list[str]:
-    """Of two languages that would share a code, as pt and pt-BR might, the second gets its own."""
-    codes, taken = list(codes), set()
-    for language in sorted(languages, key=lambda name: (name not in codes, name)):
-        code = closest(language, codes)
-        if code is None or code in taken:
-            codes.append(code := language)
-        taken.add(code)
-    return codes
+    def _closest(self, language: str, codes: Sequence[str], writes: bool) -> str | None:
+        unused = REGIONAL_CODES.keys() - {language, *self.sentences}
+        usable = [code for code in codes if code not in unused]
+        return closest(language, usable, writes=writes) or closest(language, codes, writes=writes)
 
 
 def _name(code: str) -> str:
