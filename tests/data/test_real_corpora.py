@@ -71,6 +71,13 @@ def test_multi30k_is_aligned_until_fifty_lines_are_shifted(corpora, language):
     assert sum(last - first for first, last in misaligned_stretches(lengths)) > 25_000
 
 
+def test_the_shuffled_stretches_of_the_french_tico19_are_found(corpora):
+    config = DataConfig(train=str(corpora / "formats/tico19.en-fr.tmx"), directions="en-fr")
+    [bitext] = training_corpus(config)
+    lengths = np.array([list(map(len, line)) for line in bitext.lines()])
+    np.testing.assert_allclose(misaligned_stretches(lengths), [(462, 747), (1089, 1121)], atol=5)
+
+
 @pytest.mark.slow
 def test_misalignment_is_rarely_a_false_alarm_on_mixed_text(corpora):
     source = f"{corpora}/mix32/train.{{pair}}.{{lang}}.xz"

@@ -92,15 +92,15 @@ def _of_held_out(
 
 
 def _held_out_faults(bitext: Bitext) -> dict[str, list[tuple[int, int]]]:
-    """The index and side of each line that has no reference, entities, or garbled text."""
+    """The index and side of each line that has a blank reference, entities or garbled text."""
 
     def find() -> dict[str, list[tuple[int, int]]]:
         sides, in_xml = [list(file.read()) for file in bitext.files], is_xml(bitext)
         found: dict[str, dict[int, int]] = collections.defaultdict(dict)
-        for i, references in enumerate(zip(*sides[1:], strict=True)):
-            if bitext.direction.source and not normalize("".join(references)).strip():
-                found["blank"][i] = 1
         for side, texts in enumerate(sides):
+            if side and bitext.direction.source:  # a language model's text has paragraphs
+                for i in (i for i, text in enumerate(texts) if not normalize(text).strip()):
+                    found["blank"].setdefault(i, side)
             for i, (_, faults) in repairs(texts, in_xml).items():
                 for fault in faults:
                     found[str(fault.name)].setdefault(i, side)

@@ -18,8 +18,8 @@ from gshard_moe.data.tokenizers.protocol import Tokenizer
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 
 _ASCII_MARKS = b" \t!\"#%&'()*,-./:;?@[\\]_`{}"  # symbols, such as + and $, carry meaning
-_OTHER_MARKS = regex.compile(
-    r"[[\p{P}\p{Z}\p{Cc}\p{Default_Ignorable_Code_Point}\u00b4\u02bc]--\p{ASCII}]+", regex.VERSION1
+_OTHER_MARK = regex.compile(
+    r"[[\p{P}\p{Z}\p{Cc}\p{Default_Ignorable_Code_Point}\u00b4\u02bc]--\p{ASCII}]", regex.VERSION1
 )
 
 
@@ -96,10 +96,18 @@ def hashes(texts: Sequence[str]) -> np.ndarray:
 
 def wording_hashes(texts: Sequence[str]) -> np.ndarray:
     """The same, and whatever its Unicode form, invisible characters, spacing and punctuation."""
-    whole = "\n".join(text if text.isascii() else _in_one_form(text) for text in texts)
+    whole = "\n".join(texts)
+    if not whole.isascii():
+        lines = _without_other_marks(whole).split("\n")
+        whole = "\n".join(unicodedata.normalize("NFKC", line) for line in lines)
     wordings = whole.casefold().encode().translate(None, _ASCII_MARKS).split(b"\n")
     return np.fromiter(map(xxhash.xxh3_64_intdigest, wordings), np.uint64, len(texts))
 
 
-def _in_one_form(text: str) -> str:
-    return unicodedata.normalize("NFKC", _OTHER_MARKS.sub("", text))
+def _without_other_marks(text: str) -> str:
+    """A long text has few distinct characters, so this is much quicker than a substitution."""
+    code_T = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+    is_kept_U = np.bincount(code_T) > 0  # U counts code points
+    for code in np.flatnonzero(is_kept_U).tolist():
+        is_kept_U[code] = not _OTHER_MARK.match(chr(code))
+    return code_T[is_kept_U.take(code_T)].tobytes().decode("utf-32-le")

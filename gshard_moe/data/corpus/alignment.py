@@ -22,10 +22,12 @@ _SCATTER_MARGIN = 1.15  # as the line is fitted to the better windows
 _MOST_PER_PAIR = 3.0  # so that a few free translations are not enough
 _THRESHOLD = 22.0  # in nats
 _LONGEST_SHIFT = 20  # that is tried; a longer one looks unrelated
-_SHIFTED_LINK, _UNRELATED_LINK = 0.65, 0.25  # the least correlation, and the most
+_SHIFTED_LINK = 0.65  # the least correlation after the right shift
 _NEARLY_ALL = 0.9
-# Fewer pairs than this can seem unrelated by chance, if they have fewer characters than this.
-_MANY_PAIRS, _SENTENCE_CHARACTERS = 100, 25
+# Below these correlations a stretch is unrelated. Sound lists of short strings are weakly linked,
+# so there it takes a lower one, and many pairs.
+_UNRELATED_SENTENCES, _UNRELATED_STRINGS = 0.4, 0.25
+_SENTENCE_CHARACTERS, _MANY_PAIRS = 25, 100
 
 
 class _Fit(NamedTuple):
@@ -71,10 +73,13 @@ def misaligned_stretches(length_N2: np.ndarray) -> list[tuple[int, int]]:
 
 def _is_misaligned(x_N: np.ndarray, y_N: np.ndarray) -> bool:
     """Whether the lengths match those some lines away, or else match nothing."""
-    are_sentences = min(x_N.mean(), y_N.mean()) > np.log(_SENTENCE_CHARACTERS)
-    is_telling = are_sentences or len(x_N) >= _MANY_PAIRS
     dx_N, dy_N = x_N - _local_mean(x_N), y_N - _local_mean(y_N)
-    return bool((is_telling and _link(dx_N, dy_N) < _UNRELATED_LINK) or _is_shifted(dx_N, dy_N))
+    link = _link(dx_N, dy_N)
+    if min(x_N.mean(), y_N.mean()) > np.log(_SENTENCE_CHARACTERS):
+        is_unrelated = link < _UNRELATED_SENTENCES
+    else:
+        is_unrelated = (link < _UNRELATED_STRINGS) & (len(x_N) >= _MANY_PAIRS)
+    return bool(is_unrelated or _is_shifted(dx_N, dy_N))
 
 
 def _is_shifted(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 
 from gshard_moe.data.formats.columns import Record
 from gshard_moe.data.formats.inline_codes import marked_up, unwrapped
-from gshard_moe.data.formats.readers import SourceFile, register_reader
+from gshard_moe.data.formats.readers import SourceFile, register_reader, use_declared_encoding
 from gshard_moe.data.formats.xml_parser import checked_xml
 from gshard_moe.data.languages import spelled
 from gshard_moe.errors import UserError
@@ -24,7 +24,7 @@ _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 def read_po(file: SourceFile) -> Iterator[Record]:
     from translate.storage import poparser, pypo
 
-    file.use_declared_encoding(_CHARSET)
+    use_declared_encoding(file, _CHARSET)
     file.has_inline_markup = True
     catalog = pypo.pofile(noheader=True)
     state = poparser.PoParseState([f"{line}\n" for line in file.lines()], catalog.create_unit)

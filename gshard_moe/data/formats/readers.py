@@ -58,17 +58,6 @@ class SourceFile(Reading):
         """Its bytes, decompressed."""
         return self._file.open()
 
-    def use_declared_encoding(self, declaration: re.Pattern[bytes]) -> None:
-        """Takes the one that the file names near its start, unless the config names one."""
-        with self.open() as stream:
-            declared = declaration.search(stream.read(1 << 16))
-        if declared and not self.encoding:
-            name = self.encoding = declared[1].decode()
-            try:
-                b"a".decode(codecs.lookup(name).name, "ignore")
-            except LookupError:
-                raise UserError(f"{self.name} declares the unknown encoding {name}.") from None
-
     def text(self) -> Iterator[str]:
         """Its text, decompressed and decoded, in pieces of any length."""
         return decode_text(self._file.chunks(), self.name, self.encoding, self.is_lenient)
@@ -78,6 +67,18 @@ class SourceFile(Reading):
         blocks = raw_lines(self._file.chunks(), self.name, self.encoding, self.is_lenient)
         for self.line, text in enumerate(itertools.chain.from_iterable(blocks), 1):
             yield text.removesuffix("\r")
+
+
+def use_declared_encoding(file: SourceFile, declaration: re.Pattern[bytes]) -> None:
+    """Takes the one that the file names near its start, unless the config names one."""
+    with file.open() as stream:
+        declared = declaration.search(stream.read(1 << 16))
+    if declared and not file.encoding:
+        name = file.encoding = declared[1].decode()
+        try:
+            b"a".decode(codecs.lookup(name).name, "ignore")
+        except LookupError:
+            raise UserError(f"{file.name} declares the unknown encoding {name}.") from None
 
 
 # (a `SourceFile`, the source's `options` as keywords) -> a {language: text} for each record

@@ -8,7 +8,7 @@ from xml.parsers import expat
 from gshard_moe.data.files.lines import INVALID, LONGEST_LINE
 from gshard_moe.data.formats.columns import Record
 from gshard_moe.data.formats.inline_codes import CODES, neutral_tag, unwrapped
-from gshard_moe.data.formats.readers import SourceFile
+from gshard_moe.data.formats.readers import SourceFile, use_declared_encoding
 from gshard_moe.errors import UserError
 
 _DECLARED = re.compile(rb"\A\s*<\?xml[^>]*encoding=[\"']((?!utf-?16)[\w-]+)", re.IGNORECASE)
@@ -52,7 +52,7 @@ def checked_xml(file: SourceFile) -> tuple[str, dict[str, str]]:
 
 def _parsed(file: SourceFile, parser: expat.XMLParserType) -> Iterator[str]:
     """The file's text in pieces, each after `parser` has taken it."""
-    file.use_declared_encoding(_DECLARED)
+    use_declared_encoding(file, _DECLARED)
     file.has_inline_markup = True
     parser.EntityDeclHandler = parser.SkippedEntityHandler = _refuse_entity
     for text, is_last in _allowed_text(file):
