@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from gshard_moe.cluster.processes import leader_first, on_leader
 from gshard_moe.config import Config
 from gshard_moe.data.corpus.mixture import Corpus
-from gshard_moe.data.tokenizers.growth import grown
-from gshard_moe.data.tokenizers.vocabulary import Origins, Vocabulary
+from gshard_moe.data.tokenizers.growth import Change, Drawn, completed, grown
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.folder import OPTIMIZER_KEYS, RunFolder
@@ -22,6 +20,7 @@ from gshard_moe.sharding.placement import shardings
 from gshard_moe.training.inheritance import inherited, resumed, wanted_sizes
 from gshard_moe.training.inputs import find_texts
 from gshard_moe.training.languages import with_languages_of
+from gshard_moe.training.new_rows import with_rows
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: MeshSize
     corpus = leader_first(lambda: find_texts(config)).corpus
     vocabulary, changes = vocabulary_for(config, source, corpus)
     old = TrainedModel.load(source, mesh=mesh, config=config)
-    has_new = any(own != [row] for pair in changes for side in pair for row, own in side.items())
+    has_new = _new_ids(changes, 0) or _new_ids(changes, 1)
     if has_new and {"embeddings", "all_but_experts"} & set(config.train.freeze):
         log.warning("The new tokens cannot be learnt, as train.freeze holds the embeddings.")
     graph, shapes = model_outline(config, vocabulary, old.mesh)
@@ -60,8 +59,8 @@ def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: MeshSize
     def with_new_rows(weights: Any) -> Any:
         for side, part in enumerate(("source_embedding", "embedding")):
             for name, table in weights.get(part, {}).items():
-                own = [origins[side] for origins in changes]
-                weights[part][name] = _with_rows(table, len(shapes[part][name]), own)
+                own = [change[side] for change in changes]
+                weights[part][name] = with_rows(table, len(shapes[part][name]), own)
         return weights
 
     weights = jax.jit(with_new_rows, out_shardings=shardings(shapes))(old.weights)
@@ -74,27 +73,29 @@ def start_from(source: RunFolder, config: Config, run: RunFolder, mesh: MeshSize
 
 def vocabulary_for(
     config: Config, source: RunFolder, corpus: Corpus
-) -> tuple[Vocabulary, list[Origins]]:
-    """That of `source`, with the tags that `corpus` needs and any pieces that `config` asks for."""
+) -> tuple[Vocabulary, list[Change]]:
+    """That of `source`, with what `corpus` needs and any more pieces that `config` asks for."""
     old, vocab = Vocabulary.load(source.path), config.data.vocab
     sizes = wanted_sizes(vocab, source.config().data.vocab, old)
-    tagged, tag_origins = old.extended(corpus)
-    if added := [name for name in tagged.target_languages if name not in old.target_languages]:
+    vocabulary, tag_origins = old.extended(corpus)
+    if added := [name for name in vocabulary.target_languages if name not in old.target_languages]:
         log.info("New languages for this model: %s", ", ".join(added))
-    if not sizes:
-        return tagged, [tag_origins]
-    vocabulary, piece_origins = grown(tagged, corpus, sizes, vocab.sample_sentences)
-    count = sum(map(len, piece_origins)) if old.sizes[1] else len(piece_origins[1])
-    log.info("The vocabulary gets %s new pieces", f"{count:,}")
-    return vocabulary, [tag_origins, piece_origins]
+    changes: list[Change] = []
+    if config.train.objective != "distillation":  # which needs the teacher's very tokens
+        vocabulary, changes = completed(vocabulary, corpus)
+    if sizes:
+        vocabulary, more = grown(vocabulary, corpus, sizes, vocab.sample_sentences)
+        changes += more
+    if changes:
+        source_ids, target_ids = _new_ids(changes, 0), _new_ids(changes, 1)
+        count = len(target_ids) + (len(source_ids) if old.sizes[1] else 0)
+        log.info("The vocabulary gets %s new pieces", f"{count:,}")
+    return vocabulary, [tag_origins, *changes]
 
 
-def _with_rows(table: jax.Array, rows: int, changes: Sequence[dict[int, list[int]]]) -> jax.Array:
-    """Of a table or a bias. Each changed row is the mean of those that it comes from."""
-    table = jnp.pad(table, [(0, rows - len(table))] + [(0, 0)] * (table.ndim - 1))
-    for origins in filter(None, changes):
-        count_N = np.array([len(own) for own in origins.values()])
-        parts = table[np.concatenate(list(origins.values()))]
-        sums = jax.ops.segment_sum(parts, np.repeat(np.arange(len(count_N)), count_N), len(count_N))
-        table = table.at[np.array(list(origins))].set((sums.T / count_N).T)
-    return table
+def _new_ids(changes: Sequence[Change], side: int) -> set[int]:
+    """The rows of the source's (0) or the target's (1) table that do not stay as they were."""
+    found: set[int] = set()
+    for rows in (change[side] for change in changes):
+        found.update(rows.ids if isinstance(rows, Drawn) else (i for i in rows if rows[i] != [i]))
+    return found

@@ -1,55 +1,100 @@
-"""New pieces for new text: the characters that a vocabulary lacks, and then more merges."""
+"""New pieces for new text: the characters that a vocabulary loses, and on request more."""
 
-import collections
 import json
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import regex
 import tokenizers
 
 from gshard_moe.data.corpus.mixture import Corpus
+from gshard_moe.data.tokenizers.lacking import byte_characters, lost_characters
 from gshard_moe.data.tokenizers.protocol import SPACE, NewPiece, Tokenizer
-from gshard_moe.data.tokenizers.vocabulary import Origins, Vocabulary, sample_text
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary, sample_text
 
 _LETTERS = regex.compile(rf"{SPACE}?[\p{{L}}\p{{M}}]*")  # only these merge: no digits or signs
 _FIRST_SYMBOL = 0x10000
 _MOST_PARTS = 12
+_MOST_LIKE = 1024  # old pieces from which new ones are drawn
+
+
+class Drawn(NamedTuple):
+    """New ids that no old ones can tell apart, and some old ids that they should resemble."""
+
+    ids: Sequence[int]
+    like: Sequence[int]
+
+
+Rows = Drawn | dict[int, list[int]]  # or else, for each new id, the old ones that it replaces
+Change = tuple[Rows, Rows]  # of the source's table and the target's
+
+
+def completed(vocabulary: Vocabulary, corpus: Corpus) -> tuple[Vocabulary, list[Change]]:
+    """With a piece for each character of the whole corpus that would be lost."""
+    changes = []
+    for sides in _turns(vocabulary, corpus):
+        side = sides[0]
+        files = {bitext.files[i].digest: bitext.files[i] for bitext in corpus for i in sides}
+        blocks = (block for file in files.values() for block in file.blocks())
+        lost = lost_characters(_tokenizer(vocabulary, side), map(vocabulary.normalized, blocks))
+        if lost:
+            vocabulary = vocabulary.sealed()
+            old = _tokenizer(vocabulary, side)
+            vocabulary = vocabulary.with_pieces(side, list(map(NewPiece, lost)))
+            if ids := range(old.size, _tokenizer(vocabulary, side).size):
+                changes.append(_change(vocabulary, sides, Drawn(ids, _inner_pieces(old))))
+    return vocabulary, changes
 
 
 def grown(
     vocabulary: Vocabulary, corpus: Corpus, sizes: Sequence[int | None], sample: int
-) -> tuple[Vocabulary, Origins]:
+) -> tuple[Vocabulary, list[Change]]:
     """With up to `sizes` ids for the source and for the target, as `Vocabulary.sizes` has them."""
-    vocabulary = vocabulary.sealed()
-    origins: Origins = ({}, {})
+    vocabulary, changes = vocabulary.sealed(), []
     shares_table = vocabulary.sizes[1] is None
-    if vocabulary.source is vocabulary.target:
-        turns = [(0, 1) if corpus.translates else (1,)]
-    else:
-        turns = [(0,), (1,)]
-    for sides in turns:
+    for sides in _turns(vocabulary, corpus):
         side = sides[0]
         room = (sizes[0 if shares_table else side] or 0) - _tokenizer(vocabulary, side).size
         if shares_table and sides == (0,):  # the target's turn is yet to come
             room //= 2
         if room > 0:
-            vocabulary, own = _grow(vocabulary, side, sample_text(corpus, sides, sample), room)
-            for table in (0, 1) if shares_table else sides:
-                origins[table].update(own)
-    return vocabulary, origins
+            sentences = vocabulary.normalized(sample_text(corpus, sides, sample))
+            vocabulary, own = _grow(vocabulary, side, sentences, room)
+            changes += [_change(vocabulary, sides, rows) for rows in own]
+    return vocabulary, changes
+
+
+def _turns(vocabulary: Vocabulary, corpus: Corpus) -> list[tuple[int, ...]]:
+    """For each tokenizer, the sides of the text that it reads."""
+    if vocabulary.source is vocabulary.target:
+        return [(0, 1) if corpus.translates else (1,)]
+    return [(0,), (1,)]
+
+
+def _change(vocabulary: Vocabulary, sides: Sequence[int], rows: Rows) -> Change:
+    tables = (0, 1) if vocabulary.sizes[1] is None else sides
+    return rows if 0 in tables else {}, rows if 1 in tables else {}
 
 
 def _tokenizer(vocabulary: Vocabulary, side: int) -> Tokenizer:
     return vocabulary.target if side else vocabulary.source
 
 
+def _inner_pieces(tokenizer: Tokenizer) -> list[int]:
+    """Some that start no word, as a character does not."""
+    others = {*tokenizer.textless(), *tokenizer.byte_ids()}
+    ids = [i for i in range(tokenizer.size) if i not in others]
+    ids = [i for i in ids if not tokenizer.piece(i).startswith(SPACE)]
+    return ids[:: len(ids) // _MOST_LIKE + 1]
+
+
 def _grow(
     vocabulary: Vocabulary, side: int, sentences: Sequence[str], room: int
-) -> tuple[Vocabulary, dict[int, list[int]]]:
-    """Also returns, for each new id, the old ones that it replaces."""
+) -> tuple[Vocabulary, list[Rows]]:
+    """With the characters that are spelled in bytes, and then with merges."""
     old = _tokenizer(vocabulary, side)
     replaced = {old.piece(i): [i] for i in range(old.size)}
-    characters = dict(list(_lacking(old, sentences))[:room])
+    characters = dict(list(byte_characters(old, sentences))[:room])
     replaced = characters | replaced
     vocabulary = vocabulary.with_pieces(side, list(map(NewPiece, characters)))
 
@@ -61,17 +106,12 @@ def _grow(
         replaced.setdefault(piece.text, [i for part in piece.parts for i in replaced[part]])
     vocabulary = vocabulary.with_pieces(side, merges)
     new = _tokenizer(vocabulary, side)
-    return vocabulary, {i: replaced[new.piece(i)] for i in range(old.size, new.size)}
+    origins = {i: replaced[new.piece(i)] for i in range(old.size, new.size)}
 
-
-def _lacking(tokenizer: Tokenizer, sentences: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
-    """The characters without a piece, the most common first, with the ids that stand in."""
-    counts = collections.Counter("".join(sentences))
-    characters = [c for c, _ in counts.most_common() if not c.isspace()]
-    stand_ins = set(tokenizer.byte_ids())
-    for character, ids in zip(characters, tokenizer.ragged(characters), strict=True):
-        if own := [i for i in ids if i in stand_ins]:
-            yield character, own
+    # Two characters may have the same bytes in another order, and so the same mean.
+    first = {tuple(sorted(own)): i for i, own in reversed(origins.items())}
+    twins = sorted(i for i in origins.keys() - first.values() if new.piece(i) in characters)
+    return vocabulary, [origins, Drawn(twins, _inner_pieces(old))] if twins else [origins]
 
 
 def _merges(tokenizer: Tokenizer, sentences: Sequence[str], room: int) -> Iterator[NewPiece]:

@@ -8,9 +8,11 @@ from typing import Any
 
 import tokenizers
 
-from gshard_moe.data.tokenizers.protocol import MERGE_BONUS, NewPiece
+from gshard_moe.data.tokenizers.protocol import MERGE_BONUS, SPACE, NewPiece
 from gshard_moe.data.tokenizers.ragged import Ragged
 from gshard_moe.errors import UserError
+
+_PRIVATE, _PRIVATE_COUNT = 0x100000, 0xFFFE  # code points that no normalizer changes
 
 
 class JsonTokenizer:
@@ -49,6 +51,11 @@ class JsonTokenizer:
     def piece(self, number: int) -> str:
         return self._tokens.get(number, f"<unused_{number}>")
 
+    def cleaned(self, text: str) -> str:
+        """As its normalizer leaves it, without spaces around it."""
+        normalizer = self._whole.normalizer
+        return (normalizer.normalize_str(text) if normalizer else text).strip(f" {SPACE}")
+
     def byte_ids(self) -> list[int]:
         ids = (self._whole.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
         return [i for i in (*ids, self._unknown) if i is not None]
@@ -75,9 +82,22 @@ class JsonTokenizer:
             model["vocab"] = list(scores.items())
         else:
             raise UserError(f"A tokenizer of the type {model['type']} cannot get new tokens.")
+        if dropped := [piece.text for piece in pieces if not self.cleaned(piece.text)]:
+            tree["normalizer"] = _sparing(tree["normalizer"], dropped)
         extended = tokenizers.Tokenizer.from_str(json.dumps(tree))
         extended.add_special_tokens(list(marks))
         return extended.to_str().encode()
+
+
+def _sparing(normalizer: dict[str, Any], characters: Sequence[str]) -> dict[str, Any]:
+    """One that lets `characters` through, such as Persian's joiner, by hiding them meanwhile."""
+
+    def replace(old: str, new: str) -> dict[str, Any]:
+        return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+    hidden = [chr(_PRIVATE + ord(character) % _PRIVATE_COUNT) for character in characters]
+    steps = [*map(replace, characters, hidden), normalizer, *map(replace, hidden, characters)]
+    return {"type": "Sequence", "normalizers": steps}
 
 
 @functools.lru_cache(2)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from gshard_moe.data.tokenizers.pieces import Pieces
-from gshard_moe.data.tokenizers.protocol import SPACE
+from gshard_moe.data.tokenizers.protocol import SPACE, NewPiece
 from gshard_moe.data.tokenizers.ragged import Ragged
 from gshard_moe.errors import UserError
 
@@ -48,3 +48,18 @@ class MappedPieces:
 
     def textless(self) -> list[int]:
         return sorted(self._special)
+
+    def model_with(self, pieces: Sequence[NewPiece]) -> bytes:
+        """The SentencePiece model with more pieces, which the list must get too."""
+        if not pieces:
+            return self.pieces.model
+        model, new = self.pieces.appended([], pieces).proto(), {piece.text for piece in pieces}
+        for entry in model.pieces:
+            text, is_listed = entry.piece, entry.piece in self._ordinary
+            if text in new:
+                is_dropped = not "".join(self.pieces.spell([text])[0]).strip(SPACE)
+                # The normalizer spares a piece that the user has defined.
+                entry.type = entry.USER_DEFINED if is_dropped else entry.NORMAL
+            elif entry.type == entry.NORMAL and len(text) > 1 and not is_listed:
+                entry.type = entry.UNUSED  # or it would hide its characters in the unknown piece
+        return model.SerializeToString()

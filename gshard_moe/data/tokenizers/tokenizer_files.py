@@ -73,7 +73,7 @@ class TokenizerFiles:
     def for_export(self) -> dict[str, bytes]:
         """The files, with a class for `AutoTokenizer`, which may have no model to go by."""
         config = {"tokenizer_class": self._class, "eos_token": "</s>", "pad_token": "<pad>"}
-        return {**self.files, _CONFIG: json.dumps(config | self.config, indent=2).encode()}
+        return {**self.files, _CONFIG: _as_json(config | self.config)}
 
     def appended(
         self, side: int, marks: Sequence[str], pieces: Sequence[NewPiece]
@@ -83,6 +83,9 @@ class TokenizerFiles:
         if isinstance(own, JsonTokenizer):
             # Transformers would prefer the other files, which lack the new tokens.
             kept = {name: self.files[name] for name in (_CONFIG, *_EXTRAS) if name in self.files}
+            if not all(own.cleaned(piece.text) for piece in pieces):
+                # A family's own class would build the old normalizer anew, which drops these.
+                kept[_CONFIG] = _as_json(self.config | {"tokenizer_class": self._class})
             return TokenizerFiles(kept | {_JSON: own.appended(marks, pieces)})
         if not self._is_marian:  # these files have no room for more, so they take the other form
             end, pad = (own.tokens.index(token) for token in ("</s>", "<pad>"))
@@ -91,8 +94,8 @@ class TokenizerFiles:
         tokens = dict.fromkeys([*own.tokens, *marks, *(piece.text for piece in pieces)])
         ids = json.dumps({token: i for i, token in enumerate(tokens)}).encode()
         special = [*self._added_special(), *(m for m in marks if not _SPECIAL.fullmatch(m))]
-        config = json.dumps(self.config | {"additional_special_tokens": special}, indent=2).encode()
-        model = own.pieces.appended([], pieces).model
+        config = _as_json(self.config | {"additional_special_tokens": special})
+        model = own.model_with(pieces)
         changed = {_MARIAN[side]: model, self._list_name(side): ids, _CONFIG: config}
         return TokenizerFiles({**self.files, **changed})
 
@@ -138,6 +141,10 @@ class TokenizerFiles:
         if name not in self.files:
             raise UserError(f"The tokenizer lacks {name}.")
         return json_object(self.files[name], name)
+
+
+def _as_json(config: Mapping[str, Any]) -> bytes:
+    return json.dumps(config, indent=2).encode()
 
 
 def json_object(content: bytes, name: str) -> dict[str, Any]:

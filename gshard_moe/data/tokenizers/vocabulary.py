@@ -16,7 +16,7 @@ import numpy as np
 from etils import epath
 
 from gshard_moe.cache import cached
-from gshard_moe.config import DataConfig, Direction
+from gshard_moe.config import DataConfig, DecodeConfig, Direction
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.files.download import find_file
 from gshard_moe.data.files.lines import one_line
@@ -193,11 +193,14 @@ class Vocabulary:
         allowed_V[self.ends[1]] = True
         return allowed_V
 
-    def drawable(self) -> np.ndarray:
-        """The same for sampling, which draws every rare byte in the end. A NUL spoils a corpus."""
-        allowed_V, byte_ids = self.writable(), self.target.byte_ids()
-        allowed_V[[i for i in byte_ids if _CONTROL_BYTE.fullmatch(self.target.piece(i))]] = False
-        return allowed_V
+    def forbidden(self, decode: DecodeConfig) -> list[int]:
+        """The writable ids that these settings rule out."""
+        byte_ids = self.target.byte_ids()
+        # The unknown piece would be a hole in a word: T5 writes Öffnen as <unk>ffnen.
+        ids = [] if decode.verbatim else sorted(set(byte_ids) & set(self.target.textless()))
+        if decode.samples:  # which draws every rare byte in the end, and a NUL spoils a corpus
+            ids += [i for i in byte_ids if _CONTROL_BYTE.fullmatch(self.target.piece(i))]
+        return ids
 
     def extended(self, corpus: Corpus) -> tuple[Self, Origins]:
         """With the languages and tags of `corpus`. New ones start from the first language's."""
