@@ -9,6 +9,7 @@ from gshard_moe.cluster.processes import on_leader
 from gshard_moe.config import Config, changed_keys
 from gshard_moe.config.paths import PathName, as_path
 from gshard_moe.config.run import Precision
+from gshard_moe.convert import search
 from gshard_moe.convert.formats import FORMATS, misfits
 from gshard_moe.convert.stored_model import StoredModel
 from gshard_moe.errors import UserError, suggest
@@ -99,8 +100,7 @@ def _to_library(
             f"This model cannot be exported to {format}: {reasons[format]}. As it is, "
             f"--format={' or '.join(others)} can hold it."
         )
-    usable = FORMATS[format].KEYS
-    if idle := [key for key in changed_keys(stored, config) if key not in usable]:
-        raise UserError(f"This export cannot change {idle[0]}; only {' and '.join(usable)}.")
+    if idle := [key for key in changed_keys(stored, config) if key not in search.KEYS]:
+        raise UserError(f"This export cannot change {idle[0]}; only {', '.join(search.KEYS)}.")
     with new_folder(output) as folder, reporting_write_errors(as_path(output)):
         FORMATS[format].write(model, folder, precision)

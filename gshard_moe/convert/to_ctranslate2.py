@@ -19,8 +19,6 @@ from gshard_moe.data.tokenizers.vocabulary import INDEX, Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.layers.positions import sinusoids
 
-KEYS = ("decode.beam_size",)  # that an export may override
-
 _ACTIVATIONS = {
     "relu": "RELU",
     "gelu": "GELU",

@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from gshard_moe.config import Config
 from gshard_moe.config.paths import as_path
-from gshard_moe.convert import usage
+from gshard_moe.convert import search, usage
 from gshard_moe.convert.families import FAMILIES
 from gshard_moe.convert.families.family import Names, Tree
 from gshard_moe.convert.stored_model import StoredModel
@@ -28,7 +28,6 @@ from gshard_moe.runs.files import write_json
 
 log = logging.getLogger(__name__)
 
-KEYS = ("decode.beam_size", "decode.max_length")  # that an export may override
 SHARD_BYTES = 2**30
 
 _DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
@@ -69,7 +68,7 @@ def write(model: StoredModel, folder: Path, precision: str) -> None:
     settings: Tree = family.write(config) | tokens | _vocabulary_settings(model, vocabulary)
     settings["dtype"] = precision
     decode = model.config.decode
-    decoding = {"num_beams": decode.beam_size, "max_length": (decode.max_length or 510) + 2}
+    decoding = search.for_transformers(decode, ids.end, vocabulary.forbidden(decode))
     banned = {"bad_words_ids": [[i] for i in ids.banned]} if ids.banned else {}
     write_json(as_path(folder / "config.json"), settings)
     write_json(as_path(folder / "generation_config.json"), tokens | decoding | banned)

@@ -1,5 +1,8 @@
 """The README of an export: a program that translates with it, and the tokens of each direction."""
 
+import re
+
+from gshard_moe.convert import search
 from gshard_moe.convert.stored_model import StoredModel
 
 _HEADING = """\
@@ -10,11 +13,21 @@ Exported from gshard-moe. Run this in the folder:
 ```python
 {program}```
 
+{advice}
+
 `PREFIX` goes before the source's tokens, and the output starts with `START`:
 
 | Direction | `PREFIX` | `START` |
 |---|---|---|
 """
+_ON_TEXT = """\
+The model gets the text as you give it. Put it in Unicode's form NFC first, with
+`unicodedata.normalize("NFC", text)`, and remove invisible characters such as soft hyphens."""
+_ON_PUNCTUATION = "Write quotes, dashes and ellipses in ASCII, as Moses's normalisation does."
+_ON_SENTENCES = """\
+Give one sentence a line, and translate each line by itself. Unlike `gshard-moe translate`, this
+does not split paragraphs, protect tags, placeholders and addresses, or recase capitals."""
+
 TRANSFORMERS = """\
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -26,12 +39,27 @@ model = AutoModelForSeq2SeqLM.from_pretrained(".")
 def translate(text):
     source = tokenizer.convert_tokens_to_ids([*PREFIX, *tokenizer.tokenize(text), END])
     start = tokenizer.convert_tokens_to_ids(START)
+    # The other settings of the search are in generation_config.json.
     [output] = model.generate(
-        torch.tensor([source]), decoder_input_ids=torch.tensor([start]), num_beams=BEAMS
+        torch.tensor([source]),
+        decoder_input_ids=torch.tensor([start]),
+        max_length=len(start) + $LIMIT,
     )
     return tokenizer.decode(output, skip_special_tokens=True).strip()
 """
-CTRANSLATE2_IMPORTED = """\
+_CTRANSLATE2_SEARCH = """\
+def search(source):
+    limit = $LIMIT
+    [result] = translator.translate_batch([source], [START], max_decoding_length=limit, **SEARCH)
+
+    # With the length penalty of GNMT, which CTranslate2 lacks. An output that was cut comes last.
+    def rank(hypothesis):
+        tokens, logprob = hypothesis
+        return len(tokens) < limit, logprob / ((5 + len(tokens) + 1) / 6) ** LENGTH_PENALTY
+
+    return max(zip(result.hypotheses, result.scores), key=rank)[0]
+"""
+CTRANSLATE2_IMPORTED = f"""\
 import ctranslate2
 from transformers import AutoTokenizer
 
@@ -39,14 +67,15 @@ tokenizer = AutoTokenizer.from_pretrained(".")
 translator = ctranslate2.Translator(".")
 
 
+{_CTRANSLATE2_SEARCH}
+
 def translate(text):
     source = [*PREFIX, *tokenizer.tokenize(text), END]
-    [result] = translator.translate_batch([source], [START], beam_size=BEAMS)
-    special = tokenizer.all_special_tokens
-    output = [token for token in result.hypotheses[0][len(START) :] if token not in special]
+    marks = [*START, *tokenizer.all_special_tokens]
+    output = [token for token in search(source) if token not in marks]
     return tokenizer.convert_tokens_to_string(output).strip()
 """
-CTRANSLATE2 = """\
+CTRANSLATE2 = f"""\
 import ctranslate2
 from sentencepiece import SentencePieceProcessor
 
@@ -55,10 +84,11 @@ target_pieces = SentencePieceProcessor(TARGET_MODEL)
 translator = ctranslate2.Translator(".")
 
 
+{_CTRANSLATE2_SEARCH}
+
 def translate(text):
     source = [*PREFIX, *source_pieces.encode(text, out_type=str)]
-    [result] = translator.translate_batch([source], [START], beam_size=BEAMS)
-    return target_pieces.decode(result.hypotheses[0])
+    return target_pieces.decode(search(source))
 """
 CTRANSLATE2_GENERATOR = """\
 import ctranslate2
@@ -84,12 +114,44 @@ def readme(model: StoredModel, library: str, program: str, with_start: bool, **n
         start += vocabulary.target_prefix(direction.target)
         rows[direction] = [sources[i] for i in prefix], [targets[i] for i in start]
     values = dict(zip(("PREFIX", "START"), next(iter(rows.values())), strict=True))
-    known = {**values, "END": sources[vocabulary.ends[0]], "BEAMS": model.config.decode.beam_size}
-    constants = [
-        f"{name} = {value!r}\n" for name, value in (known | names).items() if name in program
-    ]
-    imports, body = program.split("\n\n", 1)
-    text = _HEADING.format(library=library, program=f"{imports}\n\n{''.join(constants)}\n{body}")
+    decode = model.config.decode
+    known = {
+        **values,
+        "END": sources[vocabulary.ends[0]],
+        "SEARCH": search.for_ctranslate2(decode),
+        "LENGTH_PENALTY": decode.length_penalty,
+        **names,
+    }
+    words = set(re.findall(r"\w+", program))
+    constants = [f"{name} = {_literal(value)}\n" for name, value in known.items() if name in words]
+    imports, body = program.replace("$LIMIT", _limit(model, program)).split("\n\n", 1)
+    program = f"{imports}\n\n{''.join(constants)}\n{body}"
+    text = _HEADING.format(library=library, program=program, advice=_advice(model))
     return text + "".join(
         f"| {d} | `{prefix}` | `{start}` |\n" for d, (prefix, start) in rows.items()
     )
+
+
+def _limit(model: StoredModel, program: str) -> str:
+    decode = model.config.decode
+    if program == TRANSFORMERS:  # which counts the end mark
+        return search.limit(decode, unlisted=0, more=1)
+    forced = model.vocabulary.target_prefix(model.examples()[0].target)
+    return search.limit(decode, unlisted=int(program == CTRANSLATE2), more=len(forced))
+
+
+def _advice(model: StoredModel) -> str:
+    """What our own decoding does to the text, and here falls to the caller."""
+    paragraphs = [_ON_TEXT]
+    if model.vocabulary.normalized(["“"]) != ["“"]:
+        paragraphs.append(_ON_PUNCTUATION)
+    if model.config.model.encoder_layers:
+        paragraphs.append(_ON_SENTENCES)
+    return "\n\n".join(paragraphs)
+
+
+def _literal(value: object) -> str:
+    if not isinstance(value, dict):
+        return repr(value)
+    entries = "".join(f"    {key}={own!r},\n" for key, own in value.items())
+    return f"dict(\n{entries})"

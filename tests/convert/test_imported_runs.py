@@ -98,6 +98,10 @@ def test_a_model_that_was_trained_here(format, changes, tmp_path):
     )
     assert len(set(expected)) == 3
     assert list(map(readme_program(tmp_path / "out")["translate"], sentences)) == expected
+    if format == "transformers":  # imported again, its first input is each target's own tag
+        gshard_moe.import_model(tmp_path / "out", tmp_path / "again")
+        gshard_moe.export(tmp_path / "again", tmp_path / "ct2", format="ctranslate2")
+        assert list(map(readme_program(tmp_path / "ct2")["translate"], sentences)) == expected
 
 
 @pytest.mark.slow
@@ -119,6 +123,6 @@ def test_exports_that_cannot_be(trained, public, tmp_path, refusal):
     (tmp_path / "notes.txt").write_text("mine")
     mine = f"--workdir={public('t5')[1]}", f"--output={tmp_path}", "--format=transformers"
     assert "exists already" in refusal("export", *mine)
-    other = f"--output={tmp_path / 'out'}", "--set=decode.length_penalty=2"
-    assert "cannot change decode.length_penalty" in refusal("export", *mine, *other)
+    other = f"--output={tmp_path / 'out'}", "--set=decode.batch_size=2"
+    assert "cannot change decode.batch_size" in refusal("export", *mine, *other)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

@@ -14,6 +14,7 @@ from tests.commands import command
 from tests.convert.public_models import ENGLISH, GERMAN, encoded, load, readme_program, torch
 
 PREFIX, LONGEST = "translate English to German: ", 48
+RAW = {"verbatim": True, "split_sentences": False, "keep_symbols": False}
 
 
 @pytest.fixture(scope="module", params=["google-t5/t5-small", "google/flan-t5-small"])
@@ -46,6 +47,29 @@ def test_logits(real):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("real", ["google-t5/t5-small"], indirect=True)
+def test_real_text(real, tmp_path):
+    expected = {
+        "THE DOOR IS CLOSED.": "DIE TÜR IST GESCHLOSSEN.",
+        "The do\xador is\xa0closed.\u200e": "Die Tür ist geschlossen.",
+        "Şahin is here. Şahin is here.": "Şahin ist hier. Şahin ist hier.",
+        "Take 5 µg a day.": "Nehmen Sie 5 µg pro Tag.",
+        "The <b>door</b> is closed. 🚪": "Die <b>Tür</b> ist geschlossen. 🚪",
+        "If a < b, press {name} and then ^C.": "Wenn ein < b, drücken Sie {name} und dann ^C.",
+        "See example.org/help/first-steps for details.": (
+            "Weitere Informationen finden Sie unter example.org/help/first-steps."
+        ),
+        "Changes are saved.": "Veränderungen werden gespeichert.",  # as T5 has no Ä
+    }
+    translator = gshard_moe.Translator(gshard_moe.TrainedModel.load(real[1], mesh=one_device()))
+    assert translator.translate(list(expected), "de") == list(expected.values())
+    for format in "transformers", "ctranslate2":
+        gshard_moe.export(real[1], tmp_path / format, format=format)
+        translate = readme_program(tmp_path / format)["translate"]
+        assert translate("Changes are saved.") == expected["Changes are saved."]
+
+
 def one_device():
     return make_mesh(devices=jax.devices()[:1])
 
@@ -65,10 +89,11 @@ def test_greedy_text_on_wmt22(real, corpora, tmp_path):
             text.split() for text in tokenizer.batch_decode(output, skip_special_tokens=True)
         ]
     translator = gshard_moe.Translator(gshard_moe.TrainedModel.load(folder, mesh=one_device()))
-    found = translator.translate(lines, "de", beam_size=1, max_length=LONGEST)
+    found = translator.translate(lines, "de", beam_size=1, max_length=LONGEST, **RAW)
     assert sum(line.split() == words for line, words in zip(found, expected, strict=True)) >= 198
 
     for format in "transformers", "ctranslate2":
-        gshard_moe.export(folder, tmp_path / format, format=format, overrides="decode.beam_size=1")
+        overrides = "decode.beam_size=1", "decode.verbatim=true"
+        gshard_moe.export(folder, tmp_path / format, format=format, overrides=overrides)
         translate = readme_program(tmp_path / format)["translate"]
         assert [translate(line).split() for line in lines[:100:10]] == expected[:100:10]
