@@ -25,6 +25,7 @@ from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import VocabSizes, build_model
 from gshard_moe.sharding import make_mesh
+from real_text import RAW
 from shapes import EMBEDDING_SIZE, shape
 
 SENTENCES, LENGTH, BEAMS = 64, 32, 4
@@ -118,7 +119,7 @@ def on_real_text(text: Path, pairs: timing.Pairs, notes: dict[str, Any], scratch
         found["peer"] = list(map(tokenizer.convert_tokens_to_string, translate(tokenized())))
 
     def own() -> None:
-        found["ours"] = translator.translate(lines, "de", beam_size=BEAMS)
+        found["ours"] = translator.translate(lines, "de", beam_size=BEAMS, **RAW)
 
     ratio = pairs.ratio({"t5-small ct2 float32": peer, "t5-small ours float32": own}, 2)
     words = {name: len(" ".join(texts).split()) for name, texts in found.items()}

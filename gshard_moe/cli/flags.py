@@ -27,7 +27,7 @@ _CONFIG_KEYS = {
 # These set the key of `decode` with the same name.
 _DECODE_FLAGS = (
     *("precision", "split_sentences", "keep_symbols", "no_repeat_ngram", "repetition_penalty"),
-    *("temperature", "top_k", "seed"),
+    *("temperature", "top_k", "seed", "verbatim"),
 )
 
 
@@ -64,8 +64,8 @@ def real(values: Flags, name: str, help: str) -> None:
     flags.DEFINE(_Number(name, float, 0), name, None, help, values, flags.ArgumentSerializer())
 
 
-def switch(values: Flags, name: str, help: str) -> None:
-    flags.DEFINE_bool(name, False, help, flag_values=values)
+def switch(values: Flags, name: str, help: str, default: bool = False) -> None:
+    flags.DEFINE_bool(name, default, help, flag_values=values)
 
 
 def define_changes(values: Flags) -> None:

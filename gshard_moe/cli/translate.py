@@ -37,8 +37,10 @@ def define(values: flags.Flags) -> None:
     flags.text(
         values, "routes", "A file for each token's experts, as a line of JSON per input line."
     )
-    flags.switch(values, "split_sentences", "Translate each sentence of a line by itself.")
-    flags.switch(values, "keep_symbols", "Copy a line that has no letters.")
+    help = "Translate each sentence by itself. --nosplit_sentences keeps lines whole."
+    flags.switch(values, "split_sentences", help, True)
+    flags.switch(values, "keep_symbols", "Copy a line that has no letters.", True)
+    flags.switch(values, "verbatim", "Give the model tags, capitals and all else as they stand.")
     flags.number(values, "no_repeat_ngram", "Never write this many tokens in a row twice.", least=0)
     flags.real(values, "repetition_penalty", "Above 1, tokens already written become less likely.")
     flags.real(values, "temperature", "Sample, and do not search. 1 follows the model.")

@@ -20,6 +20,10 @@ from gshard_moe.errors import UserError, suggest
 Tree = dict[str, Any]
 
 _SPLITS = ("train", "dev", "test")
+_DECODE_KEYS_BEFORE_TEXT = {
+    *("beam_size", "length_penalty", "max_length", "batch_size", "precision", "no_repeat_ngram"),
+    *("repetition_penalty", "temperature", "top_k", "seed", "split_sentences", "keep_symbols"),
+}
 # A wheel carries the presets inside the package; a checkout has them at its top.
 _PRESETS = Path(__file__).parent / "presets"
 if not _PRESETS.is_dir():
@@ -94,7 +98,15 @@ def _read(name: str, folder: str, children: tuple[str, ...]) -> list[_Layer]:
         raise UserError(f"'extends' in {path} must name one preset or file.")
     base = _read(parent, folder, (*children, os.fspath(path))) if parent else []
     is_own = not (is_preset or _is_of_run(path))
-    return [*base, _Layer(_anchor(tree, folder), is_own)]
+    return [*base, _Layer(_anchor(upgraded(tree), folder), is_own)]
+
+
+def upgraded(tree: Tree) -> Tree:
+    """A config that an earlier release wrote has every key of its day, and so old defaults."""
+    decode = tree.get("decode")
+    if not isinstance(decode, dict) or decode.keys() != _DECODE_KEYS_BEFORE_TEXT:
+        return tree
+    return tree | {"decode": decode | {"split_sentences": True, "keep_symbols": True}}
 
 
 def _is_of_run(path: epath.Path) -> bool:

@@ -69,8 +69,8 @@ class DecodeConfig(Section):
     temperature: NonNegativeFloat | None = None
     top_k: PositiveInt | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    split_sentences: bool = False
-    keep_symbols: bool = False
+    split_sentences: bool = True
+    keep_symbols: bool = True
     verbatim: bool = False
 
     @property

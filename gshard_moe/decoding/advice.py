@@ -4,11 +4,12 @@ import logging
 from collections.abc import Sequence
 
 from gshard_moe.config import Direction
-from gshard_moe.decoding.parts import Line, Part
-from gshard_moe.decoding.sentences import split_sentences
+from gshard_moe.data.languages import base_language
+from gshard_moe.decoding.lines import Line, Reading, Task, source_languages
 from gshard_moe.errors import first_few
 from gshard_moe.routing.router import ROUTERS
 from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.text.sentences import split_sentences
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +43,7 @@ class Adviser:
                 *(direction, self._pivot_hint(direction)),
             )
 
-    def on_lines(self, lines: Sequence[Line], languages: Direction) -> None:
-        """`languages` are those by whose rules sentences are counted."""
+    def on_lines(self, lines: Sequence[Line], task: Task) -> None:
         longest = self._model.config.data.row_length
         self._warn(
             [line.number for line in lines if line.is_long],
@@ -51,13 +51,15 @@ class Adviser:
             f"lines have over {longest} tokens, the most that this model was trained on, "
             "and are translated in parts",
         )
-        cut = [line.number for line in lines if any(part.is_cut for part in line.parts)]
+        cut = [line.number for line in lines if any(one.is_cut for one in line.readings)]
         self._warn(cut, len(lines), "translations stopped at the length limit")
-        if self.is_detailed:
+        if self.is_detailed and not task.decode.split_sentences:
+            sources = source_languages(self._model, task.direction)
+            target = base_language(task.direction.target)
             lost = [
                 line.number
                 for line in lines
-                if any(_seems_lost(part, languages) for part in line.parts)
+                if any(_seems_lost(one, sources, target) for one in line.readings)
             ]
             remedy = " With --split_sentences, each sentence is translated by itself."
             self._warn(lost, len(lines), "translations seem to have lost a sentence", remedy)
@@ -93,9 +95,9 @@ class Adviser:
         return f" To translate through {pivot}, give --pivot={pivot}."
 
 
-def _seems_lost(part: Part, languages: Direction) -> bool:
+def _seems_lost(reading: Reading, sources: set[str], target: str) -> bool:
     """What the length limit cut off has its own warning."""
-    if part.ids is None or part.is_cut:
+    if reading.is_cut:
         return False
-    given = len(split_sentences(part.source, languages.source))
-    return given > 1 and len(split_sentences(part.hypotheses[0].text, languages.target)) < given
+    given = len(split_sentences(reading.source, sources))
+    return given > 1 and len(split_sentences(reading.target, [target])) < given

@@ -32,7 +32,6 @@ class Engine:
     def __init__(self, model: TrainedModel) -> None:
         self._model = model
         self._writable_V = model.vocabulary.writable()
-        self._drawable_V = model.vocabulary.drawable()
         self._arranged = Arranger(model.graph)
         self._programs: dict[tuple[Shape, DecodeConfig], _Programs] = {}
 
@@ -96,7 +95,8 @@ class Engine:
         require_room(self._model, *sizes, cache_dtype(decode.precision), remedy)
         empty, run = self._compiled(shape, decode)
         model, decoder = weights
-        writable_V = self._drawable_V if decode.samples else self._writable_V
+        writable_V = self._writable_V.copy()
+        writable_V[self._model.vocabulary.forbidden(decode)] = False
         slots, state = Slots(shape, jobs, self._model.vocabulary.ends[1]), empty(decoder)
         while slots.waiting or slots.running:
             arrivals = slots.admit()
@@ -144,5 +144,5 @@ def _by_length(jobs: Sequence[Job]) -> Iterator[tuple[int, list[_Numbered]]]:
 
 def _compiled_part(decode: DecodeConfig) -> DecodeConfig:
     """Without the settings that a program does not read, which must not compile another."""
-    unread = "max_length", "batch_size", "seed", "split_sentences", "keep_symbols"
+    unread = "max_length", "batch_size", "seed", "split_sentences", "keep_symbols", "verbatim"
     return DecodeConfig(**decode.model_dump(exclude=set(unread)))

@@ -1,17 +1,24 @@
-"""Translating lines in one direction: from text to the engine's requests, and back."""
+"""Translating lines in one direction: the model's side of the steps in `gshard_moe.text`."""
 
+import collections
+import functools
+import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gshard_moe.config import DecodeConfig, Direction
-from gshard_moe.decoding.advice import Adviser
+from gshard_moe.data.languages import base_language
 from gshard_moe.decoding.engine import Engine
-from gshard_moe.decoding.parts import Hypothesis, Line, Part
+from gshard_moe.decoding.pairs import Pair
 from gshard_moe.decoding.requests import Output, Request
-from gshard_moe.decoding.sentences import has_letters, split_sentences
-from gshard_moe.decoding.splitting import split_line
 from gshard_moe.errors import UserError
 from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.text.lines import LineSteps, Setting
+from gshard_moe.text.sentences import has_letters
+from gshard_moe.text.spelling import Spelling
+from gshard_moe.text.steps import Query, Translation, Translations, together
+
+_RETRY_BEAMS = 4
 
 
 class Task(NamedTuple):
@@ -22,83 +29,149 @@ class Task(NamedTuple):
     first_line: int  # its number
 
 
+class Reading(NamedTuple):
+    """What the model read and wrote for one part of a line."""
+
+    source: str
+    target: str
+    ids: Pair
+    is_cut: bool  # by the length limit
+
+
+class Line(NamedTuple):
+    number: int
+    translations: Translations
+    is_long: bool  # so that it had to be cut
+
+    @property
+    def readings(self) -> tuple[Reading, ...]:
+        """Of the first translation."""
+        return self.translations[0].readings
+
+
 class LineTranslator:
-    def __init__(self, model: TrainedModel, adviser: Adviser) -> None:
+    def __init__(self, model: TrainedModel) -> None:
         self._model, self._vocabulary = model, model.vocabulary
-        self._adviser = adviser
         self._engine = Engine(model)
+        self._spelling = Spelling(self._encode, self._has)
 
     def __call__(
         self, texts: Sequence[str], task: Task, prefixes: Sequence[str] | None = None
     ) -> list[Line]:
-        self._adviser.on_direction(task.direction)
-        languages = self._languages(task.direction)
-        tags = self._vocabulary.source_prefix(task.direction, task.tag)
-        room = self._model.config.data.row_length - len(tags) - 1
-        forced = self._forced(prefixes, task.first_line) if prefixes else [[]] * len(texts)
+        if prefixes:
+            self._check_prefixes(prefixes, task.first_line)
+        setting = self._setting(task)
+        numbered = enumerate(
+            zip(texts, prefixes or [""] * len(texts), strict=True), task.first_line
+        )
+        lines = [LineSteps(number, text, prefix, setting) for number, (text, prefix) in numbered]
+        steps = together(line() for line in lines)
+        asked: collections.Counter[int] = collections.Counter()
+        answers: Any = None
+        try:
+            while True:
+                answers = self._answers(steps.send(answers), task, asked)
+        except StopIteration as stopped:
+            found = zip(lines, stopped.value, strict=True)
+            return [Line(line.number, translations, line.is_long) for line, translations in found]
 
-        lines = []
-        for i, text in enumerate(texts):
-            if _passes_through(text, task.decode) and not (text and forced[i]):
-                sentences = sources = [text]
-            else:
-                # Nothing tells which sentences a prefix covers, so its line stays whole.
-                splits = task.decode.split_sentences and not forced[i]
-                sentences = split_sentences(text, languages.source) if splits else [text]
-                sources = [part for sentence in sentences for part in self._fitted(sentence, room)]
-            parts = [Part(source, [Hypothesis(source, 0.0)]) for source in sources]
-            lines.append(Line(task.first_line + i, parts, is_long=len(parts) > len(sentences)))
-        self._translate_parts(lines, tags, forced, task)
-        self._adviser.on_lines(lines, languages)
-        return lines
+    def _setting(self, task: Task) -> Setting:
+        direction, decode = task.direction, task.decode
+        if not self._reads_words:
+            decode = decode.updated(keep_symbols=False)
+        tags = self._vocabulary.source_prefix(direction, task.tag)
+        return Setting(
+            decode=decode,
+            spelling=self._spelling,
+            room=self._model.config.data.row_length - len(tags) - 1,
+            sources=source_languages(self._model, direction),
+            target=base_language(direction.target),
+        )
 
-    def _translate_parts(
-        self, lines: Sequence[Line], tags: list[int], forced: list[list[int]], task: Task
-    ) -> None:
-        """Replaces each part that does not pass through."""
-        places = [
-            (i, j)
-            for i, line in enumerate(lines)
-            for j, part in enumerate(line.parts)
-            if not _passes_through(part.source, task.decode)
-            or (forced[i] and part.source and not j)
-        ]
-        texts = [lines[i].parts[j].source for i, j in places]
-        sources = self._vocabulary.source.ragged(texts).framed(tags, self._vocabulary.ends[0])
-        requests = [
-            Request(source, task.direction, () if j else forced[i], stream=(lines[i].number, j))
-            for (i, j), source in zip(places, sources, strict=True)
-        ]
-        found = self._engine(requests, task.decode, task.keep)
-        for (i, j), text, request, outputs in zip(places, texts, requests, found, strict=True):
-            lines[i].parts[j] = self._part(text, request, outputs)
+    def _answers(
+        self, queries: Sequence[Query], task: Task, asked: collections.Counter[int]
+    ) -> list[Translations]:
+        """`asked` counts each line's queries, so that each has draws of its own."""
+        vocabulary, decode = self._vocabulary, task.decode
+        texts = [query.text for query in queries]
+        tags = vocabulary.source_prefix(task.direction, task.tag)
+        sources = vocabulary.source.ragged(
+            texts if decode.verbatim else vocabulary.normalized(texts)
+        )
+        requests = []
+        for query, source in zip(queries, sources.framed(tags, vocabulary.ends[0]), strict=True):
+            [forced] = vocabulary.target.ragged([query.prefix]) if query.prefix else [[]]
+            requests.append(
+                Request(source, task.direction, forced, (query.line, asked[query.line]))
+            )
+            asked[query.line] += 1
 
-    def _part(self, text: str, request: Request, outputs: Sequence[Output]) -> Part:
-        hypotheses = [Hypothesis(self._vocabulary.decode_target(o.ids), o.score) for o in outputs]
-        first = [*outputs[0].ids, self._vocabulary.ends[1]]
-        return Part(text, hypotheses, (request.source, first), outputs[0].is_cut)
+        outputs = self._engine(requests, decode, task.keep)
+        found = list(map(self._translations, texts, requests, outputs))
+        if decode.verbatim:
+            return found
+        found = [_filled(own) for own in found]
+        # The likeliest output can be none at all. Then the next best serves, or else the source.
+        blank = [i for i, own in enumerate(found) if not own]
+        search = decode.updated(beam_size=_RETRY_BEAMS, temperature=None, top_k=None)
+        again = self._engine([requests[i] for i in blank], search, _RETRY_BEAMS)
+        for i, own in zip(blank, again, strict=True):
+            others = _filled(self._translations(texts[i], requests[i], own))
+            found[i] = others[: task.keep] or [Translation(texts[i])]
+        return found
 
-    def _fitted(self, text: str, room: int) -> list[str]:
-        return split_line(text, lambda t: len(self._vocabulary.source.ragged([t]).token_T) <= room)
+    def _translations(self, text: str, request: Request, outputs: Sequence[Output]) -> Translations:
+        found = []
+        for ids, score, is_cut in outputs:
+            target = self._vocabulary.decode_target(ids)
+            pair = request.source, [*ids, self._vocabulary.ends[1]]
+            found.append(Translation(target, score, (Reading(text, target, pair, is_cut),)))
+        return found
 
-    def _forced(self, prefixes: Sequence[str], first_line: int) -> list[list[int]]:
-        forced = list(self._vocabulary.target.ragged(prefixes))
+    def _encode(self, text: str) -> list[int]:
+        return self._vocabulary.source.ragged([text]).token_T.tolist()
+
+    def _has(self, character: str) -> bool:
+        """Whether the model can read a character."""
+        pieces, ids = self._vocabulary.source, self._encode(character)
+        category = unicodedata.category(character)
+        is_symbol = category.startswith("S") or category == "No"
+        if not self._spare_ids.isdisjoint(ids):
+            is_in_bytes = set(pieces.textless()).isdisjoint(ids)
+            return is_in_bytes and not is_symbol and self._reads_bytes
+        # A tokenizer's own normalisation would read 10² as 102.
+        return not is_symbol or pieces.decode(ids) == character
+
+    @functools.cached_property
+    def _spare_ids(self) -> set[int]:
+        return set(self._vocabulary.source.byte_ids())
+
+    @functools.cached_property
+    def _reads_bytes(self) -> bool:
+        return self._vocabulary.reads_bytes
+
+    @functools.cached_property
+    def _reads_words(self) -> bool:
+        """Not so a model for a task with numbers, all of whose input has no letters."""
+        pieces = self._vocabulary.source
+        ordinary = set(range(pieces.size)) - self._spare_ids - set(pieces.textless())
+        return self._reads_bytes or any(has_letters(pieces.piece(i)) for i in ordinary)
+
+    def _check_prefixes(self, prefixes: Sequence[str], first_line: int) -> None:
         longest = self._model.config.data.row_length
-        for number, ids in enumerate(forced, first_line):
+        for number, ids in enumerate(self._vocabulary.target.ragged(prefixes), first_line):
             if len(ids) > longest:
                 raise UserError(
                     f"The prefix of line {number} has over {longest} tokens, the most that this "
                     "model was trained on. Shorten it."
                 )
-        return forced
-
-    def _languages(self, direction: Direction) -> Direction:
-        """For finding sentences. A source that is not named may follow from the target."""
-        sources = [d.source for d in self._model.directions if d.target == direction.target]
-        if direction.source or len(sources) != 1:
-            return direction
-        return Direction(sources[0], direction.target)
 
 
-def _passes_through(text: str, decode: DecodeConfig) -> bool:
-    return not text or (decode.keep_symbols and not has_letters(text))
+def source_languages(model: TrainedModel, direction: Direction) -> set[str]:
+    """Those that a line may be in, as `split_sentences` takes them."""
+    trained = (d.source for d in model.directions if d.target == direction.target)
+    return set(map(base_language, [direction.source] if direction.source else trained))
+
+
+def _filled(translations: Translations) -> Translations:
+    return [one for one in translations if one.text]

@@ -2,21 +2,26 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from gshard_moe.config import Direction
 from gshard_moe.config.paths import PathName
 from gshard_moe.data.files.lines import one_line_each
 from gshard_moe.decoding.advice import Adviser
 from gshard_moe.decoding.decoder import Decoder
-from gshard_moe.decoding.lines import LineTranslator, Task
-from gshard_moe.decoding.parts import Hypothesis, Line
+from gshard_moe.decoding.lines import Line, LineTranslator, Task
 from gshard_moe.decoding.routes import RouteTracer
 from gshard_moe.decoding.scoring import PairScorer
 from gshard_moe.errors import UserError
 from gshard_moe.routing.stacks import routed_by
 from gshard_moe.runs.trained import TrainedModel
 from gshard_moe.sharding.mesh import MeshSizes
+from gshard_moe.text.normalization import normalize
+
+
+class Hypothesis(NamedTuple):
+    text: str
+    score: float  # the log-probability over the length penalty
 
 
 class Translator(Decoder):
@@ -82,7 +87,7 @@ class Translator(Decoder):
     ) -> list[list[Hypothesis]]:
         """Up to `n` translations of each sentence, best first; or with sampling, `n` samples."""
         lines, task = self._lines(sentences, n, target_lang, source_lang, **options)
-        return [line.hypotheses(task.decode.samples) for line in lines]
+        return [_hypotheses(line, task) for line in lines]
 
     def nbest_with_routes(
         self,
@@ -98,15 +103,15 @@ class Translator(Decoder):
         if options.get("pivot") is not None:
             raise UserError("Routes belong to one direction. Translate each half of a pivot alone.")
         lines, task = self._lines(sentences, n, target_lang, source_lang, **options)
-        pairs = [part.ids for line in lines for part in line.parts if part.ids]
+        pairs = [reading.ids for line in lines for reading in line.readings]
         traced = iter(self._tracer(pairs, task.direction))
         found = []
         for line in lines:
-            own = [next(traced) for part in line.parts if part.ids]
+            own = [next(traced) for _ in line.readings]
             routes = {
                 side: [t for part in own for t in part[side]] for side in ("source", "target")
             }
-            found.append((line.hypotheses(task.decode.samples), routes))
+            found.append((_hypotheses(line, task), routes))
         return found
 
     def score(
@@ -126,6 +131,8 @@ class Translator(Decoder):
         """
         sources = _listed(sources, "sentences")
         targets = _listed(targets, "targets", len(sources))
+        if not self.decode.verbatim:
+            sources, targets = list(map(normalize, sources)), list(map(normalize, targets))
         direction = self._direction(source_lang, target_lang)
         self._adviser.on_direction(direction)
         sides = self.vocabulary.encode_pairs(direction, sources, targets, tag)
@@ -142,7 +149,7 @@ class Translator(Decoder):
 
     @functools.cached_property
     def _line_translator(self) -> LineTranslator:
-        return LineTranslator(self.model, self._adviser)
+        return LineTranslator(self.model)
 
     @functools.cached_property
     def _tracer(self) -> RouteTracer:
@@ -187,10 +194,26 @@ class Translator(Decoder):
         if pivot is not None and pivot not in direction:
             into, onward = self._direction(source_lang, pivot), self._direction(pivot, target_lang)
             searching = decode.updated(temperature=None, top_k=None)
-            halfway = self._line_translator(sentences, Task(into, searching, 1, tag, first_line))
-            sentences = [line.hypotheses()[0].text for line in halfway]
+            halfway = self._translated(sentences, Task(into, searching, 1, tag, first_line))
+            sentences = [line.translations[0].text for line in halfway]
             task = task._replace(direction=onward)
-        return self._line_translator(sentences, task, prefixes), task
+        return self._translated(sentences, task, prefixes), task
+
+    def _translated(
+        self, sentences: Sequence[str], task: Task, prefixes: Sequence[str] | None = None
+    ) -> list[Line]:
+        self._adviser.on_direction(task.direction)
+        lines = self._line_translator(sentences, task, prefixes)
+        self._adviser.on_lines(lines, task)
+        return lines
+
+
+def _hypotheses(line: Line, task: Task) -> list[Hypothesis]:
+    """Samples that lost a placeholder are made up for by repeating the others."""
+    found = [Hypothesis(one.text, one.score) for one in line.translations]
+    if task.decode.samples and line.readings:
+        return [found[i % len(found)] for i in range(task.keep)]
+    return found
 
 
 def _listed(texts: Sequence[str], name: str, count: int | None = None) -> list[str]:

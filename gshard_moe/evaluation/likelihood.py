@@ -59,10 +59,11 @@ class Likelihood:
                 "tokens": tokens,
             }
 
-        sums = {
-            str(d): (*own, sum(len(line[1].encode()) + 1 for line in lines[d]))
-            for d, own in self.by_direction(lines).items()
-        }
+        def size(direction: Direction) -> int:
+            texts = self._model.vocabulary.normalized([line[1] for line in lines[direction]])
+            return sum(len(text.encode()) + 1 for text in texts)
+
+        sums = {str(d): (*own, size(d)) for d, own in self.by_direction(lines).items()}
         languages = {name: figures(*own) for name, own in sums.items()}
         return figures(*map(sum, zip(*sums.values(), strict=True))) | {"languages": languages}
 

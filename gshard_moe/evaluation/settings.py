@@ -10,6 +10,8 @@ from gshard_moe.config.section import Section
 # Any other key counts only where it differs from its default. So a new key changes no digest, and
 # stored scores stay comparable.
 _ALWAYS_COUNTED = ("beam_size", "length_penalty", "max_length")
+# These keys have had other defaults, under which stored scores left them out.
+_UNCOUNTED = {"split_sentences": False, "keep_symbols": False, "verbatim": True}
 # Of the model, it is the keys that came later that count only then.
 _LATER_KEYS = ("experts_in", "attention_dropout", "by", "encoder_by", "decoder_by")
 
@@ -17,7 +19,9 @@ _LATER_KEYS = ("experts_in", "attention_dropout", "by", "encoder_by", "decoder_b
 def decode_settings(decode: DecodeConfig) -> dict[str, Any]:
     """Without the batch size, which changes no result."""
     always = decode.model_dump(include=set(_ALWAYS_COUNTED))
-    return always | decode.model_dump(exclude={"batch_size"}, exclude_defaults=True)
+    uncounted = DecodeConfig().model_dump() | _UNCOUNTED
+    changed = {key: value for key, value in decode if value != uncounted[key]}
+    return always | {key: value for key, value in changed.items() if key != "batch_size"}
 
 
 def settings_digest(config: Config, split: str) -> str:

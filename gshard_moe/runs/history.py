@@ -9,6 +9,7 @@ import jax
 from etils import epath
 
 from gshard_moe.config import Config
+from gshard_moe.config.loading import upgraded
 from gshard_moe.errors import UserError
 from gshard_moe.runs import json_lines
 from gshard_moe.runs.json_lines import Line
@@ -26,7 +27,8 @@ def read_history(folder: epath.Path) -> list[Line]:
         has_keys = all(isinstance(line.get(key), kind) for key, kind in kinds.items())
         return has_keys and _is_config(line["config"])
 
-    return json_lines.read(folder / _NAME, is_sound)
+    lines = json_lines.read(folder / _NAME, is_sound)
+    return [line | {"config": upgraded(line["config"])} for line in lines]
 
 
 def _is_config(tree: Mapping[str, Any]) -> bool:

@@ -84,9 +84,12 @@ SENTENCES = ["Morgen!", "Heute!", "Gestern!"]
 
 def test_split_sentences_are_translated_as_if_alone(translator, caplog):
     line = " ".join(SENTENCES)
-    [split] = translator.translate([line], split_sentences=True)
+    [split] = translator.translate([line])
     assert split == " ".join(translator.translate(SENTENCES)) and not caplog.text
-    assert translator.translate(["3 Meter", "", line], first_line=11)[2] != split
+    assert (
+        translator.translate(["3 Meter", "", line], first_line=11, split_sentences=False)[2]
+        != split
+    )
     assert "Some translations seem to have lost a sentence: line 13." in caplog.text
 
 
@@ -98,17 +101,17 @@ def test_the_length_limit_names_its_lines(translator, caplog):
 
 def test_scoring_a_test_set_is_warned_in_brief(translator, caplog):
     plain = Translator(translator.model)
-    plain.translate([" ".join(SENTENCES)])
+    plain.translate([" ".join(SENTENCES)], split_sentences=False)
     plain.translate(["vor 12 Tagen"], max_length=1)
     assert caplog.messages == ["1 of 1 translations stopped at the length limit."]
 
 
-def test_lines_without_letters_can_pass_through(translator):
+def test_lines_without_letters_pass_through(translator):
     symbols = ["12345", "...", "😀", "1.2.3, " * 30 + "4"]
-    *kept, translated = translator.translate([*symbols, "vor 12 Tagen"], keep_symbols=True)
+    *kept, translated = translator.translate([*symbols, "vor 12 Tagen"])
     assert kept == symbols and [translated] == translator.translate(["vor 12 Tagen"])
-    assert translator.translate(["😀"]) != ["😀"]
-    [forced] = translator.translate(["12"], prefixes=["in 3"], keep_symbols=True)
+    assert translator.translate(["12345"], keep_symbols=False) != ["12345"]
+    [forced] = translator.translate(["12"], prefixes=["in 3"])
     assert forced.startswith("in 3")
 
 
@@ -122,7 +125,7 @@ def test_a_translation_begins_with_its_prefix(translator):
 
 def test_samples_depend_on_the_seed_and_the_line_alone(translator):
     lines = ["vor 12 Tagen"] * 4 + [" ".join(SENTENCES)]
-    options = {"temperature": 2.0, "split_sentences": True}
+    options = {"temperature": 2.0}
 
     def texts(lines, **more):
         return [[h.text for h in found] for found in translator.nbest(lines, 6, **options, **more)]

@@ -7,6 +7,7 @@ from gshard_moe.evaluation.held_out import HeldOut
 from gshard_moe.evaluation.settings import settings_digest
 
 CHANGED = "decode.beam_size=2 decode.max_length=9 decode.batch_size=8 eval.tokenizers.en=char"
+AS_THEN = "decode.split_sentences=false", "decode.keep_symbols=false", "decode.verbatim=true"
 OTHER_VALUES = {
     "beam_size": 2,
     "length_penalty": 1,
@@ -17,8 +18,9 @@ OTHER_VALUES = {
     "temperature": 0,
     "top_k": 5,
     "seed": 1,
-    "split_sentences": True,
-    "keep_symbols": True,
+    "split_sentences": False,
+    "keep_symbols": False,
+    "verbatim": True,
 }
 
 
@@ -30,11 +32,11 @@ def digests(*overrides):
 
 
 def test_they_are_those_of_commit_a6447da():
-    assert digests() == (
+    assert digests(*AS_THEN) == (
         "b3845b6bb1f3373d4dde6d60abe264ec53b6aa9cb0855dac3b0043c3474c4b10",
         "f05b3693bd3c8af16e193a9413d74cc272ec475fe0da1e57ecaa42dd251d0d4f",
     )
-    assert digests(*CHANGED.split()) == (
+    assert digests(*AS_THEN, *CHANGED.split()) == (
         "05cb59555c90672c4091eafd231c700876cd6b904d100c2b26ba68d49fdbe130",
         "6c3a63c0426ccfc82af8960c49e3f7fb27cd891554af2e67b274c4eda5751975",
     )

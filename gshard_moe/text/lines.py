@@ -1,0 +1,139 @@
+"""The way of one line through the model, from its sentences down to stand-ins, and back."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from gshard_moe.config import DecodeConfig
+from gshard_moe.text import tags
+from gshard_moe.text.normalization import normalize, without_invisible
+from gshard_moe.text.segments import Segments
+from gshard_moe.text.sentences import cut_to_fit, has_letters, split_sentences
+from gshard_moe.text.spans import Masked
+from gshard_moe.text.spelling import Spelling, in_capitals, is_in_capitals
+from gshard_moe.text.stand_ins import Carrier
+from gshard_moe.text.steps import Query, Steps, Translation, Translations, combined, together
+
+Stage = Callable[[str], Steps[Translations]]
+
+
+class Setting(NamedTuple):
+    """What all the lines of one call share."""
+
+    decode: DecodeConfig
+    spelling: Spelling
+    room: int  # for a source's tokens
+    sources: Collection[str]  # the languages that a line may be in
+    target: str
+
+
+class LineSteps:
+    """Each stage deals with one thing, and leaves the rest to the next."""
+
+    def __init__(self, number: int, text: str, prefix: str, setting: Setting) -> None:
+        self.number = number
+        self.is_long = False  # so that a sentence had to be cut
+        self._text, self._prefix = text, prefix
+        self._setting, self._decode, self._spelling = setting, setting.decode, setting.spelling
+
+    def __call__(self) -> Steps[Translations]:
+        decode = self._decode
+        text = self._text if decode.verbatim else without_invisible(self._text)
+        if not text or (decode.keep_symbols and not has_letters(text) and not self._prefix):
+            return [Translation(text)]
+        if decode.verbatim:
+            return (yield from self._verbatim(text))
+        self._line = line = Masked(text)
+        if self._prefix:
+            found = yield from self._prefixed(line.text)
+        else:
+            found = yield from self._segmented(self._sentences(line.text), self._cased)
+        return [one.with_text(line.restored(one.text)) for one in found]
+
+    def _sentences(self, text: str) -> list[str]:
+        """Nothing tells which sentences a prefix covers, so its line stays whole."""
+        splits = self._decode.split_sentences and not self._prefix
+        return split_sentences(text, self._setting.sources) if splits else [text]
+
+    def _segmented(self, parts: Iterable[str], stage: Stage) -> Steps[Translations]:
+        segments = Segments.of(parts, self._line, self._decode.keep_symbols)
+        found = yield from together(map(stage, segments.texts))
+        return combined(found, segments.join, self._decode.samples)
+
+    def _cased(self, text: str) -> Steps[Translations]:
+        usual = self._spelling.recased(text) if is_in_capitals(text) else text
+        found = yield from self._fitted(usual)
+        if usual == text:  # as an acronym is
+            return found
+        return [one.with_text(in_capitals(one.text, self._setting.target)) for one in found]
+
+    def _fitted(self, text: str) -> Steps[Translations]:
+        parts = self._cut(text)
+        return self._segmented(parts, self._tagged) if len(parts) > 1 else self._tagged(text)
+
+    def _tagged(self, text: str) -> Steps[Translations]:
+        """A model that has not learnt tags gets the text without them, and each phrase alone."""
+        if not tags.TAG.search(text):
+            return (yield from self._carried(text))
+        if not self._spelling.lacking("<>"):
+            carrier = self._carrier(text)
+            found = yield from self._attempt(carrier, carrier.written)
+            if nested := [one for one in found if tags.is_like(one.text, text)]:
+                return nested
+        plain, elements = tags.parse(text)
+        phrases = list(dict.fromkeys(tags.phrases(elements)))
+        found, *alone = yield from together(map(self._carried, [plain, *phrases]))
+        known = {phrase: own[0].text for phrase, own in zip(phrases, alone, strict=True)}
+        return [one.with_text(tags.placed(one.text, elements, known)) for one in found]
+
+    def _carried(self, text: str, prefix: str = "") -> Steps[Translations]:
+        """A model that keeps no stand-in gets the text without its spans."""
+        carrier = self._carrier(text)
+        if not carrier.carried:
+            return (yield from self._ask(carrier.text, prefix))
+        if not (prefix or has_letters(carrier.without_spans())):
+            return [Translation(text)]
+        for stand_ins in carrier.choices():
+            if found := (yield from self._attempt(carrier, stand_ins, prefix)):
+                return found
+        found = yield from self._ask(carrier.without_spans(), prefix)
+        return [one.with_text(carrier.inserted(one.text, prefix)) for one in found]
+
+    def _prefixed(self, text: str) -> Steps[Translations]:
+        first, *rest = self._cut(text)
+        parts = [self._carried(first.strip(), normalize(self._prefix))]
+        parts += [self._segmented(rest, self._cased)] if rest else []
+        return combined((yield from together(parts)), " ".join, self._decode.samples)
+
+    def _attempt(
+        self, carrier: Carrier, stand_ins: list[str], prefix: str = ""
+    ) -> Steps[Translations]:
+        text = carrier.filled(stand_ins)
+        if stand_ins == carrier.written and not self._fits(text):
+            return []
+        found = yield from self._ask(text, carrier.filled_prefix(prefix, stand_ins))
+        outputs = ((one, carrier.emptied(one.text, stand_ins)) for one in found)
+        return [one.with_text(output) for one, output in outputs if output]
+
+    def _verbatim(self, text: str) -> Steps[Translations]:
+        parts = [part.strip() for own in self._sentences(text) for part in self._cut(own)]
+        segments = Segments(parts, [""] * (len(parts) + 1))
+        first = self._ask(parts[0], self._prefix)
+        found = yield from together([first, *map(self._ask, parts[1:])])
+        return combined(found, segments.join, self._decode.samples)
+
+    def _ask(self, text: str, prefix: str = "") -> Steps[Translations]:
+        [found] = yield [Query(self.number, text, prefix)]
+        return found
+
+    def _carrier(self, text: str) -> Carrier:
+        text = self._spelling.plain(text)
+        return Carrier(text, self._spelling.lacking(text), self._line.restored)
+
+    def _cut(self, text: str) -> list[str]:
+        parts = cut_to_fit(text, self._fits)
+        self.is_long |= len(parts) > 1
+        return parts
+
+    def _fits(self, text: str) -> bool:
+        room = self._setting.room
+        return len(text.encode()) < room or len(self._spelling.encode(text)) <= room

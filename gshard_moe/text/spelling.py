@@ -1,0 +1,84 @@
+"""What a model's source vocabulary can spell, and how to write text so that it can."""
+
+import functools
+import unicodedata
+from collections.abc import Callable
+
+import regex
+
+from gshard_moe.text.normalization import PLAIN_PUNCTUATION
+from gshard_moe.text.spans import MASKS
+
+_PLAIN = {
+    **PLAIN_PUNCTUATION,
+    **dict.fromkeys("‛‹›ʼ", "'"),
+    **dict.fromkeys("‟「」『』《》", '"'),
+    **dict.fromkeys("‐‑‒−―", "-"),
+    **dict(zip("。।۔、،؛؟", "...,,;?", strict=True)),
+    **dict.fromkeys("¿¡", ""),
+}
+# Ligatures, and wide or shaped letters. A superscript or a fraction means more than its parts.
+_FORMS = ("<compat>", "<wide>", "<narrow>", "<initial>", "<medial>", "<final>", "<isolated>")
+_MASK = regex.compile(f"[{MASKS}]")
+_WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*(?:['’]\p{L}{1,2}\b)?")
+_SENTENCE_START = regex.compile(r"(^|[.!?]\s)\W*$")
+
+
+class Spelling:
+    """`encode` gives the ids of a text, and `has` tells whether the model knows a character."""
+
+    def __init__(self, encode: Callable[[str], list[int]], has: Callable[[str], bool]) -> None:
+        self.encode = encode
+        self._has = functools.cache(has)
+        self._known = {" "}
+        self._casing = functools.lru_cache(1 << 16)(self._casing_of)
+
+    def lacking(self, text: str) -> set[str]:
+        """Masks aside."""
+        if self._known.issuperset(text):
+            return set()
+        new = {c for c in set(text) - self._known if not _MASK.match(c)}
+        self._known.update(filter(self._has, new))
+        return new - self._known
+
+    def plain(self, text: str) -> str:
+        """With a plainer form that the model knows, where there is one, for what it lacks."""
+        for character in self.lacking(text):
+            plain = _PLAIN.get(character, character)
+            if unicodedata.decomposition(plain[:1] or " ").startswith(_FORMS):
+                plain = unicodedata.normalize("NFKC", plain)
+            if not self.lacking(plain):
+                text = text.replace(character, plain)
+        return text
+
+    def recased(self, capitals: str) -> str:
+        """Each word in the casing that takes the fewest pieces, and so is the usual one."""
+
+        def word(match: regex.Match[str]) -> str:
+            usual = self._casing(match[0])
+            is_first = _SENTENCE_START.search(capitals, max(match.start() - 8, 0), match.start())
+            return match[0][0] + usual[1:] if is_first else usual
+
+        return _WORD.sub(word, capitals)
+
+    def _casing_of(self, word: str) -> str:
+        lower = word.replace("İ", "i").lower()
+        turkish = word.replace("I", "ı").replace("İ", "i").lower()
+        spellings = lower, lower[:1] + lower[1:].replace("ss", "ß"), turkish
+        casings = [form for own in spellings for form in (own, word[0] + own[1:])]
+
+        def cost(casing: str) -> tuple[int, int, int]:
+            ids = self.encode(casing)
+            return len(self.lacking(casing)), len(ids), sum(ids)  # common pieces come first
+
+        return min(dict.fromkeys([*casings, word]), key=cost)
+
+
+def is_in_capitals(text: str) -> bool:
+    """Not so a line of Chinese with a Latin acronym. German capitals may keep their ß."""
+    text = text.replace("ß", "")
+    return text.isupper() and all(c.isupper() for c in text if c.isalpha())
+
+
+def in_capitals(text: str, language: str) -> str:
+    return (text.replace("i", "İ") if language in ("tr", "az") else text).upper()
