@@ -91,6 +91,8 @@ class Pieces:
         return list(self.ragged(sentences))
 
     def ragged(self, sentences: Sequence[str]) -> Ragged:
+        if len(sentences) == 1:  # for a list, SentencePiece would start threads
+            return Ragged.of([self._processor.encode(sentences[0])])
         text = f" {_BETWEEN} ".join([*sentences, ""])
         is_plain = SPACE not in text and text.count(_BETWEEN) == len(sentences)
         if len(sentences) < _MANY or not is_plain or not self._word_by_word:
