@@ -54,7 +54,7 @@ def _numbered(path, tokens):
     return str(path)
 
 
-def _t5_tokenizer(folder, as_json=True, **options):
+def t5_tokenizer(folder, as_json=True, **options):
     _pieces(folder / "spiece.model", pad_id=0, eos_id=1, unk_id=2, bos_id=-1, **options)
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer"}')
     if as_json:
@@ -98,18 +98,18 @@ _SENTENCE = "translate English to German: "
 
 # A name: the config, its tokenizer, and what Transformers' users write to get German from English.
 MODELS = {
-    "t5": (transformers.T5Config(**_T5), _t5_tokenizer, _SENTENCE),
-    "mt5": (transformers.MT5Config(**_T5), lambda f: _t5_tokenizer(f, as_json=False), _SENTENCE),
+    "t5": (transformers.T5Config(**_T5), t5_tokenizer, _SENTENCE),
+    "mt5": (transformers.MT5Config(**_T5), lambda f: t5_tokenizer(f, as_json=False), _SENTENCE),
     "madlad": (
         transformers.T5Config(**_T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False),
-        lambda folder: _t5_tokenizer(folder, user_defined_symbols=["<2de>", "<2fr>"]),
+        lambda folder: t5_tokenizer(folder, user_defined_symbols=["<2de>", "<2fr>"]),
         "<2de> ",
     ),
     "switch": (
         transformers.SwitchTransformersConfig(
             **_T5, num_experts=4, num_sparse_encoder_layers=1, num_sparse_decoder_layers=1
         ),
-        _t5_tokenizer,
+        t5_tokenizer,
         _SENTENCE,
     ),
     "m2m100": (transformers.M2M100Config(**_FAIRSEQ), _m2m_tokenizer, ("en", "de")),
