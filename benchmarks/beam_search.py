@@ -20,7 +20,7 @@ from gshard_moe.config import Config, Direction
 from gshard_moe.data.tokenizers.pieces import Pieces
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.decoding.engine import Engine
-from gshard_moe.decoding.requests import Request
+from gshard_moe.decoding.slots import Request
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import VocabSizes, build_model

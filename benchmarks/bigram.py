@@ -12,9 +12,9 @@ import sys
 from collections.abc import Sequence
 
 from gshard_moe.data.corpus.bitext import Bitext
-from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
+from gshard_moe.data.corpus.discovery import held_out_corpus, training_corpus
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
-from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.record import Record
 
 Counts = collections.Counter[tuple[int, int]]
 
@@ -45,7 +45,7 @@ def perplexity(train: Counts, held_out: Counts, discount: float, size: int) -> f
 
 
 def main() -> None:
-    run = RunFolder(sys.argv[1])
+    run = Record(sys.argv[1])
     data, vocabulary = run.config().data, Vocabulary.load(run.path)
     train, size = bigrams(training_corpus(data), vocabulary), vocabulary.target.size + 1
     dev, test = (

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import gshard_moe
-from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.record import Record
 
 DIVISORS = (1, 20, 50, 100, 300)
 FILES = {"de": "newstest2019-ref.deu.txt", "en": "newstest2019-src.eng.txt"}
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--parent", required=True)
     parser.add_argument("--ntrex", required=True, type=Path)
     flags = parser.parse_args()
-    parent = RunFolder(flags.parent)
+    parent = Record(flags.parent)
     peak = parent.config().train.optimizer.learning_rate
     with tempfile.TemporaryDirectory() as scratch:
         for language, name in FILES.items():
@@ -35,7 +35,7 @@ def main() -> None:
         print("rate", *COLUMNS, sep="\t")
         for divisor in DIVISORS:
             config = parent.config([*news, f"train.optimizer.learning_rate={peak / divisor}"])
-            run = RunFolder(Path(scratch, str(divisor)))
+            run = Record(Path(scratch, str(divisor)))
             with gshard_moe.Trainer(config, run, init_from=parent) as trainer:
                 if divisor == DIVISORS[0]:
                     show("before", trainer.validate())

@@ -10,11 +10,10 @@ import statistics
 import sys
 
 from gshard_moe import load_config
-from gshard_moe.data.audit.check import check
-from gshard_moe.data.audit.language_id import is_known
-from gshard_moe.data.audit.wrong_language import Expected
+from gshard_moe.audit.check import check
+from gshard_moe.audit.language_id import Expected, is_known
 from gshard_moe.data.corpus.bitext import Bitext
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 
 
 def flagged(bitext: Bitext) -> list[int]:

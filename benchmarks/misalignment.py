@@ -11,7 +11,7 @@ import numpy as np
 
 from gshard_moe.config import DataConfig
 from gshard_moe.data.corpus.alignment import misaligned_stretches
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 
 TRIALS, CONTEXT = 10, 4000  # for each direction, and the pairs in each trial
 # The pairs in a stretch, and the lines by which its targets are shifted. None shuffles them.

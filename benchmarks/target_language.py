@@ -14,8 +14,8 @@ import sys
 from pathlib import Path
 
 from gshard_moe.config import Direction
-from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
-from gshard_moe.runs.folder import RunFolder
+from gshard_moe.data.corpus.discovery import held_out_corpus, training_corpus
+from gshard_moe.runs.record import Record
 
 
 def words(text: str) -> list[str]:
@@ -23,7 +23,7 @@ def words(text: str) -> list[str]:
 
 
 def main() -> None:
-    run, scores = RunFolder(sys.argv[1]), json.loads(Path(sys.argv[2]).read_text())
+    run, scores = Record(sys.argv[1]), json.loads(Path(sys.argv[2]).read_text())
     data = run.config().data
     counts = {
         language: collections.Counter(w for line in bitext.lines() for w in words(line[1]))

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import peers
 import timing
 from gshard_moe.config import Config, load_config
+from gshard_moe.experiments.arms import dense_baseline
 from gshard_moe.kernels.choice import fastest_dtype, with_dtype
 from gshard_moe.models.sizes import step_flops
-from gshard_moe.sweep.arms import dense_baseline
 from ours import OurStep, products
 from shapes import DROPLESS, shape, vocab_sizes
 

@@ -15,7 +15,7 @@ import numpy as np
 
 import timing
 from gshard_moe.data.batching.batches import TrainingRows
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from ours import OurStep
 from shapes import COMMON, SHAPES, shape

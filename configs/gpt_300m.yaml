@@ -8,8 +8,6 @@ model:
   decoder_layers: 24
   num_experts: 1
   dropout: 0
-  dtype: auto
-  fused_attention: null  # on a GPU, where it suits
   remat: true
 sharding: {layout: data_parallel}
 data:

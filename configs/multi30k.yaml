@@ -8,8 +8,6 @@ model:
   num_experts: 8
   expert_hidden: 256
   dropout: 0.1
-  dtype: auto
-  fused_attention: null  # on a GPU, where it suits
 data:
   directions: [de-en, fr-en, cs-en]
   train: https://raw.githubusercontent.com/multi30k/dataset/master/data/task1/raw/train.{lang}.gz

@@ -7,7 +7,6 @@ model:
   decoder_layers: 2
   num_experts: 8
   dropout: 0
-  dtype: auto
   routing: {group_size: 256, capacity_factor: 1.25}
 data:
   directions: [xx-en]

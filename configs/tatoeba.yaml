@@ -10,7 +10,6 @@ model:
   expert_hidden: 64
   moe_every: 1
   dropout: 0
-  dtype: auto
   routing: {group_size: 2048, capacity_factor: null, second_expert: all, balance_weight: 0.03}
 data:
   directions: [xx-en]

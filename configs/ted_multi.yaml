@@ -7,8 +7,6 @@ model:
   encoder_layers: 6
   decoder_layers: 6
   num_experts: 16
-  dtype: auto
-  fused_attention: null  # on a GPU, where it suits
   routing: {group_size: 2048}
 data:
   directions: [xx-en]

@@ -7,6 +7,7 @@ model:
   decoder_layers: 2
   num_experts: 8
   dropout: 0.1
+  dtype: float32  # so that it learns alike on every machine
   routing: {group_size: 128}
 data:
   directions: [de-en, fr-en]

@@ -4,25 +4,28 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gshard_moe.audit.check import check
+    from gshard_moe.audit.clean import clean
     from gshard_moe.config import Config, load_config
     from gshard_moe.convert.export import export
     from gshard_moe.convert.importing import import_model
     from gshard_moe.convert.resize import resize
-    from gshard_moe.data.audit.check import check
-    from gshard_moe.data.audit.cleaning import clean
     from gshard_moe.data.formats.readers import SourceFile, register_reader
     from gshard_moe.decoding import Generator, Translator
-    from gshard_moe.diagnosis.checks import diagnose
-    from gshard_moe.distillation.student import distill
+    from gshard_moe.decoding.files import score_files, translate_file
+    from gshard_moe.doctor.checks import diagnose
     from gshard_moe.errors import RunError, Stopped, UserError
-    from gshard_moe.evaluation.checkpoints import evaluate
-    from gshard_moe.evaluation.comparison import compare
+    from gshard_moe.evaluation.compare import compare
+    from gshard_moe.evaluation.evaluate import evaluate
+    from gshard_moe.evaluation.watch import watch
+    from gshard_moe.experiments.distill import distill
+    from gshard_moe.experiments.sweep import run_sweep
     from gshard_moe.planning.plan import plan
     from gshard_moe.plugins import load_plugin
     from gshard_moe.report.page import report_data, write_report
     from gshard_moe.routing.router import register_router
-    from gshard_moe.runs.trained import TrainedModel
-    from gshard_moe.sweep.runner import run_sweep
+    from gshard_moe.runs.model import TrainedModel
+    from gshard_moe.runs.resolve import load_run_config
     from gshard_moe.training.loop import train
     from gshard_moe.training.objective import register_objective
     from gshard_moe.training.trainer import Trainer
@@ -47,6 +50,7 @@ __all__ = [
     "import_model",
     "load_config",
     "load_plugin",
+    "load_run_config",
     "plan",
     "register_objective",
     "register_reader",
@@ -54,7 +58,10 @@ __all__ = [
     "report_data",
     "resize",
     "run_sweep",
+    "score_files",
     "train",
+    "translate_file",
+    "watch",
     "write_report",
 ]
 
@@ -64,28 +71,32 @@ _MODULES = {
     "RunError": "errors",
     "SourceFile": "data.formats.readers",
     "Stopped": "errors",
-    "TrainedModel": "runs.trained",
+    "TrainedModel": "runs.model",
     "Trainer": "training.trainer",
     "Translator": "decoding",
     "UserError": "errors",
-    "check": "data.audit.check",
-    "clean": "data.audit.cleaning",
-    "compare": "evaluation.comparison",
-    "diagnose": "diagnosis.checks",
-    "distill": "distillation.student",
-    "evaluate": "evaluation.checkpoints",
+    "check": "audit.check",
+    "clean": "audit.clean",
+    "compare": "evaluation.compare",
+    "diagnose": "doctor.checks",
+    "distill": "experiments.distill",
+    "evaluate": "evaluation.evaluate",
     "export": "convert.export",
     "import_model": "convert.importing",
     "load_config": "config",
     "load_plugin": "plugins",
+    "load_run_config": "runs.resolve",
     "plan": "planning.plan",
     "register_objective": "training.objective",
     "register_reader": "data.formats.readers",
     "register_router": "routing.router",
     "report_data": "report.page",
     "resize": "convert.resize",
-    "run_sweep": "sweep.runner",
+    "run_sweep": "experiments.sweep",
+    "score_files": "decoding.files",
     "train": "training.loop",
+    "translate_file": "decoding.files",
+    "watch": "evaluation.watch",
     "write_report": "report.page",
 }
 

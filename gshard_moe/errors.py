@@ -16,6 +16,10 @@ class Damaged(RunError):
     """A checkpoint whose files are at fault, and not the means of reading them."""
 
 
+class Doubt(Exception):
+    """What `doctor` warns of: it does not stop a run, but costs time or money."""
+
+
 class Stopped(Exception):
     """A run that saved and ended because of a signal; commands exit 128 plus its number."""
 

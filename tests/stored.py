@@ -6,9 +6,8 @@ from flax import nnx
 
 from gshard_moe.cli import main
 from gshard_moe.data.batching.batches import TrainingRows
-from gshard_moe.data.corpus.finding import training_corpus
-from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.data.corpus.discovery import training_corpus
+from gshard_moe.runs.model import TrainedModel
 from gshard_moe.sharding.placement import dotted
 
 
@@ -26,12 +25,12 @@ def by_name(tree):
 
 
 def weights(folder, step="latest"):
-    return by_name(TrainedModel.load(RunFolder(folder), step).weights)
+    return by_name(TrainedModel.load(folder, step).weights)
 
 
 def log_probabilities(folder):
     """Of every next token, at the real positions of some training rows."""
-    stored = TrainedModel.load(RunFolder(folder))
+    stored = TrainedModel.load(folder)
     data = stored.config.data
     batch = TrainingRows(data, training_corpus(data), stored.vocabulary, 0).load(np.arange(16))
 

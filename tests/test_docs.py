@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gshard_moe import load_config
-from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
+from gshard_moe.data.corpus.discovery import held_out_corpus, training_corpus
 from tests.commands import metrics
 from tests.compiling import as_for_users
 from tests.stored import call

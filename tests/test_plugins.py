@@ -9,7 +9,7 @@ from flax import nnx
 import gshard_moe
 from gshard_moe import UserError, plugins
 from gshard_moe.config import DataConfig, RoutingConfig
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.layers import MoE
 from gshard_moe.routing import Languages, Router, TopK, assign_slots
 from gshard_moe.sharding import make_mesh

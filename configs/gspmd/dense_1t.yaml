@@ -10,7 +10,6 @@ model:
   num_experts: 1
   moe_every: 1
   dropout: 0
-  dtype: auto
   remat: true
 sharding: {layout: gspmd_2d}
 data:

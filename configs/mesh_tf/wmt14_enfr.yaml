@@ -8,7 +8,6 @@ model:
   encoder_layers: 6
   decoder_layers: 6
   num_experts: 1
-  dtype: auto
 sharding: {layout: mesh_tf}
 data:
   directions: [en-fr]

@@ -9,7 +9,6 @@ model:
   decoder_layers: 18
   num_experts: 2048
   dropout: 0.1
-  dtype: auto
   remat: exchanges
   routing: {group_size: 2048, capacity_factor: 1.0, second_expert: random, z_weight: 0}
 data:

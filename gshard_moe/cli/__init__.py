@@ -9,6 +9,7 @@ import errno
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -34,14 +35,22 @@ COMMANDS = (
     "report",
     "generate",
 )
+_NO_MEMORY = re.compile("out of memory|bad_alloc|failed to allocate", re.IGNORECASE)
+_OUT_OF_MEMORY = (
+    "Out of memory. For training, raise train.microbatches or set model.remat=true; for "
+    "decoding, lower decode.batch_size. The same command resumes from the last checkpoint."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if not sys.stdout:  # the next file to be opened would take its place
+        _fail(2, "Standard output is closed. Send it to a file, or to /dev/null.")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a table may hold text that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with interrupts.interruptible():
             _dispatch(sys.argv[1:] if argv is None else argv)
+            sys.stdout.flush()
     except UserError as error:
         _fail(2, str(error))
     except RunError as error:
@@ -55,16 +64,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     except OSError as error:
         if error.errno == errno.ENOSPC:
             _fail(1, "The disk is full. Free some space, and run the same command.")
+        if error.errno == errno.ENOMEM:
+            _fail(1, _OUT_OF_MEMORY)
         if not error.filename:
             raise
         _fail(2, f"Cannot use {error.filename}: {error.strerror}. Choose another path.")
     except KeyboardInterrupt:
         print(interrupts.MESSAGE, file=sys.stderr)
         sys.exit(interrupts.STATUS)
+    except Exception as error:  # XLA and TensorStore have their own kinds for a lack of memory
+        if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+            raise
+        _fail(1, _OUT_OF_MEMORY)
 
 
 def _dispatch(argv: Sequence[str]) -> None:
-    from gshard_moe.cli import flags, positionals, terminal  # only now can Ctrl-C be caught
+    from gshard_moe.cli import flags, terminal  # only now can Ctrl-C be caught
 
     if not argv or argv[0] in flags.HELP:
         print("Usage: gshard-moe COMMAND [FLAGS]\n")
@@ -81,10 +96,9 @@ def _dispatch(argv: Sequence[str]) -> None:
     if set(arguments) & set(flags.HELP):
         print(f"{command.__doc__}\nFlags:\n{flags.describe(values)}")
         return
-    placed, arguments = positionals.take(getattr(command, "ARGUMENTS", ()), values, arguments)
-    flags.parse(values, arguments)
+    placed = flags.parse(values, arguments, getattr(command, "ARGUMENTS", ()))
     terminal.show_logs()
-    from gshard_moe.config.buckets import explaining_buckets
+    from gshard_moe.storage.buckets import explaining_buckets
 
     with explaining_buckets():
         command.run(values, *placed)

@@ -32,16 +32,9 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    config, vocabulary = flags.config(values), None
+    config = flags.config(values)
     flags.load_plugins(values)
-    if values.init_from:
-        from gshard_moe.data.corpus.finding import training_corpus
-        from gshard_moe.runs.folder import RunFolder
-        from gshard_moe.training.fine_tuning import vocabulary_for
-
-        parent, corpus = RunFolder(values.init_from), training_corpus(config.data)
-        vocabulary, _ = vocabulary_for(config, parent, corpus)
-    summary = gshard_moe.check(config, vocabulary)
+    summary = gshard_moe.check(config, init_from=values.init_from)
     if values.json:
         print(json.dumps(summary, indent=2))
     else:

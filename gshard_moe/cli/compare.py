@@ -10,12 +10,10 @@ Examples:
 """
 
 import json
-from typing import Any
 
 import gshard_moe
-from gshard_moe.cli import flags, score_tables
+from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
-from gshard_moe.cli.terminal import print_table, printable
 
 ARGUMENTS = ("RUN_A", "RUN_B")
 
@@ -25,12 +23,14 @@ def define(values: flags.Flags) -> None:
     del values.workdir
     help = "latest, best or a number; or one for each run, as in 2000,best."
     flags.text(values, "step", help, "latest")
-    score_tables.define_scoring(values)
+    flags.define_scoring(values)
 
 
 def run(values: flags.Flags, run_a: str, run_b: str) -> None:
     steps = [step.strip() for step in values.step.split(",")]
     with running_jax(values):
+        from gshard_moe.cli.score_tables import show_comparisons
+
         found = gshard_moe.compare(
             run_a,
             run_b,
@@ -42,40 +42,4 @@ def run(values: flags.Flags, run_a: str, run_b: str) -> None:
         )
         if values.json:
             return print(json.dumps(found, indent=2))
-        comparisons = found if isinstance(found, list) else [found]
-        for letter, summary in zip("AB", comparisons[0]["runs"], strict=True):
-            workdir = summary["measured"]["checkpoint"]["workdir"]
-            print(f"{letter} is {printable(workdir)}, step {summary['step']}")
-        print()
-        for comparison in comparisons:
-            _show(comparison["name"], *comparison["runs"])
-        print(score_tables.ABOUT_INTERVALS)
-
-
-def _show(name: str, a: dict[str, Any], b: dict[str, Any]) -> None:
-    from gshard_moe.evaluation.groups import telling_means
-
-    def bleu(scores: dict[str, Any]) -> list[str]:
-        # From the gain, as a direction may be in one tier for A and in another for B.
-        baseline = max(scores["bleu"] - scores["gain"], 0)
-        return [f"{baseline:.2f}", f"{scores['bleu']:.2f}", *score_tables.gain_cells(scores)]
-
-    overall = [score_tables.overall(summary) for summary in (a, b)]
-    means = telling_means(b) | {"all": overall[1] | {key: b[key] for key in ("gain", "interval")}}
-    print_table(
-        f"BLEU on the {name} set",
-        ["direction", "A", "B", "gain", "95% interval"],
-        [[direction, *bleu(entry)] for direction, entry in score_tables.by_size(b)],
-        [[f"mean, {label}", *bleu(scores)] for label, scores in means.items()],
-    )
-    print_table(
-        "Means over all directions",
-        ["run", *score_tables.figures(overall[0])],
-        [
-            [letter, *score_tables.figures(scores).values()]
-            for letter, scores in zip("AB", overall, strict=True)
-        ],
-    )
-    notes = (note for summary in (a, b) for note in score_tables.language_notes(summary, False))
-    for note in [*score_tables.blank_notes(b), *dict.fromkeys(notes)]:
-        print(note)
+        show_comparisons(found if isinstance(found, list) else [found])

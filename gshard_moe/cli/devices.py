@@ -15,8 +15,8 @@ def running_jax(values: Flags) -> Iterator[None]:
     """Joins the other processes, if there are any, and leaves together with them."""
     import jax
 
-    from gshard_moe.cli.compiled import keeping_compiled_programs
     from gshard_moe.cluster import processes
+    from gshard_moe.cluster.compiled import keeping_compiled_programs
     from gshard_moe.cluster.gpus import share_gpus
     from gshard_moe.hardware.cpu import keep_freed_memory
 

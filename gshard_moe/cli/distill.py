@@ -9,16 +9,11 @@ Examples:
 """
 
 import logging
-from typing import TYPE_CHECKING
 
 import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
 from gshard_moe.cli.progress import showing_training
-
-if TYPE_CHECKING:
-    from gshard_moe.config import Config
-    from gshard_moe.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -35,32 +30,10 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    from gshard_moe.runs.folder import RunFolder
-
     teacher, workdir = flags.required(values, "teacher"), flags.required(values, "workdir")
-    if values.config:
-        config = gshard_moe.load_config(values.config, flags.overrides(values))
-    elif (student := RunFolder(workdir)).started():
-        config = student.config(flags.overrides(values))
-    else:
-        config = _default_student(RunFolder(teacher), flags.overrides(values))
+    overrides = flags.overrides(values)
+    config = gshard_moe.load_run_config(values.config, overrides, workdir=workdir, teacher=teacher)
     options = {"method": values.method, "teacher_step": values.teacher_step, "mesh": values.mesh}
     with running_jax(values), showing_training(config.train.steps) as progress:
         gshard_moe.distill(config, workdir, teacher, [progress], **options)
     log.info("The student is in %s", workdir)
-
-
-def _default_student(teacher: "RunFolder", overrides: list[str]) -> "Config":
-    from gshard_moe.config.loading import with_overrides
-
-    theirs = teacher.config()
-    train = theirs.train.updated(objective="cross_entropy", objective_options={}, freeze=())
-    tree = theirs.updated(model=theirs.model.dense(), train=train).model_dump(mode="json")
-    config = with_overrides(tree, ["decode.precision=float32", *overrides])
-    if "origin" in teacher.info():
-        log.warning(
-            "The student has new layers to learn, in %d steps at a learning rate of %g. If the "
-            "teacher had those settings for fine-tuning, give a --config.",
-            *(config.train.steps, config.train.optimizer.learning_rate),
-        )
-    return config

@@ -28,7 +28,7 @@ def run(values: flags.Flags) -> None:
 
         config, folder = leader_first(lambda: train.config_and_folder(values))
         options = {"mesh": values.mesh, "init_from": values.init_from}
-        for finding in gshard_moe.diagnose(config, folder.path, **options):
+        for finding in gshard_moe.diagnose(config, folder, **options):
             findings.append(finding)
             if not values.json:
                 print(

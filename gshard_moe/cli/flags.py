@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+import gshard_moe
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.plugins import load_plugin
 
@@ -27,7 +28,7 @@ _CONFIG_KEYS = {
 # These set the key of `decode` with the same name.
 _DECODE_FLAGS = (
     *("precision", "split_sentences", "keep_symbols", "no_repeat_ngram", "repetition_penalty"),
-    *("temperature", "top_k", "seed", "verbatim"),
+    *("temperature", "top_k", "top_p", "seed", "verbatim"),
 )
 
 
@@ -38,7 +39,7 @@ class _Number(flags.ArgumentParser):
         self._name, self._kind, self._least = name, kind, least
 
     def parse(self, argument: str) -> Any:
-        from gshard_moe.config.numbers import parse_number
+        from gshard_moe.config.parsing import parse_number
 
         try:
             return parse_number(argument, self._kind, self._least)
@@ -110,9 +111,22 @@ def define_decoding(values: Flags) -> None:
     number(values, "batch_size", "Sentences decoded at once. It does not change the result.")
     real(values, "length_penalty", "Larger values favour longer outputs.")
     number(values, "max_length", "Most tokens in an output; by default twice the input's, plus 16.")
-    text(values, "precision", "float32, bfloat16 or int8. By default float32, or as exported.")
+    define_precision(values)
     define_changes(values)
     define_devices(values)
+
+
+def define_sampling(values: Flags) -> None:
+    number(values, "no_repeat_ngram", "Never write this many tokens in a row twice.", least=0)
+    real(values, "repetition_penalty", "Above 1, tokens already written become less likely.")
+    real(values, "temperature", "Sample at this temperature. 1 follows the model, and 0 is greedy.")
+    number(values, "top_k", "Sample from only this many of the likeliest tokens.")
+    real(values, "top_p", "Sample from the likeliest tokens that hold this share of the mass.")
+    number(values, "seed", "The same seed gives the same samples. By default, 0.", least=0)
+
+
+def define_precision(values: Flags) -> None:
+    text(values, "precision", "float32, bfloat16 or int8. By default float32, or as exported.")
 
 
 def define_direction(values: Flags) -> None:
@@ -123,6 +137,12 @@ def define_direction(values: Flags) -> None:
 
 def define_split(values: Flags) -> None:
     text(values, "split", "dev, test, or the name of one test set.", "test")
+
+
+def define_scoring(values: Flags) -> None:
+    define_split(values)
+    text(values, "spbleu_model", "A SentencePiece model, with which to give spBLEU too.")
+    switch(values, "json", "Print JSON in place of tables.")
 
 
 def define_conversion(values: Flags) -> None:
@@ -156,17 +176,13 @@ def overrides(values: Flags) -> list[str]:
 
 def config(values: Flags) -> "Config":
     """Of `--config`; with `--init_from`, as fine-tuning would have it."""
-    from gshard_moe.config import load_config
-
     if not values.init_from:
-        return load_config(required(values, "config"), overrides(values))
-    from gshard_moe.runs.folder import RunFolder
-    from gshard_moe.training.inheritance import load_for
-
-    return load_for(RunFolder(values.init_from), values.config, overrides(values))
+        return gshard_moe.load_config(required(values, "config"), overrides(values))
+    return gshard_moe.load_run_config(values.config, overrides(values), init_from=values.init_from)
 
 
-def parse(values: Flags, arguments: Sequence[str]) -> None:
+def parse(values: Flags, arguments: Sequence[str], names: Sequence[str] = ()) -> list[str]:
+    """Returns an argument for each of `names`. Those may stand anywhere among the flags."""
     try:
         _, *rest = values(["gshard-moe", *arguments])
     except flags.UnrecognizedFlagError as error:
@@ -176,9 +192,16 @@ def parse(values: Flags, arguments: Sequence[str]) -> None:
         raise UserError(str(error)) from None
     except flags.Error as error:
         raise UserError(f"Bad {error}.") from None
-    if rest:
+    for name in values:
+        if values[name].present > 1 and not isinstance(values[name], flags.MultiFlag):
+            raise UserError(f"--{name} is given more than once. Keep one.")
+    if rest and not names:
         raise UserError(f"Unexpected argument '{rest[0]}'. Write flags as --name=value.")
+    if len(rest) != len(names):
+        given = f"got {len(rest)}" + (f": {' '.join(rest)}" if rest else "")
+        raise UserError(f"Give {len(names)} arguments, {' '.join(names)}; {given}. See --help.")
     flags.FLAGS.mark_as_parsed()  # libraries read their own flags' defaults from there
+    return rest
 
 
 def describe(values: Flags) -> str:

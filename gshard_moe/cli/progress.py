@@ -87,25 +87,3 @@ def showing_training(steps: int) -> Iterator[TrainingProgress]:
         except Stopped as stop:
             if not stop.finished or stop.signal == signal.SIGINT:
                 raise
-
-
-class LinesProgress:
-    """Of a file with `total` lines, if it takes more than one window."""
-
-    def __init__(self, text: str, total: int | None, prints: bool) -> None:
-        """A command that `prints` its results to the terminal shows no bar among them."""
-        self._text = text
-        self._total = 0 if prints and sys.stdout.isatty() else total or 0
-        self._is_shown = False
-
-    def starting(self, done: int, window: int) -> None:
-        self._is_shown |= done + window < self._total
-        if done < self._total:
-            self._show(done)
-
-    def finish(self) -> None:
-        self._show(self._total)
-
-    def _show(self, done: int) -> None:
-        if self._is_shown:
-            log.info("%s", self._text, extra={"progress": (done, self._total)})

@@ -1,20 +1,21 @@
-"""What the tables of `eval`, `compare` and `sweep` have in common."""
+"""The tables of `eval`, `compare` and `sweep`. It loads JAX, so commands import it late."""
 
 import collections
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gshard_moe.cli import flags
-from gshard_moe.cli.terminal import printable
+from gshard_moe.cli.terminal import GrowingTable, print_table, printable
 from gshard_moe.errors import first_few
+from gshard_moe.evaluation.metrics import cells
+from gshard_moe.evaluation.summary import by_size, common_means, overall, shown_means, shown_tiers
 
 Scores = Mapping[str, Any]
 
-ABOUT_INTERVALS = (
+_ABOUT_INTERVALS = (
     "Intervals are from a paired bootstrap over sentences. They leave out the luck of a seed."
 )
 
-_METRICS = {"bleu": "BLEU", "chrf": "chrF", "chrfpp": "chrF++", "spbleu": "spBLEU"}
 _DOUBTS = {
     "unknown_language": "the identifier does not know the target language",
     "rejects_references": "the identifier takes many of the references for another language",
@@ -23,37 +24,201 @@ _DOUBTS = {
 _MOSTLY_JUDGED, _OFTEN_WRONG = 0.8, 0.05
 
 
-def define_scoring(values: flags.Flags) -> None:
-    flags.define_split(values)
-    flags.text(values, "spbleu_model", "A SentencePiece model, with which to give spBLEU too.")
-    flags.switch(values, "json", "Print JSON in place of tables.")
+def follow(checkpoints: Iterable[Sequence[Scores]], as_json: bool) -> None:
+    table, noted = GrowingTable(), set()
+    for summaries in checkpoints:
+        if as_json:
+            print(*map(json.dumps, summaries), sep="\n", flush=True)
+            continue
+        table.print_rows(*_step_rows(summaries))
+        noted |= set(_notes(summaries))
+    for note in sorted(noted):
+        print(note)
 
 
-def overall(summary: Scores) -> dict[str, Any]:
-    """The means over all directions, under the keys that one direction has."""
-    means = {key: value for key, value in summary.items() if key.startswith("mean_")}
-    return {key.removeprefix("mean_"): value for key, value in means.items()}
+def show_steps(summaries: Sequence[Scores]) -> None:
+    if not summaries:  # the trainer removed them all
+        return
+    columns, rows = _step_rows(summaries)
+    print_table("Every checkpoint", columns, rows)
+    for note in _notes(summaries):
+        print(note)
 
 
-def by_size(summary: Scores) -> list[tuple[str, Any]]:
-    return sorted(summary["directions"].items(), key=lambda item: -item[1]["train_pairs"])
+def _step_rows(summaries: Sequence[Scores]) -> tuple[list[str], list[list[str]]]:
+    """The columns, and a row of means for each summary."""
+    rows = []
+    for summary in summaries:
+        row = {"set": summary["name"], "step": str(summary["step"])}
+        if "perplexity" in summary:
+            row |= _perplexities(summary)
+        else:
+            row |= cells(overall(summary))
+            row |= {f"BLEU {k}": f"{v['bleu']:.2f}" for k, v in shown_means(summary).items()}
+        rows.append(row)
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    return columns, [[row.get(column, "") for column in columns] for row in rows]
 
 
-def figures(scores: Scores) -> dict[str, str]:
-    """The cells of a direction or a mean, by their columns."""
-    cells = {column: f"{scores[key]:.2f}" for key, column in _METRICS.items() if key in scores}
-    share = scores["wrong_language"]
-    return cells | {"wrong language": "?" if share is None else f"{share:.1%}"}
+def _notes(summaries: Sequence[Scores]) -> list[str]:
+    """Of the latest step alone, as they would vary from one to the next."""
+    last = max(summary["step"] for summary in summaries)
+    scored = [s for s in summaries if s["step"] == last and "directions" in s]
+    notes = (
+        note
+        for s in scored
+        for note in [*_signatures(s), *_blank_notes(s), *_language_notes(s, False)]
+    )
+    return list(dict.fromkeys(notes))
 
 
-def gain_cells(scores: Scores) -> list[str]:
+def _perplexities(scores: Scores) -> dict[str, str]:
+    return {
+        "tokens": f"{scores['tokens']:,}",
+        "perplexity per token": f"{scores['perplexity']:.2f}",
+        "bits per byte": f"{scores['bits_per_byte']:.3f}",
+    }
+
+
+def _show_perplexity(summary: Scores) -> None:
+    rows = summary["languages"] | ({"all": summary} if len(summary["languages"]) > 1 else {})
+    print_table(
+        f"Step {summary['step']}, {summary['name']} set",
+        ["language", *_perplexities(summary)],
+        [[name, *_perplexities(row).values()] for name, row in rows.items()],
+    )
+
+
+def show_summary(summary: Scores) -> None:
+    if "perplexity" in summary:
+        return _show_perplexity(summary)
+    directions = list(by_size(summary).items())
+    rows = [
+        {
+            "direction": name,
+            "tier": entry["tier"] or "unseen",
+            "train pairs": f"{entry['train_pairs']:,}",
+            "sentences": f"{entry['sentences']:,}",
+            **cells(entry),
+        }
+        for name, entry in directions
+    ]
+    means = shown_means(summary) | {"all": overall(summary)}
+    mean_rows = [{"direction": f"mean, {name}", **cells(own)} for name, own in means.items()]
+    columns = [column for column in rows[0] if column != "tier" or shown_tiers(summary)]
+    print_table(
+        f"Step {summary['step']}, {summary['name']} set",
+        columns,
+        *([[row.get(c, "") for c in columns] for row in part] for part in (rows, mean_rows)),
+        left=columns.index("train pairs"),
+    )
+    for note in [*_signatures(summary), *_blank_notes(summary), *_language_notes(summary)]:
+        print(note)
+    print(f"Translations are in {directions[0][1]['hypotheses'].rpartition('/')[0]}\n")
+    columns = ["direction", "source", "hypothesis", "reference"]
+    print_table("Samples", columns, [[s[c] for c in columns] for s in summary["samples"]], left=4)
+
+
+def _signatures(summary: Scores) -> list[str]:
+    users: dict[str, list[str]] = {}
+    for name, entry in by_size(summary).items():
+        users.setdefault(entry["signature"], []).append(name)
+    lines = [
+        f"BLEU {signature}" + (f" ({', '.join(names)})" if len(users) > 1 else "")
+        for signature, names in users.items()
+    ]
+    if "spbleu_signature" in summary:
+        lines.append(f"spBLEU {summary['spbleu_signature']}")
+    return lines
+
+
+def show_comparisons(comparisons: Sequence[Scores]) -> None:
+    for letter, summary in zip("AB", comparisons[0]["runs"], strict=True):
+        workdir = summary["measured"]["checkpoint"]["workdir"]
+        print(f"{letter} is {printable(workdir)}, step {summary['step']}")
+    print()
+    for comparison in comparisons:
+        _show_gains(comparison["name"], *comparison["runs"])
+    print(_ABOUT_INTERVALS)
+
+
+def _show_gains(name: str, a: dict[str, Any], b: dict[str, Any]) -> None:
+    def bleu(scores: dict[str, Any]) -> list[str]:
+        # From the gain, as a direction may be in one tier for A and in another for B.
+        baseline = max(scores["bleu"] - scores["gain"], 0)
+        return [f"{baseline:.2f}", f"{scores['bleu']:.2f}", *_gain_cells(scores)]
+
+    means = shown_means(b) | {"all": overall(b)}
+    print_table(
+        f"BLEU on the {name} set",
+        ["direction", "A", "B", "gain", "95% interval"],
+        [[direction, *bleu(entry)] for direction, entry in by_size(b).items()],
+        [[f"mean, {label}", *bleu(scores)] for label, scores in means.items()],
+    )
+    _show_means("run", {"A": a, "B": b})
+    notes = (note for summary in (a, b) for note in _language_notes(summary, False))
+    for note in [*_blank_notes(b), *dict.fromkeys(notes)]:
+        print(note)
+
+
+def _show_means(heading: str, runs: Mapping[str, Scores]) -> None:
+    rows = [{heading: name, **cells(overall(run))} for name, run in runs.items()]
+    print_table("Means over all directions", list(rows[0]), [list(row.values()) for row in rows])
+
+
+def show_sweep(summary: dict[str, Any]) -> None:
+    runs, heading = summary["runs"], "setting" if summary["vary"] else "experts"
+    names = [run["label"].removesuffix(" experts") for run in runs]
+
+    def show_scores(title: str, groups: dict[str, list[Any]]) -> None:
+        blocks = (
+            [
+                [label, name, f"{scores['bleu']:.2f}", *_gain_cells(scores)]
+                for name, scores in zip(names, group, strict=True)
+            ]
+            for label, group in groups.items()
+        )
+        columns = ["directions", heading, "BLEU", "gain", "95% interval"]
+        print_table(f"{title}, {summary['split']} set", columns, *blocks, left=2)
+
+    counts = "step", "parameters", "active_parameters", "tokens_per_second"
+    print_table(
+        "Runs",
+        [heading, "step", "parameters", "active", "tokens/s", "minutes", "dev loss"],
+        [
+            [
+                name,
+                *(f"{run[key]:,.0f}" for key in counts),
+                f"{run['train_seconds'] / 60:.1f}",
+                f"{run['dev_loss']:.3f}" if run["dev_loss"] else "",
+            ]
+            for name, run in zip(names, runs, strict=True)
+        ],
+    )
+    _show_means(heading, dict(zip(names, runs, strict=True)))
+    if summary["vary"]:
+        directions = list(by_size(runs[0]))
+        show_scores("By direction", {d: [run["directions"][d] for run in runs] for d in directions})
+    show_scores("Mean over directions", common_means(runs))
+    for note in _blank_notes(runs[0]):
+        print(note)
+    if summary["seeds"] > 1:
+        print(
+            f"Figures are means of {summary['seeds']} seeds. Intervals include the luck of a seed."
+        )
+    else:
+        print(_ABOUT_INTERVALS)
+    print(f"The gain of each language is drawn in {summary['plot']}")
+
+
+def _gain_cells(scores: Scores) -> list[str]:
     if "gain" not in scores:  # the baseline
         return ["", ""]
     return [f"{scores['gain']:+.2f}", "{:+.2f} to {:+.2f}".format(*scores["interval"])]
 
 
-def blank_notes(summary: Scores) -> Iterator[str]:
-    for name, entry in by_size(summary):
+def _blank_notes(summary: Scores) -> Iterator[str]:
+    for name, entry in by_size(summary).items():
         blank = entry["blank_references"]
         lines = collections.defaultdict(list)
         for place in blank["places"]:
@@ -69,10 +234,10 @@ def blank_notes(summary: Scores) -> Iterator[str]:
             )
 
 
-def language_notes(summary: Scores, names_languages: bool = True) -> Iterator[str]:
+def _language_notes(summary: Scores, names_languages: bool = True) -> Iterator[str]:
     """Where the share in the wrong language is missing or too low, and what it is made of."""
     notes = collections.defaultdict(list)
-    for name, entry in by_size(summary):
+    for name, entry in by_size(summary).items():
         check = entry["language_id"]
         if check["doubt"]:
             notes[f"The wrong language is not counted where {_DOUBTS[check['doubt']]}"].append(name)

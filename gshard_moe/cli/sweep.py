@@ -15,8 +15,6 @@ import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
 from gshard_moe.cli.progress import showing_progress
-from gshard_moe.cli.score_tables import ABOUT_INTERVALS, blank_notes, by_size, gain_cells
-from gshard_moe.cli.terminal import print_table
 from gshard_moe.errors import UserError
 
 
@@ -37,6 +35,7 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
+    from gshard_moe.cli.score_tables import show_sweep
     from gshard_moe.cluster.processes import on_leader
 
     counts, overrides = _counts(values), flags.overrides(values)
@@ -61,12 +60,12 @@ def run(values: flags.Flags) -> None:
         if values.json:
             print(json.dumps(summary, indent=2))
         else:
-            _show(summary)
+            show_sweep(summary)
             print(f"The sweep's page is {page}")
 
 
 def _counts(values: flags.Flags) -> set[int]:
-    from gshard_moe.config.numbers import parse_number
+    from gshard_moe.config.parsing import parse_number
 
     try:
         counts = {parse_number(item, int, 1) for item in flags.items(values, "num_experts")}
@@ -79,49 +78,3 @@ def _counts(values: flags.Flags) -> set[int]:
     if values.vary is not None and values["num_experts"].present and len(counts) != 1:
         raise UserError(f"With --vary, --num_experts is one count; got '{values.num_experts}'.")
     return counts
-
-
-def _show(summary: dict[str, Any]) -> None:
-    from gshard_moe.evaluation.groups import common_means
-
-    runs, heading = summary["runs"], "setting" if summary["vary"] else "experts"
-    names = [run["label"].removesuffix(" experts") for run in runs]
-
-    def show_scores(title: str, groups: dict[str, list[Any]]) -> None:
-        blocks = (
-            [
-                [label, name, f"{scores['bleu']:.2f}", *gain_cells(scores)]
-                for name, scores in zip(names, group, strict=True)
-            ]
-            for label, group in groups.items()
-        )
-        columns = ["directions", heading, "BLEU", "gain", "95% interval"]
-        print_table(f"{title}, {summary['split']} set", columns, *blocks, left=2)
-
-    counts = "step", "parameters", "active_parameters", "tokens_per_second"
-    print_table(
-        "Runs",
-        [heading, "step", "parameters", "active", "tokens/s", "minutes", "dev loss"],
-        [
-            [
-                name,
-                *(f"{run[key]:,.0f}" for key in counts),
-                f"{run['train_seconds'] / 60:.1f}",
-                f"{run['dev_loss']:.3f}" if run["dev_loss"] else "",
-            ]
-            for name, run in zip(names, runs, strict=True)
-        ],
-    )
-    if summary["vary"]:
-        directions = [name for name, _ in by_size(runs[0])]
-        show_scores("By direction", {d: [run["directions"][d] for run in runs] for d in directions})
-    show_scores("Mean over directions", common_means(runs))
-    for note in blank_notes(runs[0]):
-        print(note)
-    if summary["seeds"] > 1:
-        print(
-            f"Figures are means of {summary['seeds']} seeds. Intervals include the luck of a seed."
-        )
-    else:
-        print(ABOUT_INTERVALS)
-    print(f"The gain of each language is drawn in {summary['plot']}")

@@ -7,9 +7,7 @@ Examples:
   gshard-moe train --init_from=runs/multi30k --workdir=runs/news --config=news.yaml
 """
 
-import functools
 import logging
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import gshard_moe
@@ -20,7 +18,7 @@ from gshard_moe.errors import UserError
 
 if TYPE_CHECKING:
     from gshard_moe.config import Config
-    from gshard_moe.runs.folder import RunFolder
+    from gshard_moe.storage.paths import PathName
 
 log = logging.getLogger(__name__)
 
@@ -38,31 +36,15 @@ def run(values: flags.Flags) -> None:
     config, folder = config_and_folder(values)
     with running_jax(values), showing_training(config.train.steps) as progress:
         options = {"mesh": values.mesh, "init_from": values.init_from, "profile": values.profile}
-        gshard_moe.train(config, folder.path, [progress], **options)
-    log.info("The run is in %s", folder.path)
+        gshard_moe.train(config, folder, [progress], **options)
+    log.info("The run is in %s", folder)
 
 
-def config_and_folder(values: flags.Flags) -> tuple["Config", "RunFolder"]:
-    from gshard_moe.config import load_config
-    from gshard_moe.runs.folder import RunFolder
-    from gshard_moe.training.inheritance import load_for
+def config_and_folder(values: flags.Flags) -> tuple["Config", "PathName"]:
+    from gshard_moe.runs.resolve import default_workdir, load_run_config
 
-    folder = RunFolder(values.workdir or Path("runs", Path(values.config or "").stem))
-    source = RunFolder(values.init_from) if values.init_from else None
-    if values.config:
-        parent = folder if folder.is_fine_tuned() else source
-        load = functools.partial(load_for, parent) if parent else load_config
-        config = load(values.config, flags.overrides(values))
-        if (
-            not values.workdir
-            and folder.started()
-            and folder.config().data.train != config.data.train
-        ):
-            raise UserError(f"{folder.path} holds a run on other text. Name a --workdir.")
-    elif values.workdir and folder.started():
-        config = folder.config(flags.overrides(values))
-    elif values.workdir and source:
-        config = load_for(source, None, flags.overrides(values))
-    else:
+    name, overrides = values.config, flags.overrides(values)
+    if not (name or values.workdir):
         raise UserError("Give a --config, such as tiny, or the --workdir of a run to resume.")
-    return config, folder
+    config = load_run_config(name, overrides, workdir=values.workdir, init_from=values.init_from)
+    return config, values.workdir or default_workdir(name, config)

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from gshard_moe.config.section import NO_OPTIONS, Options, Section, as_list
+from gshard_moe.config.section import NO_OPTIONS, Fixed, Options, Section, as_list
 
 ANY_LANGUAGE = "xx"
 TFDS_PREFIX = "tfds:"
@@ -120,12 +120,12 @@ _Sources = Annotated[tuple[Source, ...], BeforeValidator(as_list)]
 
 
 class VocabConfig(Section):
-    size: PositiveInt = 32000
-    algorithm: Literal["bpe", "unigram"] = "bpe"
+    size: Annotated[PositiveInt, Fixed.MODEL] = 32000
+    algorithm: Annotated[Literal["bpe", "unigram"], Fixed.MODEL] = "bpe"
     model: str | None = None
-    target_size: PositiveInt | None = None
+    target_size: Annotated[PositiveInt | None, Fixed.MODEL] = None
     target_model: str | None = None
-    sample_sentences: PositiveInt = 1_000_000
+    sample_sentences: Annotated[PositiveInt, Fixed.MODEL] = 1_000_000
 
     @property
     def shared(self) -> bool:
@@ -138,7 +138,7 @@ class DataConfig(Section):
     dev: _Sources = ()
     test: _Sources = ()
     checksums: dict[str, str] = Field(default_factory=dict)
-    normalize: bool | None = None
+    normalize: Annotated[bool, Fixed.MODEL] = True
     vocab: VocabConfig = VocabConfig()
     temperature: PositiveFloat = 5.0
     row_length: Annotated[int, Field(ge=4)] = 128

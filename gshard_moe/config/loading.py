@@ -11,19 +11,17 @@ from typing import Any, NamedTuple
 from etils import epath
 from ruamel.yaml import YAML
 
+from gshard_moe import migration
 from gshard_moe.config.data import dataset_kind
 from gshard_moe.config.parsing import MOST_BYTES, parse_yaml
-from gshard_moe.config.paths import as_path
-from gshard_moe.config.run import Config
+from gshard_moe.config.run import Config, names
 from gshard_moe.errors import UserError, suggest
+from gshard_moe.storage.paths import PathName, as_path
 
 Tree = dict[str, Any]
 
+_KEYS = [key for key, _ in Config().leaves()]
 _SPLITS = ("train", "dev", "test")
-_DECODE_KEYS_BEFORE_TEXT = {
-    *("beam_size", "length_penalty", "max_length", "batch_size", "precision", "no_repeat_ngram"),
-    *("repetition_penalty", "temperature", "top_k", "seed", "split_sentences", "keep_symbols"),
-}
 # A wheel carries the presets inside the package; a checkout has them at its top.
 _PRESETS = Path(__file__).parent / "presets"
 if not _PRESETS.is_dir():
@@ -41,25 +39,33 @@ def presets() -> list[str]:
     )
 
 
-def load_config(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+def load_config(name: PathName, overrides: Sequence[str] = ()) -> Config:
     """Reads a YAML file or a preset, then applies overrides such as `model.width=256`."""
     return load_over({}, name, overrides)
 
 
-def load_over(base: Tree, name: str | os.PathLike[str], overrides: Sequence[str]) -> Config:
+def load_over(base: Tree, name: PathName | None, overrides: Sequence[str]) -> Config:
     """As `load_config`, with `base` in the place of the defaults."""
-    layers = [*_read(os.fspath(name), os.getcwd(), ()), _Layer(_parsed(overrides), True)]
-    config = Config.checked(functools.reduce(_inherit, [layer.tree for layer in layers], base))
-    # In these sections, fine-tuning tells what the user chose from what only came along.
+    layers = _read(os.fspath(name), os.getcwd(), ()) if name else []
+    layers.append(_Layer(_parsed(overrides), True))
+    tree = functools.reduce(_inherit, [layer.tree for layer in layers], base)
     own = functools.reduce(_merge, [layer.tree for layer in layers if layer.is_own])
-    for outer, inner in ("train", "optimizer"), ("data", "vocab"):
-        section = getattr(getattr(config, outer), inner)
-        section.model_fields_set.intersection_update((own.get(outer) or {}).get(inner) or ())
-    return config
+    return Config.of(tree, [key for key in _KEYS if not names(own, key)])
 
 
-def with_overrides(tree: Tree, overrides: Sequence[str]) -> Config:
-    return Config.checked(_inherit(tree, _parsed(overrides)))
+def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    own = _parsed(overrides)
+    tree = _inherit(config.model_dump(mode="json", exclude_unset=True), own)
+    return Config.of(tree, [k for k in _KEYS if not (config.is_chosen(k) or names(own, k))])
+
+
+def read_tree(path: epath.Path) -> Tree:
+    """The keys of one file, with its relative paths made absolute."""
+    with path.open("rb") as file:
+        tree = parse_yaml(file.read(MOST_BYTES + 1), os.fspath(path)) or {}
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold a mapping of keys, such as 'extends: tiny'.")
+    return _anchor(migration.config(tree), os.fspath(path.parent))
 
 
 def to_yaml(config: Config) -> str:
@@ -70,12 +76,6 @@ def to_yaml(config: Config) -> str:
     return text.getvalue()
 
 
-def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    """The dotted keys whose values differ, each with both values."""
-    before, after = dict(old.leaves()), dict(new.leaves())
-    return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
-
-
 def _read(name: str, folder: str, children: tuple[str, ...]) -> list[_Layer]:
     """The file, after those that it extends."""
     path = as_path(_absolute(name, folder))
@@ -83,34 +83,18 @@ def _read(name: str, folder: str, children: tuple[str, ...]) -> list[_Layer]:
     # A user's `tiny.yaml` may extend the preset of the same name.
     if os.fspath(path) in children or not path.exists() or path.is_dir():
         if name.removesuffix(".yaml") in presets():
-            path = epath.Path(_PRESETS / f"{name.removesuffix('.yaml')}.yaml")
+            path = as_path(_PRESETS / f"{name.removesuffix('.yaml')}.yaml")
             is_preset = True
         elif os.fspath(path) not in children:
             raise UserError(f"No config file or preset '{name}'. {suggest(name, presets())}")
     if os.fspath(path) in children:
         raise UserError(f"{path} extends itself: {' > '.join(children)}. Remove one 'extends'.")
-    with path.open("rb") as file:
-        tree = parse_yaml(file.read(MOST_BYTES + 1), os.fspath(path)) or {}
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold a mapping of keys, such as 'extends: tiny'.")
-    folder, parent = os.fspath(path.parent), tree.pop("extends", None)
+    tree = read_tree(path)
+    parent = tree.pop("extends", None)
     if not isinstance(parent, str | None):
         raise UserError(f"'extends' in {path} must name one preset or file.")
-    base = _read(parent, folder, (*children, os.fspath(path))) if parent else []
-    is_own = not (is_preset or _is_of_run(path))
-    return [*base, _Layer(_anchor(upgraded(tree), folder), is_own)]
-
-
-def upgraded(tree: Tree) -> Tree:
-    """A config that an earlier release wrote has every key of its day, and so old defaults."""
-    decode = tree.get("decode")
-    if not isinstance(decode, dict) or decode.keys() != _DECODE_KEYS_BEFORE_TEXT:
-        return tree
-    return tree | {"decode": decode | {"split_sentences": True, "keep_symbols": True}}
-
-
-def _is_of_run(path: epath.Path) -> bool:
-    return path.name == "config.yaml" and (path.parent / "run.json").exists()
+    base = _read(parent, os.fspath(path.parent), (*children, os.fspath(path))) if parent else []
+    return [*base, _Layer(tree, is_own=not (is_preset or migration.is_written_by_us(tree)))]
 
 
 def _parsed(overrides: Sequence[str]) -> Tree:

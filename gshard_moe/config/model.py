@@ -1,6 +1,6 @@
-"""The model and its routing. docs/configuration.md explains each key."""
+"""The model, its family and its routing. docs/configuration.md explains each key."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import (
     Field,
@@ -11,26 +11,51 @@ from pydantic import (
     model_validator,
 )
 
-from gshard_moe.config.architectures import (
-    ARCHITECTURES,
-    GATED_ACTIVATIONS,
-    Activation,
-    Architecture,
-    ArchitectureName,
-)
-from gshard_moe.config.section import NO_OPTIONS, Fraction, Options, Section
+from gshard_moe.config.section import NO_OPTIONS, Fixed, Fraction, Options, Section
+
+ArchitectureName = Literal["gshard", "t5", "m2m", "marian"]
+Activation = Literal["relu", "gelu", "swish", "swiglu", "geglu"]
+
+GATED_ACTIVATIONS = ("swiglu", "geglu")
 
 StackName = Literal["encoder", "decoder"]
 RoutedBy = Literal["token", "source_lang", "target_lang"]
 
 
+class Architecture(NamedTuple):
+    """The defaults are our own model's."""
+
+    norm: Literal["rms", "layer"] = "rms"
+    norm_first: bool = True  # or else after each residual sum, and none at a stack's end
+    biases: bool = False  # in attention and feed-forward layers
+    # A learnt bias on attention's scores, or one of three arrangements of sinusoids.
+    positions: Literal["relative", "interleaved", "fairseq", "halves"] = "interleaved"
+    scales_scores: bool = True  # by the root of the head size
+    scaled: Literal["input", "output"] = "input"  # where `model.scale_embeddings` acts
+    output_bias: bool = False
+
+    @property
+    def norm_epsilon(self) -> float:
+        return 1e-6 if self.norm == "rms" else 1e-5
+
+
+ARCHITECTURES = {
+    "gshard": Architecture(),
+    "t5": Architecture(positions="relative", scales_scores=False, scaled="output"),
+    "m2m": Architecture(norm="layer", biases=True, positions="fairseq"),
+    "marian": Architecture(
+        norm="layer", norm_first=False, biases=True, positions="halves", output_bias=True
+    ),
+}
+
+
 class RoutingConfig(Section):
     router: str = "top_k"
     options: Options = NO_OPTIONS
-    by: RoutedBy = "token"
-    encoder_by: RoutedBy | None = None
-    decoder_by: RoutedBy | None = None
-    languages: tuple[str, ...] = ()
+    by: Annotated[RoutedBy, Fixed.MODEL] = "token"
+    encoder_by: Annotated[RoutedBy | None, Fixed.MODEL] = None
+    decoder_by: Annotated[RoutedBy | None, Fixed.MODEL] = None
+    languages: Annotated[tuple[str, ...], Fixed.MODEL] = ()
     top_k: PositiveInt = 2
     group_size: PositiveInt = 1024
     capacity_factor: PositiveFloat | None = 1.0
@@ -41,7 +66,7 @@ class RoutingConfig(Section):
     normalize: Literal["before_drop", "after_drop"] = "before_drop"
     dispatch: Literal["auto", "einsum", "index"] = "auto"
     output_masking: Fraction = 0.0
-    balance: Literal["loss", "bias"] = "loss"
+    balance: Annotated[Literal["loss", "bias"], Fixed.MODEL] = "loss"
     bias_rate: NonNegativeFloat = 0.001
     balance_weight: NonNegativeFloat = 0.01
     z_weight: NonNegativeFloat = 0.001
@@ -66,28 +91,28 @@ class RoutingConfig(Section):
 
 
 class ModelConfig(Section):
-    architecture: ArchitectureName = "gshard"
-    width: PositiveInt = 512
-    hidden: PositiveInt = 2048
-    heads: PositiveInt = 8
-    head_size: PositiveInt | None = None
-    encoder_layers: NonNegativeInt = 6
-    decoder_layers: PositiveInt = 6
-    num_experts: PositiveInt = 8
-    expert_hidden: PositiveInt | None = None
-    shared_experts: NonNegativeInt = 0
-    moe_every: PositiveInt = 2
-    experts_in: Literal["both", "encoder", "decoder"] = "both"
-    activation: Activation = "relu"
-    tie_output: bool = True
-    scale_embeddings: bool = True
-    position_buckets: Annotated[int, Field(ge=4)] = 32
-    position_distance: Annotated[int, Field(le=2**16)] = 128
+    architecture: Annotated[ArchitectureName, Fixed.MODEL] = "gshard"
+    width: Annotated[PositiveInt, Fixed.MODEL] = 512
+    hidden: Annotated[PositiveInt, Fixed.MODEL] = 2048
+    heads: Annotated[PositiveInt, Fixed.MODEL] = 8
+    head_size: Annotated[PositiveInt | None, Fixed.MODEL] = None
+    encoder_layers: Annotated[NonNegativeInt, Fixed.MODEL] = 6
+    decoder_layers: Annotated[PositiveInt, Fixed.MODEL] = 6
+    num_experts: Annotated[PositiveInt, Fixed.MODEL] = 8
+    expert_hidden: Annotated[PositiveInt | None, Fixed.MODEL] = None
+    shared_experts: Annotated[NonNegativeInt, Fixed.MODEL] = 0
+    moe_every: Annotated[PositiveInt, Fixed.MODEL] = 2
+    experts_in: Annotated[Literal["both", "encoder", "decoder"], Fixed.MODEL] = "both"
+    activation: Annotated[Activation, Fixed.MODEL] = "relu"
+    tie_output: Annotated[bool, Fixed.MODEL] = True
+    scale_embeddings: Annotated[bool, Fixed.MODEL] = True
+    position_buckets: Annotated[int, Field(ge=4), Fixed.MODEL] = 32
+    position_distance: Annotated[int, Field(le=2**16), Fixed.MODEL] = 128
     dropout: Fraction = 0.1
     attention_dropout: Fraction = 0.0
-    dtype: Literal["auto", "float32", "bfloat16"] = "float32"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     remat: bool | Literal["exchanges", "products"] = False
-    fused_attention: bool | None = False
+    fused_attention: bool | None = None
     routing: RoutingConfig = RoutingConfig()
 
     @property

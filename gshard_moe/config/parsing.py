@@ -1,9 +1,10 @@
-"""Reading YAML within limits that no real config comes near."""
+"""Reading YAML, and numbers as people type them, within limits that no real config comes near."""
 
 import json
 import re
 from typing import Any
 
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from ruamel.yaml import YAML, MappingNode, SequenceNode, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 
@@ -12,6 +13,8 @@ from gshard_moe.errors import UserError
 MOST_BYTES, DEEPEST, MOST_VALUES = 4 << 20, 20, 500_000
 
 _SPLIT_NUMBER = re.compile(r"\d+(,\d+)+(\.\d+)?(?=\s*[,}])")
+
+_THOUSANDS = {"k": 10**3, "m": 10**6}
 
 
 def parse_yaml(content: str | bytes, origin: str) -> Any:
@@ -83,3 +86,30 @@ def _decode(content: bytes, origin: str) -> str:
             f"{origin}, line {line}: byte {error.object[error.start]:#x} is not valid "
             f"{error.encoding.upper()}. Save the file as UTF-8."
         ) from None
+
+
+def parse_number(text: str, kind: type, least: int) -> Any:
+    """An int or a float. A ValueError says what to write instead."""
+    value = parse_yaml(text, text) if re.fullmatch(r"\s*[\w.+-]+\s*", text) else text
+    try:
+        number = TypeAdapter(int if kind is int else FiniteFloat).validate_python(value)
+    except ValidationError:
+        raise ValueError(not_a_number(text, kind)) from None
+    if isinstance(value, bool):
+        raise ValueError(not_a_number(text, kind))
+    if number < least:
+        raise ValueError(f"it must be {least} or more; got {text}")
+    return number
+
+
+def not_a_number(value: object, kind: type) -> str:
+    text = str(value).strip()
+    if kind is int and re.fullmatch(r"\d+(\.\d+)?e\+?\d\d+", text.lower()):
+        return f"'{text}' is too large; write a number below 1e18"
+    if re.fullmatch(r"\d+(,\d+)+(\.\d+)?", text):
+        fix = without_commas(text)
+    elif match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([km])", text.lower()):
+        fix = str(round(float(match[1]) * _THOUSANDS[match[2]]))
+    else:
+        fix = "it as in 1000 or 1e3" if kind is int else "it as in 0.5 or 1e-3"
+    return f"'{text}' is not a {'whole ' * (kind is int)}number; write {fix}"

@@ -1,7 +1,9 @@
 """Training, decoding and the whole config. docs/configuration.md explains each key."""
 
+import functools
 import math
-from typing import Annotated, Literal, Self
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,16 +13,20 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
+    ValidationInfo,
     model_validator,
 )
 
 from gshard_moe.config.data import DataConfig, Direction
 from gshard_moe.config.model import ModelConfig
-from gshard_moe.config.section import NO_OPTIONS, Fraction, Options, Section, as_list
+from gshard_moe.config.section import NO_OPTIONS, Fixed, Fraction, Options, Section, as_list
 from gshard_moe.config.sharding import ShardingConfig
 from gshard_moe.errors import UserError
 
 Precision = Literal["float32", "bfloat16", "int8"]
+GROUP_SIZE = "model.routing.group_size"
+
 Part = Literal["embeddings", "encoder", "decoder", "routers", "all_but_experts"]
 
 
@@ -29,7 +35,7 @@ def _distinct(parts: tuple[Part, ...]) -> tuple[Part, ...]:
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "adafactor", "muon"] = "adamw"
+    name: Annotated[Literal["adamw", "adafactor", "muon"], Fixed.OPTIMIZER] = "adamw"
     learning_rate: PositiveFloat = 0.001
     expert_rate: PositiveFloat = 1.0
     schedule: Literal["rsqrt", "flat_rsqrt", "linear", "cosine", "constant"] = "rsqrt"
@@ -55,7 +61,9 @@ class TrainConfig(Section):
     eval_every: NonNegativeInt = 1000
     eval_sentences: PositiveInt = 200
     patience: PositiveInt | None = None
-    freeze: Annotated[tuple[Part, ...], BeforeValidator(as_list), AfterValidator(_distinct)] = ()
+    freeze: Annotated[
+        tuple[Part, ...], BeforeValidator(as_list), AfterValidator(_distinct), Fixed.OPTIMIZER
+    ] = ()
 
 
 class DecodeConfig(Section):
@@ -68,6 +76,7 @@ class DecodeConfig(Section):
     repetition_penalty: PositiveFloat = 1.0
     temperature: NonNegativeFloat | None = None
     top_k: PositiveInt | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     split_sentences: bool = True
     keep_symbols: bool = True
@@ -76,7 +85,7 @@ class DecodeConfig(Section):
     @property
     def samples(self) -> bool:
         """Whether sampling takes the place of beam search."""
-        return self.temperature is not None or self.top_k is not None
+        return (self.temperature, self.top_k, self.top_p) != (None, None, None)
 
 
 class EvalConfig(Section):
@@ -95,6 +104,51 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     decode: DecodeConfig = DecodeConfig()
     eval: EvalConfig = EvalConfig()
+
+    _inherited: frozenset[str] = PrivateAttr(frozenset())
+
+    @classmethod
+    def of(cls, tree: Mapping[str, Any], inherited: Collection[str] = ()) -> Self:
+        """The values of the `inherited` keys come from a preset or a run, and not from the user."""
+        config = cls.checked(tree, context=inherited)
+        is_fitted = config.is_given(GROUP_SIZE) and not names(tree, GROUP_SIZE)
+        config._inherited = frozenset([*inherited, *[GROUP_SIZE] * is_fitted])
+        return config
+
+    def __getitem__(self, key: str) -> Any:
+        """The value of a dotted key."""
+        return functools.reduce(getattr, key.split("."), self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and dict(self) == dict(other)
+
+    def __hash__(self) -> int:
+        return hash(self.model)
+
+    def is_given(self, key: str) -> bool:
+        """Whether anything but the default has set a key."""
+        return names(self, key)
+
+    def is_chosen(self, key: str) -> bool:
+        """Whether the user has set a key."""
+        return self.is_given(key) and key not in self._inherited
+
+    def updated(self, **changes: Any) -> Self:
+        """With other sections, as in `updated(model=config.model.updated(width=256))`."""
+        sections = {name: new for name, new in changes.items() if isinstance(new, Section)}
+        chosen = changed_keys(self, self.model_copy(update=sections))
+        return self.of(self.given() | changes, self._inherited - chosen.keys())
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """With these dotted keys filled in, on the user's behalf."""
+        tree = self.model_dump(exclude_unset=True)
+        for key, value in values.items():
+            *sections, name = key.split(".")
+            section = tree
+            for inner in sections:
+                section = section.setdefault(inner, {})
+            section[name] = value
+        return self.of(tree, {*self._inherited, *values})
 
     @property
     def group_rows(self) -> int:
@@ -136,7 +190,8 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_groups(self) -> Self:
+    def _fit_groups(self, info: ValidationInfo) -> Self:
+        """A group size that the user has not chosen follows the shape of the batch."""
         size, length = self.model.routing.group_size, self.data.row_length
         rows, microbatches = self.data.batch_rows, self.train.microbatches
         if rows % microbatches:
@@ -145,15 +200,35 @@ class Config(Section):
                 f"train.microbatches ({microbatches})"
             )
         rows //= microbatches
-        if self.model.num_experts > 1 and (size % length or rows % self.group_rows):
-            small = [n for n in range(1, min(math.isqrt(rows), 2**16) + 1) if rows % n == 0]
-            legal = sorted(n * length for m in small for n in (m, rows // m))
+        if self.model.num_experts == 1 or (size % length == 0 and rows % self.group_rows == 0):
+            return self
+        small = [n for n in range(1, min(math.isqrt(rows), 2**16) + 1) if rows % n == 0]
+        legal = sorted(n * length for m in small for n in (m, rows // m))
+        nearest = min(legal, key=lambda n: abs(n - size))
+        if info.context is None or (self.is_given(GROUP_SIZE) and GROUP_SIZE not in info.context):
             raise ValueError(
                 f"a routing group is a run of whole rows, and groups of {size} tokens do not "
-                f"divide a (micro)batch of {rows} rows of {length}; set "
-                f"model.routing.group_size to {min(legal, key=lambda n: abs(n - size))}"
+                f"divide a (micro)batch of {rows} rows of {length}; set {GROUP_SIZE} to {nearest}"
             )
-        return self
+        routing = self.model.routing.updated(group_size=nearest)
+        return self.model_copy(update={"model": self.model.updated(routing=routing)})
+
+
+def names(tree: Any, key: str) -> bool:
+    """Whether a mapping or a section gives a value for a dotted key."""
+    for name in key.split("."):
+        if isinstance(tree, Section):
+            tree = tree.given()
+        if not isinstance(tree, Mapping) or name not in tree:
+            return False
+        tree = tree[name]
+    return True
+
+
+def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    """The dotted keys whose values differ, each with both values."""
+    before, after = dict(old.leaves()), dict(new.leaves())
+    return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
 
 
 def require_config(value: object) -> None:

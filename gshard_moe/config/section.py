@@ -1,5 +1,6 @@
 """What every part of a config has in common, and how its mistakes are explained."""
 
+import enum
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self, get_args
 
@@ -13,7 +14,7 @@ from pydantic import (
     ValidationError,
 )
 
-from gshard_moe.config.numbers import not_a_number
+from gshard_moe.config.parsing import not_a_number
 from gshard_moe.errors import UserError, suggest
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -44,28 +45,35 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+class Fixed(enum.Enum):
+    """In a field's annotation: the checkpoints of a run depend on it, so it cannot change."""
+
+    MODEL = enum.auto()
+    OPTIMIZER = enum.auto()  # from the first step on
+
+
 class Section(BaseModel):
     """Immutable, and strict about unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @classmethod
-    def checked(cls, values: Mapping[str, Any]) -> Self:
+    def checked(cls, values: Mapping[str, Any], context: Any = None) -> Self:
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(values, context=context)
         except ValidationError as error:
             raise UserError("\n".join(map(cls._explain, error.errors()))) from None
 
-    def updated(self, **changes: Any) -> Self:
-        changed = self.checked(dict(self) | changes)
-        changed.model_fields_set.intersection_update({*self.model_fields_set, *changes})
-        return changed
+    @classmethod
+    def fixed_keys(cls, *kinds: Fixed) -> Iterator[str]:
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, Section):
+                yield from (f"{name}.{key}" for key in field.default.fixed_keys(*kinds))
+            elif any(kind in field.metadata for kind in kinds):
+                yield name
 
-    def over(self, base: Self) -> Self:
-        """With the values of `base` for the keys that were not set."""
-        own = {name: getattr(self, name) for name in self.model_fields_set}
-        inner = {k: v.over(getattr(base, k)) for k, v in own.items() if isinstance(v, Section)}
-        return base.updated(**own | inner)
+    def updated(self, **changes: Any) -> Self:
+        return self.checked(self.given() | changes)
 
     def leaves(self) -> Iterator[tuple[str, Any]]:
         """Every dotted key with its value."""
@@ -74,6 +82,10 @@ class Section(BaseModel):
                 yield from ((f"{name}.{key}", leaf) for key, leaf in value.leaves())
             else:
                 yield name, value
+
+    def given(self) -> dict[str, Any]:
+        """The fields that were set, and not left at their defaults."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import pydantic
+from etils import epath
 
-from gshard_moe.cluster.processes import leader_first, on_leader
+from gshard_moe.cluster.processes import leader_first
 from gshard_moe.config import Config, Direction
-from gshard_moe.config.loading import with_overrides
-from gshard_moe.config.paths import PathName
+from gshard_moe.config.loading import load_over
 from gshard_moe.convert.families import FAMILIES
 from gshard_moe.convert.families.family import Names, Settings, Tree
 from gshard_moe.convert.model_files import ModelFiles
@@ -23,10 +23,10 @@ from gshard_moe.data.tokenizers.imported import Ids, ImportedVocabulary
 from gshard_moe.data.tokenizers.prompts import CONFIG_KEY, Prompts
 from gshard_moe.data.tokenizers.tokenizer_files import TokenizerFiles
 from gshard_moe.errors import UserError, first_few
-from gshard_moe.models import VocabSizes
-from gshard_moe.runs import piecewise
-from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.new_run import new_run
+from gshard_moe.runs.checkpoints import Piece, write_in_pieces
+from gshard_moe.runs.model import TrainedModel
+from gshard_moe.runs.record import claiming, new_run
+from gshard_moe.storage.paths import PathName
 
 log = logging.getLogger(__name__)
 
@@ -46,19 +46,22 @@ def import_model(source: PathName, output: PathName, *, overrides: Sequence[str]
 
     `source` is a folder as Transformers saves it, or a name on the Hugging Face Hub.
     """
-    run = RunFolder(output)
-    on_leader(run.check_new)
-    public = leader_first(lambda: _PublicModel(ModelFiles(os.fspath(source))))
-    vocabulary, config = public.vocabulary, public.config(overrides)
-    sizes = VocabSizes(*vocabulary.sizes)
-    shapes = piecewise.weight_shapes(config.model, sizes)
+    with claiming(output) as path:
+        public = leader_first(lambda: _PublicModel(ModelFiles(os.fspath(source))))
+        _write(public, public.config(overrides), path)
+
+
+def _write(public: "_PublicModel", config: Config, path: epath.Path) -> None:
+    directions = dict.fromkeys(map(Direction.parse, config.data.directions), 0)
+    model = TrainedModel(config, public.vocabulary, directions, None)
+    vocabulary, sizes, shapes = model.vocabulary, model.sizes, model.shapes
     own = [
         link._replace(theirs=public.tables.get(link.ours, link.theirs))
         for link in links(public.names, config.model, sizes, shapes)
     ]
     public.check(own)
 
-    def parts() -> Iterator[piecewise.Piece]:
+    def parts() -> Iterator[Piece]:
         for done, link in enumerate(own, 1):
             tensor = public.tensors.read(link.theirs)
             if not np.isfinite(tensor).all():
@@ -66,10 +69,9 @@ def import_model(source: PathName, output: PathName, *, overrides: Sequence[str]
             yield link.ours, link.place, link.to_ours(tensor, shapes[link.ours])
             log.info("Converting tensors", extra={"progress": (done, len(own))})
 
-    directions = dict.fromkeys(map(Direction.parse, config.data.directions), 0)
     origin = {"command": "import", "source": public.files.name, "revision": public.files.revision}
-    with new_run(run, config, vocabulary, directions, origin):
-        piecewise.write_weights(run.checkpoints, vocabulary.digest, shapes, parts())
+    with new_run(path, config, vocabulary, directions, origin) as checkpoints:
+        write_in_pieces(checkpoints, vocabulary.digest, shapes, parts())
 
 
 class _PublicModel:
@@ -106,8 +108,8 @@ class _PublicModel:
         vocab = {"size": source_rows, "target_size": target_rows}
         directions = list(map(str, self.vocabulary.prompts.directions()))
         tree = {"model": self._model, "data": {"directions": directions, "vocab": vocab}}
-        plain = with_overrides(tree, _TRAINING)
-        config = with_overrides(plain.model_dump(), overrides)
+        plain = load_over(tree, None, _TRAINING)
+        config = load_over(plain.model_dump(), None, overrides)
         fixed = [f"model.{key}" for key in self._model if key not in _FREE_KEYS]
         before, after = dict(plain.leaves()), dict(config.leaves())
         for key in [*fixed, *(key for key in before if key.startswith("data.vocab."))]:

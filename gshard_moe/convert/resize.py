@@ -3,34 +3,34 @@
 import collections
 import functools
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from gshard_moe.cluster.processes import leader_first, on_leader
-from gshard_moe.config import Config, Direction, load_config
+from gshard_moe.cluster.processes import leader_first
+from gshard_moe.config import Config, Direction
 from gshard_moe.config.model import StackName
-from gshard_moe.config.paths import PathName
+from gshard_moe.config.section import as_list
 from gshard_moe.convert import expert_weights
 from gshard_moe.convert.expert_weights import Layer
-from gshard_moe.convert.formats import misfits
+from gshard_moe.convert.export import misfits
 from gshard_moe.convert.sub_network import SubNetwork, task_directions
-from gshard_moe.data.corpus.finding import expand, narrowed, training_corpus
-from gshard_moe.data.tokenizers.vocabulary import Vocabulary
+from gshard_moe.data.corpus.discovery import expand, narrowed, training_corpus
 from gshard_moe.errors import UserError, suggest
-from gshard_moe.evaluation.load import expert_load
+from gshard_moe.evaluation.expert_load import expert_load
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
-from gshard_moe.models import VocabSizes, build_model
+from gshard_moe.models import build_model
 from gshard_moe.routing.stacks import uses_languages
-from gshard_moe.runs.folder import OPTIMIZER_KEYS, RunFolder
-from gshard_moe.runs.trained import TrainedModel, model_outline
+from gshard_moe.runs.model import TrainedModel
+from gshard_moe.runs.record import Record, claiming
+from gshard_moe.runs.resolve import with_languages
 from gshard_moe.sharding.mesh import MeshSizes
-from gshard_moe.sharding.placement import Placement, shardings
-from gshard_moe.training.languages import with_languages
+from gshard_moe.sharding.placement import Placement
+from gshard_moe.storage.paths import PathName
 
 log = logging.getLogger(__name__)
 
@@ -57,22 +57,32 @@ def resize(
     Pruning keeps the experts that the training text of `keep_langs` uses most. Without
     `num_experts`, a model that routes by language keeps exactly those that `keep_langs` use.
     """
-    source, target = RunFolder(workdir), RunFolder(output)
-    overrides = [overrides] if isinstance(overrides, str) else overrides
+    source = Record.open(workdir)
     keep_langs = keep_langs.split(",") if isinstance(keep_langs, str) else keep_langs
-    overrides = [*source.fresh_overrides(), *overrides]
-    if num_experts is None:
-        _cut_out(source, target, keep_langs, step, mesh, overrides)
-        return
-    before, after = source.config().model.num_experts, num_experts
-    config = load_config(source.config_path, [*overrides, f"model.num_experts={after}"])
+    with claiming(output) as target:
+        if num_experts is None:
+            old, new = _cut_out(source, keep_langs, step, mesh, overrides)
+        else:
+            old, new = _with_count(source, num_experts, keep_langs, step, mesh, overrides)
+        new.write_run(target, "resize", old)
+
+
+def _with_count(
+    source: Record,
+    after: int,
+    keep_langs: Sequence[str],
+    step: str | int,
+    mesh: MeshSizes,
+    overrides: Sequence[str],
+) -> tuple[TrainedModel, TrainedModel]:
+    """The old model, and the new one."""
+    before, directions = source.config.model.num_experts, source.directions
+    free = ["model.num_experts", *(_NEW_WITH_EXPERTS if before == 1 else ())]
+    config = source.derived_config([*as_list(overrides), f"model.num_experts={after}"], free)
     _check_counts(before, after, bool(keep_langs))
-    free = _NEW_WITH_EXPERTS if before == 1 else ()
-    source.require_same_model(config, but=["model.num_experts", *OPTIMIZER_KEYS, *free])
-    on_leader(target.check_new)
     _warn_of_lost_formats(source, config)
-    directions = source.directions()
-    config = with_languages(config, directions)
+    if uses_languages(config.model) and not config.model.routing.languages:
+        config = with_languages(config, directions)
     if keep_langs:
         kept = _directions_of(keep_langs, expand(config.data.directions, directions))
         config = config.updated(data=leader_first(lambda: narrowed(config.data, kept)))
@@ -98,31 +108,32 @@ def resize(
 
     def converted(weights: Any) -> Any:
         rngs = nnx.Rngs(jax.random.fold_in(hash_key(config.seed), after))
-        _, fresh = split_weights(build_model(config.model, VocabSizes(*old.vocabulary.sizes), rngs))
+        _, fresh = split_weights(build_model(config.model, old.sizes, rngs))
         stacks = {k: convert[_SIDES[k]] for k in weights if _SIDES.get(k) in convert}
         return weights | {
             k: _each_layer(functools.partial(_resized, f), fresh[k], weights[k])
             for k, f in stacks.items()
         }
 
-    _save(old, config, directions, converted, source, target)
+    new = TrainedModel(config, old.vocabulary, directions, old.mesh)
+    new.convert(old, converted)
+    return old, new
 
 
 def _cut_out(
-    source: RunFolder,
-    target: RunFolder,
+    source: Record,
     languages: Sequence[str],
     step: str | int,
     mesh: MeshSizes,
     overrides: Sequence[str],
-) -> None:
-    config, trained = source.config(overrides), source.directions()
+) -> tuple[TrainedModel, TrainedModel]:
+    """The old model, and the part of it that these `languages` use."""
+    config, trained = source.derived_config(overrides), source.directions
     kept = task_directions(config.model, languages, trained)
     if not languages:
         raise UserError("Give --keep_langs, --num_experts or both.")
     others = [name for name in languages if not any(name in direction for direction in kept)]
     kept = sorted({*kept, *_directions_of(others, trained)})
-    on_leader(target.check_new)
     old = TrainedModel.load(source, step, mesh, config)
     part = SubNetwork(old, kept)
     model = part.config
@@ -137,28 +148,9 @@ def _cut_out(
 
         return weights | {stack: of_stack(stack) for stack in old.config.model.expert_stacks}
 
-    _save(
-        old,
-        config,
-        {direction: trained[direction] for direction in kept},
-        converted,
-        source,
-        target,
-    )
-
-
-def _save(
-    old: TrainedModel,
-    config: Config,
-    directions: Mapping[Direction, int],
-    converted: Callable[[Any], Any],
-    source: RunFolder,
-    target: RunFolder,
-) -> None:
-    graph, shapes = model_outline(config, old.vocabulary, old.mesh)
-    weights = jax.jit(converted, out_shardings=shardings(shapes))(old.weights)
-    new = TrainedModel(config, old.vocabulary, directions, old.mesh, graph, weights)
-    new.save_as(target, command="resize", workdir=str(source.path), steps=[old.step])
+    new = TrainedModel(config, old.vocabulary, {d: trained[d] for d in kept}, old.mesh)
+    new.convert(old, converted)
+    return old, new
 
 
 def _growth(before: int, top_k: int) -> Callable[[Layer, Layer], Layer]:
@@ -169,9 +161,9 @@ def _growth(before: int, top_k: int) -> Callable[[Layer, Layer], Layer]:
     return expert_weights.multiplied
 
 
-def _warn_of_lost_formats(source: RunFolder, config: Config) -> None:
-    vocabulary = Vocabulary.load(source.path)
-    earlier = misfits(source.config(), vocabulary)
+def _warn_of_lost_formats(source: Record, config: Config) -> None:
+    vocabulary = source.vocabulary
+    earlier = misfits(source.config, vocabulary)
     for name, reason in misfits(config, vocabulary).items():
         if name not in earlier:
             log.warning("The result cannot be exported to %s: %s.", name, reason)

@@ -16,7 +16,7 @@ from gshard_moe.convert import expert_weights
 from gshard_moe.convert.expert_weights import Layer
 from gshard_moe.errors import UserError
 from gshard_moe.routing.stacks import routed_by, stack_config
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.model import TrainedModel
 
 log = logging.getLogger(__name__)
 

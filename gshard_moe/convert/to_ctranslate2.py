@@ -12,12 +12,12 @@ import numpy as np
 from gshard_moe.config import Config
 from gshard_moe.convert import usage
 from gshard_moe.convert.families.fairseq_style import LONGEST
-from gshard_moe.convert.stored_model import StoredModel
 from gshard_moe.convert.weight_names import layer_numbers
 from gshard_moe.data.tokenizers.imported import ImportedVocabulary
 from gshard_moe.data.tokenizers.vocabulary import INDEX, Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.layers.positions import sinusoids
+from gshard_moe.runs.model import TrainedModel
 
 _ACTIVATIONS = {
     "relu": "RELU",
@@ -36,7 +36,7 @@ def misfits(config: Config, vocabulary: Vocabulary) -> Iterator[str]:
         yield f"the format has no experts, and this model has {count}; a dense model fits"
 
 
-def write(model: StoredModel, folder: Path, precision: str) -> None:
+def write(model: TrainedModel, folder: Path, precision: str) -> None:
     if not importlib.util.find_spec("ctranslate2"):
         raise UserError("This needs CTranslate2. Install it: pip install 'gshard-moe[ctranslate2]'")
     if precision == "bfloat16" and not importlib.util.find_spec("torch"):
@@ -46,13 +46,13 @@ def write(model: StoredModel, folder: Path, precision: str) -> None:
         )
     import ctranslate2
 
-    vocabulary, targets = model.vocabulary, model.tokens(1)
+    vocabulary, targets = model.vocabulary, model.vocabulary.tokens(1)
     is_imported = isinstance(vocabulary, ImportedVocabulary)
-    starts = {vocabulary.start(direction.target) for direction in model.examples()}
+    starts = {vocabulary.start(direction.target) for direction in usage.examples(model)}
     start = targets[min(starts)] if len(starts) == 1 else None  # or else the user gives it
     if translates := bool(model.config.model.encoder_layers):
         spec = ctranslate2.specs.TransformerSpec(_stack(model, "encoder"), _stack(model, "decoder"))
-        spec.register_source_vocabulary(model.tokens(0))
+        spec.register_source_vocabulary(model.vocabulary.tokens(0))
         spec.register_target_vocabulary(targets)
         spec.config.decoder_start_token = start
         spec.config.add_source_eos = not is_imported  # their tokenizers add it
@@ -77,7 +77,7 @@ def write(model: StoredModel, folder: Path, precision: str) -> None:
         (folder / name).write_bytes(content)
 
 
-def _stack(model: StoredModel, stack: str) -> Any:
+def _stack(model: TrainedModel, stack: str) -> Any:
     from ctranslate2 import specs
 
     config, switches = model.config.model, model.config.model.switches
@@ -113,7 +113,7 @@ def _stack(model: StoredModel, stack: str) -> Any:
     return spec
 
 
-def _weights(model: StoredModel, stack: str) -> tuple[Weights, list[Weights]]:
+def _weights(model: TrainedModel, stack: str) -> tuple[Weights, list[Weights]]:
     """The stack's own, and each layer's."""
     config = model.config.model
     whole: Weights = {}
@@ -129,7 +129,7 @@ def _weights(model: StoredModel, stack: str) -> tuple[Weights, list[Weights]]:
     return whole, layers
 
 
-def _set_tables(spec: Any, model: StoredModel, stack: str) -> None:
+def _set_tables(spec: Any, model: TrainedModel, stack: str) -> None:
     config, (source_rows, target_rows) = model.config.model, model.sizes
     scaled = config.switches.scaled if config.scale_embeddings else None
     spec.scale_embeddings = scaled == "input"

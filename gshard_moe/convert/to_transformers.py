@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -11,11 +12,9 @@ import numpy as np
 import safetensors.numpy
 
 from gshard_moe.config import Config
-from gshard_moe.config.paths import as_path
 from gshard_moe.convert import search, usage
 from gshard_moe.convert.families import FAMILIES
 from gshard_moe.convert.families.family import Names, Tree
-from gshard_moe.convert.stored_model import StoredModel
 from gshard_moe.convert.tensors import SAFETENSORS
 from gshard_moe.convert.weight_names import Link, links
 from gshard_moe.data.tokenizers.imported import Ids, ImportedVocabulary
@@ -24,7 +23,9 @@ from gshard_moe.data.tokenizers.to_json import json_files
 from gshard_moe.data.tokenizers.tokenizer_files import TokenizerFiles
 from gshard_moe.data.tokenizers.vocabulary import LANGUAGE_MARK, Vocabulary
 from gshard_moe.errors import RunError, UserError
-from gshard_moe.runs.files import write_json
+from gshard_moe.runs.model import TrainedModel
+from gshard_moe.storage.paths import as_path
+from gshard_moe.storage.writes import write_json
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def misfits(config: Config, vocabulary: Vocabulary) -> Iterator[str]:
             yield f"it needs id {_PAD} for padding, and data.vocab.model has text there"
 
 
-def write(model: StoredModel, folder: Path, precision: str) -> None:
+def write(model: TrainedModel, folder: Path, precision: str) -> None:
     if precision not in _DTYPES:
         raise UserError(
             f"Transformers has no plain format for {precision} weights. Take --precision=bfloat16, "
@@ -84,13 +85,13 @@ def write(model: StoredModel, folder: Path, precision: str) -> None:
     (folder / "README.md").write_text(readme, "utf-8")
 
 
-def _as_imported(model: StoredModel) -> ImportedVocabulary:
+def _as_imported(model: TrainedModel) -> ImportedVocabulary:
     """One of our own vocabularies in the public models' terms."""
     own = model.vocabulary
     if isinstance(own, ImportedVocabulary):
         return own
     [pieces], languages, end = own.models(), own.target_languages, own.ends[1]
-    files = json_files(pieces, model.tokens(0), pieces.textless(), end, _PAD)
+    files = json_files(pieces, model.vocabulary.tokens(0), pieces.textless(), end, _PAD)
     sources = sorted({direction.source for direction in model.directions})
     untagged = languages[0] if len(languages) == 1 else None
     prompts = Prompts("tag", LANGUAGE_MARK, sources, languages, untagged, tag_starts=True)
@@ -99,7 +100,7 @@ def _as_imported(model: StoredModel) -> ImportedVocabulary:
     return ImportedVocabulary.of(TokenizerFiles(files), prompts, ids)
 
 
-def _vocabulary_settings(model: StoredModel, vocabulary: ImportedVocabulary) -> Tree:
+def _vocabulary_settings(model: TrainedModel, vocabulary: ImportedVocabulary) -> Tree:
     prompts, (rows, target_rows) = vocabulary.prompts, model.sizes
     settings: Tree = {"vocab_size": rows, CONFIG_KEY: dataclasses.asdict(prompts)}
     if model.config.model.architecture == "marian":
@@ -114,7 +115,7 @@ def _vocabulary_settings(model: StoredModel, vocabulary: ImportedVocabulary) -> 
     return settings
 
 
-def _tensors(model: StoredModel, names: Names, is_tied: bool) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(model: TrainedModel, names: Names, is_tied: bool) -> Iterator[tuple[str, np.ndarray]]:
     """Each of their tensors, with its name. `is_tied` is what Transformers is told."""
     everything = links(names, model.config.model, model.sizes, model.shapes)
     for ours, own in itertools.groupby(everything, lambda link: link.ours):
@@ -131,7 +132,7 @@ def _tensors(model: StoredModel, names: Names, is_tied: bool) -> Iterator[tuple[
                 yield link.theirs, tensor
 
 
-def _table_names(model: StoredModel, names: Names, link: Link, is_tied: bool) -> list[str]:
+def _table_names(model: TrainedModel, names: Names, link: Link, is_tied: bool) -> list[str]:
     """Of the target's embedding table, which serves the source too if there is one vocabulary."""
     if model.sizes.target:
         return [link.theirs]
@@ -141,7 +142,7 @@ def _table_names(model: StoredModel, names: Names, link: Link, is_tied: bool) ->
 
 
 def _output_layer(
-    model: StoredModel, names: Names, table_VM: np.ndarray, is_tied: bool
+    model: TrainedModel, names: Names, table_VM: np.ndarray, is_tied: bool
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Nothing if Transformers takes the shared table for it."""
     if is_tied and not model.sizes.target:
@@ -159,6 +160,7 @@ def _write_shards(folder: Path, tensors: Iterator[tuple[str, np.ndarray]]) -> No
     for number, shard in enumerate(_in_shards(tensors), 1):
         path = folder / f"model-{number:05}.safetensors"
         safetensors.numpy.save_file(shard, path, {"format": "pt"})
+        shutil.copymode(folder / "config.json", path)  # the library gives only its owner access
         _read_back(path, shard)
         places |= dict.fromkeys(shard, path.name)
         total += sum(tensor.nbytes for tensor in shard.values())

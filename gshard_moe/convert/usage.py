@@ -2,8 +2,9 @@
 
 import re
 
+from gshard_moe.config import Direction
 from gshard_moe.convert import search
-from gshard_moe.convert.stored_model import StoredModel
+from gshard_moe.runs.model import TrainedModel
 
 _HEADING = """\
 # A model for {library}
@@ -104,11 +105,15 @@ def generate(prompt):
 """
 
 
-def readme(model: StoredModel, library: str, program: str, with_start: bool, **names: str) -> str:
+def readme(model: TrainedModel, library: str, program: str, with_start: bool, **names: str) -> str:
     """Without `with_start`, the library adds the decoder's first input itself."""
-    vocabulary, sources, targets = model.vocabulary, model.tokens(0), model.tokens(1)
+    vocabulary, sources, targets = (
+        model.vocabulary,
+        model.vocabulary.tokens(0),
+        model.vocabulary.tokens(1),
+    )
     rows = {}
-    for direction in model.examples():
+    for direction in examples(model):
         prefix = vocabulary.source_prefix(direction)
         start = [vocabulary.start(direction.target)] * with_start
         start += vocabulary.target_prefix(direction.target)
@@ -132,15 +137,24 @@ def readme(model: StoredModel, library: str, program: str, with_start: bool, **n
     )
 
 
-def _limit(model: StoredModel, program: str) -> str:
+def examples(model: TrainedModel) -> list[Direction]:
+    """The directions that it was trained on; or else one that it knows."""
+    if model.directions:
+        return list(model.directions)
+    languages = model.vocabulary.target_languages or ("de",)
+    target = next((code for code in languages if code in ("de", "deu_Latn")), languages[0])
+    return [Direction(model.vocabulary.choose_source(None, ["en"]), target)]
+
+
+def _limit(model: TrainedModel, program: str) -> str:
     decode = model.config.decode
     if program == TRANSFORMERS:  # which counts the end mark
         return search.limit(decode, unlisted=0, more=1)
-    forced = model.vocabulary.target_prefix(model.examples()[0].target)
+    forced = model.vocabulary.target_prefix(examples(model)[0].target)
     return search.limit(decode, unlisted=int(program == CTRANSLATE2), more=len(forced))
 
 
-def _advice(model: StoredModel) -> str:
+def _advice(model: TrainedModel) -> str:
     """What our own decoding does to the text, and here falls to the caller."""
     paragraphs = [_ON_TEXT]
     if model.vocabulary.normalized(["“"]) != ["“"]:

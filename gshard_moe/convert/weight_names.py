@@ -1,7 +1,7 @@
 """Where each of a public checkpoint's tensors lies in our stacked weights."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from gshard_moe.config import ModelConfig
 from gshard_moe.convert.families.family import Names
 from gshard_moe.models import VocabSizes
-from gshard_moe.runs.piecewise import Shapes
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 _IN_LAYER = re.compile(r"(encoder|decoder)\.repeats\.(\d+)\.blocks\.(\d+)\.(.+)")
 

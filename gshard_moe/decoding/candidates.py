@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from gshard_moe.config import DecodeConfig
 from gshard_moe.decoding.beam_search import Candidates, Search
-from gshard_moe.decoding.sampling import draw
 from gshard_moe.kernels.likeliest import likeliest
 
 
@@ -20,7 +19,7 @@ class Rules(NamedTuple):
     allowed_V: jax.Array
     given_B: jax.Array  # the token that must come next, or -1
     is_tag_B: jax.Array  # whether that only names the language, and so adds nothing to the score
-    stream_BN: jax.Array  # the numbers that fix a sentence's draws
+    stream_B3: jax.Array  # the numbers that fix a sentence's draws
 
 
 def candidates(
@@ -56,13 +55,12 @@ def _drawn(
 ) -> tuple[jax.Array, jax.Array]:
     temperature = 1.0 if decode.temperature is None else decode.temperature
 
-    def own(logit_C: jax.Array, stream_N: jax.Array, position: jax.Array) -> jax.Array:
-        key = jax.random.key(position)
-        for number in stream_N:
-            key = jax.random.fold_in(key, number)
-        return draw(logit_C, key, temperature, top_p=1)
+    def own(logit_C: jax.Array, stream_3: jax.Array, position: jax.Array) -> jax.Array:
+        key = jax.random.wrap_key_data(stream_3[:2].astype(jnp.uint32), impl="threefry2x32")
+        key = jax.random.fold_in(jax.random.fold_in(key, stream_3[2]), position)
+        return draw(logit_C, key, temperature, decode.top_p or 1)
 
-    index_B11 = jax.vmap(own)(logit_B1C[:, 0], rules.stream_BN, search.position_B)[:, None, None]
+    index_B11 = jax.vmap(own)(logit_B1C[:, 0], rules.stream_B3, search.position_B)[:, None, None]
     logit_B11, token_B11 = (jnp.take_along_axis(x, index_B11, 2) for x in (logit_B1C, token_B1C))
     return logit_B11, token_B11
 
@@ -90,3 +88,15 @@ def _against_repeats(
             repeats_BKT &= jnp.roll(token_BKT, back, 2) == recent_BK1
         logits_BKV = changed(logits_BKV, repeats_BKT, -jnp.inf)
     return logits_BKV
+
+
+def draw(logits_V: jax.Array, key: jax.Array, temperature: float, top_p: float) -> jax.Array:
+    """From the fewest likeliest tokens that hold `top_p` of the mass. Temperature 0 is greedy."""
+    if temperature == 0:
+        return logits_V.argmax()
+    logits_V = (logits_V - logits_V.max()) / temperature
+    if top_p < 1:
+        sorted_V = jnp.sort(logits_V, descending=True)
+        last = jnp.sum(jax.nn.softmax(sorted_V).cumsum()[:-1] < top_p)
+        logits_V = jnp.where(logits_V >= sorted_V[last], logits_V, -jnp.inf)
+    return jax.random.categorical(key, logits_V)

@@ -7,21 +7,24 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from gshard_moe.cluster.processes import on_all
 from gshard_moe.config import DecodeConfig
 from gshard_moe.decoding import program
-from gshard_moe.decoding.arranged import Arranged, Arranger, cache_dtype
-from gshard_moe.decoding.pairs import SHORTEST_ROW, power_of_two
-from gshard_moe.decoding.requests import Output, Request
-from gshard_moe.decoding.room import require_room
-from gshard_moe.decoding.slots import Job, Shape, Slots
+from gshard_moe.decoding.scoring import SHORTEST_ROW, power_of_two
+from gshard_moe.decoding.slots import Job, Output, Request, Shape, Slots
+from gshard_moe.decoding.weights import Prepared, Preparer
+from gshard_moe.hardware.memory import require_memory
 from gshard_moe.kernels import choice
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.kernels.decoding import cache_dtype, skips_padding
+from gshard_moe.runs.model import TrainedModel
 
 _USUAL_LENGTH = 32
 _FULL_BATCH_LENGTH = 128  # longer sentences go in smaller batches, to bound memory
 _FEW_SLOTS = 8  # to which the batch shrinks for few sentences
+_MOST_COPIES = 2**16  # samples of one request, whose draws differ from those of the next
 _REFILL = 4  # the batch is refilled once one slot in this many is free
 
 _Numbered = tuple[int, Job]
@@ -32,7 +35,7 @@ class Engine:
     def __init__(self, model: TrainedModel) -> None:
         self._model = model
         self._writable_V = model.vocabulary.writable()
-        self._arranged = Arranger(model.graph)
+        self._prepared = Preparer(model.graph)
         self._programs: dict[tuple[Shape, DecodeConfig], _Programs] = {}
 
     def __call__(
@@ -45,7 +48,7 @@ class Engine:
         jobs = [self._job(request, decode, i) for request in requests for i in range(copies)]
         found: dict[int, list[Output]] = {}
         with self._model.placement.active():
-            weights = self._arranged(self._model.weights, decode.precision)
+            weights = self._prepared(self._model.weights, decode.precision)
             for length, group in _by_length(jobs):
                 shape = self._shape([job for _, job in group], length, decode, keep)
                 found.update(self._decode(weights, group, shape, decode))
@@ -65,14 +68,14 @@ class Engine:
             tags=len(tags),
             limit=len(tags) + max(_limit(len(request.source), decode), len(request.prefix)),
             languages=(routing.language_id(source), routing.language_id(target)),
-            stream=(decode.seed, line % 2**31, part, copy),
+            stream=((part * _MOST_COPIES + copy) % 2**31, decode.seed, line % 2**31),
         )
 
     def _shape(self, jobs: Sequence[Job], length: int, decode: DecodeConfig, keep: int) -> Shape:
         shards = self._model.placement.count("batch")
         slots = max(1, decode.batch_size * _FULL_BATCH_LENGTH // max(length, _FULL_BATCH_LENGTH))
-        # XLA computes idle slots too, so there a closer fit is worth another compilation.
-        enough, growth = _FEW_SLOTS, 8 if choice.decoding() == "native" else 2
+        # Where idle slots are computed too, a closer fit is worth another compilation.
+        enough, growth = _FEW_SLOTS, 8 if skips_padding() else 2
         while enough < len(jobs):
             enough *= growth
         slots = min(slots, enough)
@@ -88,11 +91,9 @@ class Engine:
         )
 
     def _decode(
-        self, weights: Arranged, jobs: Sequence[_Numbered], shape: Shape, decode: DecodeConfig
+        self, weights: Prepared, jobs: Sequence[_Numbered], shape: Shape, decode: DecodeConfig
     ) -> Iterator[tuple[int, list[Output]]]:
-        remedy = "Lower decode.beam_size, decode.batch_size or decode.max_length."
-        sizes = shape.slots, shape.beams, shape.steps
-        require_room(self._model, *sizes, cache_dtype(decode.precision), remedy)
+        self._require_memory(shape, decode)
         empty, run = self._compiled(shape, decode)
         model, decoder = weights
         writable_V = self._writable_V.copy()
@@ -106,6 +107,19 @@ class Engine:
             only_encodes = shape.slots - len(slots.running) >= wanted
             if not only_encodes:
                 yield from slots.release(*jax.device_get(found))
+
+    def _require_memory(self, shape: Shape, decode: DecodeConfig) -> None:
+        """Counts the cache, and one step's attention scores and logits."""
+        config, count = self._model.config.model, self._model.placement.count
+        item = jnp.dtype(cache_dtype(decode.precision)).itemsize
+        cache = 2 * config.decoder_layers * shape.steps * config.attention_width * item
+        scores = 0 if skips_padding() else 4 * config.heads * shape.steps * shape.beams
+        logits = 8 * self._model.vocabulary.target.size / count("vocab")
+        hypotheses = shape.slots * shape.beams
+        size = hypotheses * ((cache + scores) / count("heads") + logits) / count("batch")
+        what = f"Decoding {hypotheses:,} hypotheses of up to {shape.steps - 1:,} tokens"
+        remedy = "Lower decode.beam_size, decode.batch_size or decode.max_length."
+        on_all(lambda: require_memory(self._model.mesh, size, what, remedy))
 
     def _compiled(self, shape: Shape, decode: DecodeConfig) -> _Programs:
         """The program that makes the empty state, and the one that decodes."""
@@ -129,9 +143,9 @@ def _limit(source_length: int, decode: DecodeConfig) -> int:
 
 def _by_length(jobs: Sequence[Job]) -> Iterator[tuple[int, list[_Numbered]]]:
     """Groups that share a padded length. The longest jobs come first, so that all end together."""
-    # The native kernels spend nothing on padding, so one program serves all usual lengths.
-    is_native = choice.decoding() == "native"
-    shortest, merged = (_USUAL_LENGTH, _FULL_BATCH_LENGTH) if is_native else (SHORTEST_ROW, 0)
+    shortest, merged = SHORTEST_ROW, 0
+    if skips_padding():  # so that one program serves all usual lengths
+        shortest, merged = _USUAL_LENGTH, _FULL_BATCH_LENGTH
 
     def padded(job: _Numbered) -> int:
         return max(shortest, power_of_two(len(job[1].source)))

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from gshard_moe.config import DecodeConfig, Direction
 from gshard_moe.data.languages import base_language
 from gshard_moe.decoding.engine import Engine
-from gshard_moe.decoding.pairs import Pair
-from gshard_moe.decoding.requests import Output, Request
+from gshard_moe.decoding.scoring import Pair
+from gshard_moe.decoding.slots import Output, Request
 from gshard_moe.errors import UserError
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.model import TrainedModel
 from gshard_moe.text.lines import LineSteps, Setting
 from gshard_moe.text.sentences import has_letters
 from gshard_moe.text.spelling import Spelling
@@ -113,7 +113,7 @@ class LineTranslator:
         found = [_filled(own) for own in found]
         # The likeliest output can be none at all. Then the next best serves, or else the source.
         blank = [i for i, own in enumerate(found) if not own]
-        search = decode.updated(beam_size=_RETRY_BEAMS, temperature=None, top_k=None)
+        search = decode.updated(beam_size=_RETRY_BEAMS, temperature=None, top_k=None, top_p=None)
         again = self._engine([requests[i] for i in blank], search, _RETRY_BEAMS)
         for i, own in zip(blank, again, strict=True):
             others = _filled(self._translations(texts[i], requests[i], own))

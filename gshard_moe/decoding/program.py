@@ -7,15 +7,14 @@ import jax.numpy as jnp
 
 from gshard_moe.config import DecodeConfig
 from gshard_moe.decoding import beam_search
-from gshard_moe.decoding.arranged import cache_dtype
 from gshard_moe.decoding.beam_search import Hypotheses, Search
 from gshard_moe.decoding.candidates import Rules, candidates
 from gshard_moe.decoding.slots import Arrivals, Shape, Tasks
 from gshard_moe.kernels.cache import View
-from gshard_moe.kernels.native.packed import for_rows
+from gshard_moe.kernels.decoding import cache_dtype, for_rows
 from gshard_moe.layers.block import BlockCache
 from gshard_moe.layers.cached_stack import CachedStack
-from gshard_moe.models import Seq2Seq
+from gshard_moe.models import Model, Seq2Seq
 from gshard_moe.routing import Languages
 from gshard_moe.sharding import constrain
 
@@ -38,7 +37,7 @@ def empty(decoder: CachedStack, shape: Shape, precision: str) -> State:
 
 def run(
     state: State,
-    model: Seq2Seq,
+    model: Model,
     decoder: CachedStack,
     writable_V: jax.Array,
     arrivals: Arrivals,
@@ -66,7 +65,7 @@ def run(
             allowed_V=jnp.pad(writable_V, (0, logits_BKV.shape[2] - len(writable_V))),
             given_B=jnp.take_along_axis(tasks.given_BT, search.position_B[:, None], 1)[:, 0],
             is_tag_B=search.position_B < tasks.tags_B,
-            stream_BN=tasks.stream_B4,
+            stream_B3=tasks.stream_B3,
         )
         found = candidates(logits_BKV, search, rules, decode)
         alpha = decode.length_penalty
@@ -80,26 +79,27 @@ def run(
 
 def _admit(
     state: State,
-    model: Seq2Seq,
+    model: Model,
     decoder: CachedStack,
     arrivals: Arrivals,
     tasks: Tasks,
     shape: Shape,
 ) -> State:
-    token_RL, slot_RL, position_RL, is_new_B = arrivals
+    def renewed(new: jax.Array, old: jax.Array) -> jax.Array:
+        return jnp.where(jnp.expand_dims(arrivals.is_new_B, range(1, old.ndim)), new, old)
+
+    first = beam_search.start(tasks.start_B, shape.beams, shape.steps, shape.keep)
+    state = state._replace(search=_by_slot(jax.tree.map(renewed, first, state.search)))
+    if not isinstance(model, Seq2Seq):
+        return state
+    token_RL, slot_RL, position_RL, _ = arrivals
     real_RL = slot_RL < shape.slots
     model, decoder = for_rows((model, decoder), real_RL)
     language_RL2 = jnp.take(tasks.language_B2, slot_RL, 0, fill_value=0)
     languages = Languages(*jnp.unstack(language_RL2, axis=2))
     segment_RL = jnp.where(real_RL, slot_RL + 1, 0)
     memory_RLM, _ = model.encode_rows(token_RL, segment_RL, position_RL, languages=languages)
-    caches = decoder.remember(state.caches, memory_RLM, slot_RL, position_RL)
-
-    def renewed(new: jax.Array, old: jax.Array) -> jax.Array:
-        return jnp.where(jnp.expand_dims(is_new_B, range(1, old.ndim)), new, old)
-
-    first = beam_search.start(tasks.start_B, shape.beams, shape.steps, shape.keep)
-    return State(_by_slot(jax.tree.map(renewed, first, state.search)), caches, state.clock)
+    return state._replace(caches=decoder.remember(state.caches, memory_RLM, slot_RL, position_RL))
 
 
 def _by_slot(tree: Any) -> Any:

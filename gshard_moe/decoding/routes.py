@@ -8,12 +8,12 @@ import numpy as np
 from flax import nnx
 
 from gshard_moe.config import Direction
-from gshard_moe.decoding.pairs import Pair, float32_graph, pair_batches
+from gshard_moe.decoding.scoring import Pair, float32_graph, pair_batches
 from gshard_moe.layers.moe import MoE
 from gshard_moe.models.sizes import moe_layer_names
 from gshard_moe.routing import Routing
 from gshard_moe.routing.router import Losses, Router, Tokens
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.model import TrainedModel
 
 _SIDES = ("source", "target")
 _BATCH_TOKENS = 4096  # on a device

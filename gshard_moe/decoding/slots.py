@@ -1,4 +1,4 @@
-"""The host's account of the batch: which sentence is in which slot, and which come next.
+"""The host's account of the batch: requests, the slots that they get, and their outputs.
 
 Letters in names: B slots, T steps, and R rows of L tokens for the encoder.
 """
@@ -9,10 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gshard_moe.config import Direction
 from gshard_moe.decoding.beam_search import Hypotheses
-from gshard_moe.decoding.requests import Output
 
 Array = Any  # NumPy's on the host, and JAX's in the program
+
+
+class Request(NamedTuple):
+    source: Sequence[int]  # with its tags and its end mark; empty for a language model
+    direction: Direction
+    prefix: Sequence[int] = ()  # the tokens that the translation must begin with
+    stream: tuple[int, int] = (0, 0)  # with `decode.seed`, it fixes the draws of sampling
+
+
+class Output(NamedTuple):
+    ids: list[int]  # without the end mark
+    score: float
+    is_cut: bool  # by the length limit
 
 
 class Shape(NamedTuple):
@@ -35,7 +48,7 @@ class Job(NamedTuple):
     tags: int  # how many of those only name the language
     limit: int
     languages: tuple[int, int]
-    stream: tuple[int, int, int, int]
+    stream: tuple[int, int, int]
 
 
 class Tasks(NamedTuple):
@@ -47,7 +60,7 @@ class Tasks(NamedTuple):
     limit_B: Array
     given_BT: Array  # -1 where the search chooses
     language_B2: Array
-    stream_B4: Array
+    stream_B3: Array
 
 
 class Arrivals(NamedTuple):
@@ -76,7 +89,7 @@ class Slots:
             limit_B=zeros(),
             given_BT=zeros(shape.steps),
             language_B2=zeros(2),
-            stream_B4=zeros(4),
+            stream_B3=zeros(3),
         )
 
     def admit(self) -> Arrivals:

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from gshard_moe.config import Direction
-from gshard_moe.config.paths import PathName
 from gshard_moe.data.files.lines import one_line_each
-from gshard_moe.decoding.advice import Adviser
-from gshard_moe.decoding.decoder import Decoder
 from gshard_moe.decoding.lines import Line, LineTranslator, Task
 from gshard_moe.decoding.routes import RouteTracer
 from gshard_moe.decoding.scoring import PairScorer
+from gshard_moe.decoding.warnings import Warnings
 from gshard_moe.errors import UserError
 from gshard_moe.routing.stacks import routed_by
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.model import TrainedModel
 from gshard_moe.sharding.mesh import MeshSizes
+from gshard_moe.storage.paths import PathName
 from gshard_moe.text.normalization import normalize
 
 
@@ -24,21 +23,18 @@ class Hypothesis(NamedTuple):
     score: float  # the log-probability over the length penalty
 
 
-class Translator(Decoder):
+class Translator:
     """A trained model that translates.
 
     >>> Translator.load("runs/quickstart").translate(["vor 12 Tagen"], target_lang="en")
     """
 
     def __init__(self, model: TrainedModel) -> None:
-        """See `load`. One that is made directly, as for scoring a test set, warns in brief."""
         if not model.config.model.encoder_layers:
             raise UserError("This run holds a language model. Use `generate`.")
-        super().__init__(model)
-        self.vocabulary = model.vocabulary
-        self.decode, self.longest = model.config.decode, model.config.data.row_length
+        self.model, self.vocabulary, self.decode = model, model.vocabulary, model.config.decode
         self.source_languages = {direction.source for direction in model.directions}
-        self._adviser = Adviser(model)
+        self._warnings = Warnings(model)
 
     @classmethod
     def load(
@@ -51,11 +47,10 @@ class Translator(Decoder):
     ) -> Self:
         """Opens a run folder at the step `latest`, `best` or a number.
 
-        `mesh` and `overrides` are as the flags `--mesh` and `--set`. This translator's warnings
-        name lines, and tell of lost sentences and of directions that were never trained.
+        `mesh` and `overrides` are as the flags `--mesh` and `--set`.
         """
-        translator = super().load(workdir, step, mesh=mesh, overrides=overrides)
-        translator._adviser.is_detailed = True
+        translator = cls(TrainedModel.load(workdir, step, mesh, overrides=overrides))
+        translator._warnings.is_detailed = True  # one that scores a test set warns in brief
         return translator
 
     def translate(
@@ -134,11 +129,11 @@ class Translator(Decoder):
         if not self.decode.verbatim:
             sources, targets = list(map(normalize, sources)), list(map(normalize, targets))
         direction = self._direction(source_lang, target_lang)
-        self._adviser.on_direction(direction)
+        self._warnings.on_direction(direction)
         sides = self.vocabulary.encode_pairs(direction, sources, targets, tag)
         pairs = list(zip(*sides, strict=True))
         lengths = [max(map(len, pair)) for pair in pairs]
-        self._adviser.on_pairs(lengths, first_line, self._scorer.longest)
+        self._warnings.on_pairs(lengths, first_line, self._scorer.longest)
         return self._scorer(pairs, direction)
 
     def check_languages(self, source: str | None, target: str | None) -> str:
@@ -193,7 +188,7 @@ class Translator(Decoder):
         task = Task(direction, decode, n, tag, first_line)
         if pivot is not None and pivot not in direction:
             into, onward = self._direction(source_lang, pivot), self._direction(pivot, target_lang)
-            searching = decode.updated(temperature=None, top_k=None)
+            searching = decode.updated(temperature=None, top_k=None, top_p=None)
             halfway = self._translated(sentences, Task(into, searching, 1, tag, first_line))
             sentences = [line.translations[0].text for line in halfway]
             task = task._replace(direction=onward)
@@ -202,9 +197,9 @@ class Translator(Decoder):
     def _translated(
         self, sentences: Sequence[str], task: Task, prefixes: Sequence[str] | None = None
     ) -> list[Line]:
-        self._adviser.on_direction(task.direction)
+        self._warnings.on_direction(task.direction)
         lines = self._line_translator(sentences, task, prefixes)
-        self._adviser.on_lines(lines, task)
+        self._warnings.on_lines(lines, task)
         return lines
 
 

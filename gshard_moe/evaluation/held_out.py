@@ -1,32 +1,33 @@
-"""A dev or test set: translating it, and scoring each direction."""
+"""Dev and test sets: their names, translating one, and what its score measures."""
 
 import collections
 import hashlib
 import itertools
 import json
-import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import regex
 
-from gshard_moe.config import Config, Direction, EvalConfig
+from gshard_moe.config import Config, DecodeConfig, Direction, EvalConfig
 from gshard_moe.data.batching.faults import in_wrong_script
 from gshard_moe.data.corpus.bitext import Bitext
-from gshard_moe.data.corpus.record import file_records
-from gshard_moe.data.languages import base_language, scripts
+from gshard_moe.data.corpus.source_report import file_records
+from gshard_moe.data.languages import scripts
 from gshard_moe.decoding import Translator
-from gshard_moe.errors import UserError
-from gshard_moe.evaluation.bleu_tokenizer import DEFAULT
-from gshard_moe.evaluation.scores import Score, Scorer
-from gshard_moe.evaluation.settings import decode_settings
+from gshard_moe.errors import UserError, suggest
+from gshard_moe.evaluation.scores import Bleu
 
 Translations = dict[Direction, list[str]]
 
 _BLANK = regex.compile(r"[\s\p{Default_Ignorable_Code_Point}]*")
-# What a stored digest means where it names no tokenizer. This never chooses one.
-_USUAL_TOKENIZERS = {"zh": "zh", "yue": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
-_USUAL_TOKENIZERS |= dict.fromkeys(["th", "km", "lo", "my"], "char")
+
+# Any other key counts only where it differs from its default. So a new key changes no digest, and
+# stored scores stay comparable.
+_ALWAYS_COUNTED = {
+    *("beam_size", "length_penalty", "max_length"),
+    *("split_sentences", "keep_symbols", "verbatim"),
+}
 
 
 class HeldOut:
@@ -47,7 +48,7 @@ class HeldOut:
         # From the whole set, so that a part of it is scored in the same way.
         languages = sorted({direction.target for direction in self.lines if direction.source})
         self.scorers = {
-            language: Scorer(language, config.tokenizers, self._references(language))
+            language: Bleu(language, config.tokenizers, self._references(language))
             for language in languages
         }
         for direction, lines in self.lines.items():
@@ -74,7 +75,7 @@ class HeldOut:
         settings = {}
         if config.model.encoder_layers:
             decode = decode_settings(config.decode)
-            tokenizers = self._unusual_tokenizers() | config.eval.tokenizers
+            tokenizers = {language: bleu.tokenizer for language, bleu in self.scorers.items()}
             settings = {"decode": decode, "tokenizers": tokenizers}
         content = json.dumps([sorted(self.lines.items()), settings], sort_keys=True)
         return {
@@ -82,13 +83,6 @@ class HeldOut:
             "sentences": sum(map(len, self.lines.values())),
             "files": file_records(self._corpus),
             **settings,
-        }
-
-    def _unusual_tokenizers(self) -> dict[str, str]:
-        return {
-            language: scorer.tokenizer
-            for language, scorer in self.scorers.items()
-            if scorer.tokenizer != _USUAL_TOKENIZERS.get(base_language(language), DEFAULT)
         }
 
     def translate(self, translator: Translator) -> Translations:
@@ -107,11 +101,20 @@ class HeldOut:
             found |= {d: list(itertools.islice(output, len(self.lines[d]))) for d in directions}
         return found
 
-    def score(self, translations: Translations) -> dict[Direction, Score]:
+    def bleu(self, translations: Translations) -> dict[Direction, float]:
         return {
             d: self.scorers[d.target](translations[d], [line[1:] for line in lines])
             for d, lines in self.lines.items()
         }
+
+    def samples(self, translations: Translations, count: int) -> list[dict[str, str]]:
+        """Lines that are evenly spread over the whole set, whatever their quality."""
+        lines = [
+            {"direction": str(d), "source": line[0], "hypothesis": text, "reference": line[1]}
+            for d, own in self.lines.items()
+            for line, text in zip(own, translations[d], strict=True)
+        ]
+        return lines[:: -(-len(lines) // count)]
 
     def faults(self, direction: Direction, hypotheses: Sequence[str]) -> dict[str, float]:
         """The shares of outputs that fail in ways that BLEU hides, where the reference does not."""
@@ -130,13 +133,32 @@ class HeldOut:
         return {name: len(ours[name] - excused[name]) / len(sources) for name in ours}
 
 
-def mean_bleu(scores: Mapping[Direction, Score]) -> float:
-    return statistics.fmean(score.bleu for score in scores.values())
-
-
 def short_names(directions: Collection[Direction]) -> dict[Direction, str]:
     """The language that tells each direction from the others, if one side does."""
     for side in 0, 1:
         if len(directions) > 1 == len({direction[1 - side] for direction in directions}):
             return {direction: direction[side] for direction in directions}
     return {direction: str(direction) for direction in directions}
+
+
+def set_names(config: Config, split: str) -> list[str]:
+    """The sets that `--split` stands for. Sources without a name make up the set `test`."""
+    names = list(dict.fromkeys(source.name or "test" for source in config.data.test))
+    if split == "test":
+        return names or ["test"]
+    if split not in ("dev", *names):
+        hint = suggest(split, {"dev", "test", *names})
+        raise UserError(f"--split is dev or test, or a test set's name; got '{split}'. {hint}")
+    return [split]
+
+
+def with_only(config: Config, name: str) -> Config:
+    """Without the other test sets."""
+    sources = [source for source in config.data.test if (source.name or "test") == name]
+    return config.updated(data=config.data.updated(test=sources))
+
+
+def decode_settings(decode: DecodeConfig) -> dict[str, Any]:
+    """Those that a score depends on, which the batch size is not."""
+    changed = decode.model_dump(exclude_defaults=True, exclude={"batch_size"})
+    return decode.model_dump(include=_ALWAYS_COUNTED) | changed

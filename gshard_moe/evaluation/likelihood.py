@@ -11,7 +11,7 @@ from flax import nnx
 from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import Batch, in_batches
 from gshard_moe.data.batching.packing import pack
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.model import TrainedModel
 
 Lines = Mapping[Direction, Sequence[Sequence[str]]]
 

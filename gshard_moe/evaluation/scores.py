@@ -1,26 +1,31 @@
-"""Corpus scores, from sacreBLEU."""
+"""Corpus scores from sacreBLEU, and the choice of BLEU's tokenizer."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import regex
 import sacrebleu
 from sacrebleu.metrics import BLEU, CHRF
 
-from gshard_moe.config.paths import PathName, as_path
+from gshard_moe.data.languages import scripts
 from gshard_moe.data.tokenizers.pieces import Pieces
 from gshard_moe.errors import UserError
-from gshard_moe.evaluation.bleu_tokenizer import bleu_tokenizer
+from gshard_moe.storage.paths import PathName, as_path
+
+_HAN, _KANA, _HANGUL = r"\p{Han}", r"\p{Hiragana}\p{Katakana}", r"\p{Hangul}"
+# Unicode breaks lines inside the words of these scripts, as it has no spaces to go by. Tibetan
+# marks only its syllables, and Korean has spaces between phrases.
+_UNSPACED = (
+    r"\p{Line_Break=Ideographic}\p{Line_Break=Complex_Context}\p{Line_Break=Aksara}"
+    rf"\p{{Line_Break=Aksara_Start}}\p{{Tibetan}}\p{{Buginese}}{_HAN}{_KANA}{_HANGUL}"
+)
+_UNSPACED_LETTER = regex.compile(rf"(?V1)[\p{{L}}&&[{_UNSPACED}]--\p{{Latin}}]")
+_LEAST_SHARE = 0.05  # of kana or Hangul, for Han characters not to be Chinese
 
 
-class Score(NamedTuple):
-    bleu: float
-    chrf: float
-    signature: str  # of BLEU
-
-
-class Scorer:
-    """Scores text in one language. Making one fails at once if its tokenizer is missing."""
+class Bleu:
+    """BLEU for one language. Making one fails at once if its tokenizer is missing."""
 
     def __init__(
         self, language: str, tokenizers: Mapping[str, str], references: Iterable[str]
@@ -36,14 +41,14 @@ class Scorer:
                 f"pip install 'sacrebleu[{name[:2]}]', or --set eval.tokenizers.{language}=char."
             ) from None
 
-    def __call__(self, hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> Score:
+    def __call__(self, hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float:
         """`references` has, for each hypothesis, one or more translations."""
-        streams = _streams(references)
-        return Score(
-            self._bleu.corpus_score(hypotheses, streams).score,
-            CHRF().corpus_score(hypotheses, streams).score,
-            str(self._bleu.get_signature()),
-        )
+        return self._bleu.corpus_score(hypotheses, _streams(references)).score
+
+    @property
+    def signature(self) -> str:
+        """Of the latest score."""
+        return str(self._bleu.get_signature())
 
     def resampled(
         self, hypotheses: Sequence[str], references: Sequence[Sequence[str]], times_RN: np.ndarray
@@ -81,11 +86,32 @@ class SpBleu:
         return [" ".join(pieces) for pieces in self._pieces.spell(stripped)]
 
 
-def chrf_plus_plus(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    return CHRF(word_order=2).corpus_score(hypotheses, _streams(references)).score
+def chrf(hypotheses: Sequence[str], references: Sequence[Sequence[str]], word_order: int) -> float:
+    return CHRF(word_order=word_order).corpus_score(hypotheses, _streams(references)).score
 
 
 def _streams(references: Sequence[Sequence[str]]) -> list[list[Any]]:
     """Each sentence's first reference, then its second and so on; None where it has fewer."""
     most = max(map(len, references))
     return [[own[i] if i < len(own) else None for own in references] for i in range(most)]
+
+
+def bleu_tokenizer(references: Iterable[str], language: str) -> str:
+    """`language` only tells whose Han characters they are, as a date in Japanese has no kana."""
+    text = "\n".join(references)
+    letters = "".join(_UNSPACED_LETTER.findall(text))
+    # Letters against words, so that Latin names and markup do not outweigh the text around them.
+    words = sum(any(map(str.isalpha, word)) for word in _UNSPACED_LETTER.sub(" ", text).split())
+    if not letters or len(letters) < words:
+        return "13a"
+
+    def share(script: str) -> float:
+        return len(regex.findall(f"[{script}]", letters)) / len(letters)
+
+    if share(_HAN + _KANA + _HANGUL) < 0.5:
+        return "char"
+    if share(_HANGUL) > _LEAST_SHARE or "Hang" in scripts(language):
+        return "ko-mecab"
+    if share(_KANA) > _LEAST_SHARE or "Hira" in scripts(language):
+        return "ja-mecab"
+    return "zh"

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from gshard_moe.data.audit.language_id import in_other_language, is_known, is_long_enough
+from gshard_moe.audit.language_id import in_other_language, is_known, is_long_enough
 from gshard_moe.data.batching.faults import in_wrong_script
 from gshard_moe.data.languages import scripts
 

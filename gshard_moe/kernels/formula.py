@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from gshard_moe.config.architectures import Activation
+from gshard_moe.config.model import Activation
 from gshard_moe.sharding import constrain
 from gshard_moe.sharding.layout import Axes
 

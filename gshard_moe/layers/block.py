@@ -58,11 +58,11 @@ class Block(nnx.Module):
         """`cross` adds attention to the encoder; `sparse` marks a place for experts."""
         self.dropout = config.dropout
         self.norm_first = config.switches.norm_first
-        self.attention_norm = Norm(config, rngs)
+        self.attention_norm = Norm(config)
         self.attention = Attention(config, rngs)
-        self.cross_norm = Norm(config, rngs) if cross else None
+        self.cross_norm = Norm(config) if cross else None
         self.cross = Attention(config, rngs) if cross else None
-        self.feed_forward_norm = Norm(config, rngs)
+        self.feed_forward_norm = Norm(config)
         self.feed_forward = _feed_forward(config, sparse, rngs)
 
     def __call__(

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.kernels.decoding import is_prepared, prepared_output
 from gshard_moe.kernels.logit_chunks import Logits
 from gshard_moe.kernels.loss import cross_entropy_sum
-from gshard_moe.kernels.native.packed import Packed, pack
 from gshard_moe.kernels.products import linear, operand
 from gshard_moe.layers.positions import sinusoids
 from gshard_moe.layers.weights import bias, weight
@@ -37,11 +37,8 @@ class Embedding(nnx.Module):
         self.output = table() if writes and not config.tie_output else None
         self.bias = bias((rows,), ("vocab",)) if writes and switches.output_bias else None
 
-    def __call__(self, token_BL: jax.Array, position_BL: jax.Array) -> jax.Array:
-        return self.add(token_BL, self._sinusoids(position_BL))
-
     def rows(self, token_BL: jax.Array, position_BL: jax.Array) -> jax.Array:
-        """The same for whole rows, whose positions are below L."""
+        """For whole rows, whose positions are below L."""
         return self.add(token_BL, self.first_positions(token_BL.shape[1])[position_BL])
 
     def first_positions(self, count: int) -> jax.Array:
@@ -89,13 +86,13 @@ class Embedding(nnx.Module):
                 table_VM /= temperature
             return Logits(x_BLM, self._trimmed(operand(table_VM, x_BLM)))
 
-    def pack_output(self, precision: str) -> None:
-        """Readies the output layer for the native kernels of decoding."""
-        packed = pack(self._output_table()[: self.vocab_size].T, precision)
-        self.output = nnx.data(nnx.Param(packed))
+    def prepare_output(self, precision: str) -> None:
+        """Readies the output layer for decoding."""
+        if (table := prepared_output(self._output_table(), self.vocab_size, precision)) is not None:
+            self.output = nnx.data(nnx.Param(table))
 
     def _scores(self, x_BLM: jax.Array) -> jax.Array:
-        if isinstance(table := self._output_table(), Packed):
+        if is_prepared(table := self._output_table()):
             return linear(x_BLM, table)
         table_VM = self._trimmed(table.astype(self.dtype))
         return jnp.einsum("BLM,VM->BLV", x_BLM, table_VM, preferred_element_type=jnp.float32)

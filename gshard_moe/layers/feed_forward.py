@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from gshard_moe.config.architectures import GATED_ACTIVATIONS, Activation
+from gshard_moe.config.model import GATED_ACTIVATIONS, Activation
 from gshard_moe.kernels import feed_forward
 from gshard_moe.kernels.formula import Weights
 from gshard_moe.kernels.products import operand

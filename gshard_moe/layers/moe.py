@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import RoutingConfig
-from gshard_moe.config.architectures import Activation
+from gshard_moe.config.model import Activation
 from gshard_moe.errors import UserError
 from gshard_moe.kernels import choice
 from gshard_moe.kernels.grouped import grouped_experts
@@ -17,7 +17,6 @@ from gshard_moe.layers.groups import Groups
 from gshard_moe.layers.weights import adopt_weights, weight
 from gshard_moe.routing import RouterStats, Routing, expert_capacity
 from gshard_moe.routing.dispatch.dropless import serve_all
-from gshard_moe.routing.record import StatsWithLosses
 from gshard_moe.routing.router import ROUTERS, Languages, Losses, Router, RouterSpec, Tokens
 
 
@@ -136,7 +135,7 @@ class MoE(Matrices):
 
 def _with_losses(stats: RouterStats, losses: Losses, padding_GS: jax.Array) -> RouterStats:
     sums = {name: jnp.where(padding_GS, 0, loss_GS).sum() for name, loss_GS in losses.items()}
-    return StatsWithLosses.of(stats, sums) if sums else stats
+    return stats._replace(loss_sums=sums)
 
 
 def _draws(key: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:

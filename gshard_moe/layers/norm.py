@@ -10,8 +10,7 @@ from gshard_moe.layers.weights import bias
 
 
 class Norm(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        rngs.params()  # unused, but a seed's later weights depend on this draw
+    def __init__(self, config: ModelConfig) -> None:
         self.epsilon = config.switches.norm_epsilon
         self.scale = nnx.Param(jnp.ones(config.width), logical_axes=(None,))
         self.shift = bias((config.width,), (None,)) if config.switches.norm == "layer" else None

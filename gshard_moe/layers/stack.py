@@ -101,7 +101,7 @@ class Stack(nnx.Module):
         plan = [([False] * (config.moe_every - 1) + [True], periods), ([False], rest)]
         self.part, self.dropout = part, config.dropout
         self.repeats = nnx.List([Repeat(config, s, n, cross, rngs) for s, n in plan if n])
-        self.norm = Norm(config, rngs) if config.switches.norm_first else None
+        self.norm = Norm(config) if config.switches.norm_first else None
         is_relative = config.switches.positions == "relative"
         self.positions = RelativePositions(config, part == "decoder") if is_relative else None
 

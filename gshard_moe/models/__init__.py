@@ -6,8 +6,7 @@ from flax import nnx
 
 from gshard_moe.config import ModelConfig
 from gshard_moe.layers.noise import hash_key
-from gshard_moe.models.language_model import LanguageModel
-from gshard_moe.models.seq2seq import Seq2Seq
+from gshard_moe.models.transformer import LanguageModel, Seq2Seq
 
 __all__ = ["LanguageModel", "Model", "Seq2Seq", "VocabSizes", "abstract_model", "build_model"]
 

@@ -12,8 +12,7 @@ from gshard_moe.hardware.chips import GIB
 from gshard_moe.models.sizes import idle_parameters, step_flops
 from gshard_moe.planning import estimate
 from gshard_moe.planning.compiler import compile_for
-from gshard_moe.planning.ranking import abstract_program, ranking
-from gshard_moe.planning.smallest import smallest_slices
+from gshard_moe.planning.ranking import abstract_program, ranking, smallest_slices
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.mesh import MeshSizes, format_mesh, mesh_sizes
 from gshard_moe.sharding.placement import default_spread, dotted

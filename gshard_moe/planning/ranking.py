@@ -1,4 +1,4 @@
-"""Trying every layout on every mesh that suits it."""
+"""Searching by estimates: the best layout and mesh, and the smallest slice that a config fits."""
 
 import itertools
 import math
@@ -9,13 +9,18 @@ from jax.sharding import AbstractMesh
 
 from gshard_moe.config import Config, ShardingConfig
 from gshard_moe.config.layouts import LAYOUTS
+from gshard_moe.hardware.chips import CHIPS
 from gshard_moe.models import VocabSizes
 from gshard_moe.planning import estimate
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.mesh import mesh_sizes
-from gshard_moe.sharding.placement import divisors
+from gshard_moe.sharding.placement import default_spread, divisors
 from gshard_moe.training import footprint
 from gshard_moe.training.step import TrainStep
+
+# Chips in the largest slice that is tried: for a TPU, the largest power of two that one can rent.
+_MOST_CHIPS = {"v3": 1024, "v4": 4096, "v5e": 256, "v5p": 4096, "v6e": 256}
+_MOST_GPUS = 4096
 
 
 def abstract_program(config: Config, sizes: dict[str, int]) -> TrainStep:
@@ -68,3 +73,25 @@ def _meshes(config: Config, layout: ShardingConfig, devices: int) -> Iterator[di
         data, rest = divmod(devices, math.prod(counts))
         if not rest:
             yield mesh_sizes(dict(zip(options, counts, strict=True), data=data), devices)
+
+
+def smallest_slices(config: Config) -> dict[str, str | None]:
+    """By chip, on the mesh that training would choose. None if even the largest is too small."""
+    return {name: next(map(str, _fitting(config, name)), None) for name in CHIPS}
+
+
+def _fitting(config: Config, name: str) -> Iterator[Topology]:
+    spread = default_spread(config.model, config.sharding)
+    for topology in _slices(name):
+        sizes = mesh_sizes(None, topology.devices, config.model.num_experts, spread)
+        memory = footprint.memory(abstract_program(config, sizes), topology.device)
+        if sum(memory.values()) <= topology.device_memory:
+            yield topology
+
+
+def _slices(name: str) -> Iterator[Topology]:
+    """From one host's TPUs, or one GPU, doubling the shortest side each time."""
+    shape = [2, 2, 1][: CHIPS[name].dimensions] or [1]
+    while math.prod(shape) <= _MOST_CHIPS.get(name, _MOST_GPUS):
+        yield Topology(name, tuple(shape))
+        shape = sorted([2 * min(shape), *sorted(shape)[1:]])

@@ -10,26 +10,22 @@ import numpy as np
 from etils import epath
 
 from gshard_moe.cluster.processes import is_leader
-from gshard_moe.config import Config, Direction
-from gshard_moe.config.paths import PathName, as_path
-from gshard_moe.data.tokenizers.vocabulary import Vocabulary
+from gshard_moe.config import Direction
 from gshard_moe.errors import UserError
-from gshard_moe.evaluation.checkpoints import Evaluation, open_sets
-from gshard_moe.evaluation.groups import telling_means, telling_tiers
-from gshard_moe.evaluation.held_out import short_names
+from gshard_moe.evaluation.evaluate import Checkpoint, Evaluation, Scored
+from gshard_moe.evaluation.expert_load import expert_load
+from gshard_moe.evaluation.held_out import set_names, short_names
 from gshard_moe.evaluation.likelihood import Lines
-from gshard_moe.evaluation.load import expert_load
-from gshard_moe.evaluation.run_model import Checkpoint, RunModel
-from gshard_moe.models import VocabSizes, abstract_model
+from gshard_moe.evaluation.summary import by_size, shown_means, shown_tiers
 from gshard_moe.models.sizes import idle_parameters, parameters
-from gshard_moe.report import charts, findings, training
-from gshard_moe.report.rendering import PAGE, write_page
+from gshard_moe.report import drawing, problems, training
+from gshard_moe.report.drawing import write_page
 from gshard_moe.report.sweep_page import is_sweep, sweep_report
 from gshard_moe.routing.stacks import routed_by
-from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.metrics import read_metrics
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.model import TrainedModel
+from gshard_moe.runs.record import REPORT, Record
 from gshard_moe.sharding.mesh import MeshSizes
+from gshard_moe.storage.paths import PathName, as_path
 
 log = logging.getLogger(__name__)
 
@@ -60,27 +56,28 @@ def report_data(
     overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Writes the report, and returns the data behind its plots and tables, as `--json` prints."""
-    run = RunFolder(workdir)
-    if is_sweep(run.path):
+    folder = as_path(workdir)
+    if is_sweep(folder):
         if step != "latest" or overrides:
             raise UserError(
                 "A sweep's report shows what `sweep` scored. Leave out --step and --set."
             )
-        return sweep_report(run.path)
+        return sweep_report(folder)
+    run = Record.open(folder)
     page = _gather(run, step, mesh, overrides)
     _write(run, page)
-    return {"report": str(run.path / PAGE), **{key: page[key] for key in _DATA_KEYS}}
+    return {"report": str(run.path / REPORT), **{key: page[key] for key in _DATA_KEYS}}
 
 
 def _gather(
-    run: RunFolder, step: str | int, mesh: MeshSizes, overrides: Sequence[str]
+    run: Record, step: str | int, mesh: MeshSizes, overrides: Sequence[str]
 ) -> dict[str, Any]:
-    config, lines = run.config(overrides), read_metrics(run.path)
+    config, lines = run.config_with(overrides), run.metrics()
     if step == "all":
         raise UserError("A report is about one --step: latest, best or a number.")
-    model = RunModel(run, config, mesh)
-    [checkpoint] = model.select(step)
-    total = parameters(abstract_model(config.model, VocabSizes(*Vocabulary.load(run.path).sizes)))
+    model = TrainedModel.of(run, config, mesh)
+    [checkpoint] = Checkpoint.select(run, step)
+    total = parameters(model.abstract)
     page: dict[str, Any] = {
         "name": run.path.name,
         "step": checkpoint.step,
@@ -89,24 +86,25 @@ def _gather(
         "active": total - idle_parameters(config.model),
         "curves": training.curves(config, lines),
         "history": run.history(),
-        "findings": list(findings.about_training(lines)),
-        "faults": findings.FAULTS,
+        "findings": list(problems.about_training(lines)),
+        "faults": problems.FAULTS,
         "scores": [],
         "expert_load": {},
     }
     try:
-        first, *others = open_sets(model, "test" if config.data.test else "dev")
+        evaluation = Evaluation(model, set_names(config, "test" if config.data.test else "dev"))
     except UserError as error:  # the curves are worth having, as for a run that was moved
-        if (config.data.test or config.data.dev) and (overrides or (run.path / PAGE).exists()):
+        if (config.data.test or config.data.dev) and (overrides or (run.path / REPORT).exists()):
             raise
         log.warning("The report has no scores. %s", error)
         return page | {"unscored": str(error)}
-    scored = _scored(config, first, checkpoint)
-    page["scores"] = [scored["summary"], *(x.score(checkpoint, reuse=True).summary for x in others)]
-    return page | scored | {"findings": scored["findings"] + page["findings"]}
+    results = evaluation.score(checkpoint, reuse=True)
+    page["scores"] = [scored.summary for scored in results]
+    details = _details(evaluation, checkpoint, results[0])
+    return page | details | {"findings": details["findings"] + page["findings"]}
 
 
-def _write(run: RunFolder, page: dict[str, Any]) -> None:
+def _write(run: Record, page: dict[str, Any]) -> None:
     if not is_leader():
         return
     starts = training.starts(page["history"])
@@ -114,20 +112,22 @@ def _write(run: RunFolder, page: dict[str, Any]) -> None:
         "starts": starts,
         "curves": training.pictures(page["curves"], starts),
         "heat_maps": {
-            layer: charts.heat_map(np.array(load["choices"]), load["languages"])
+            layer: drawing.heat_map(np.array(load["choices"]), load["languages"])
             for layer, load in page["expert_load"].items()
         },
     }
     write_page(run.path, "page.html", page | drawn)
 
 
-def _scored(config: Config, evaluation: Evaluation, checkpoint: Checkpoint) -> dict[str, Any]:
-    summary, translations = evaluation.score(checkpoint, reuse=True)
+def _details(evaluation: Evaluation, checkpoint: Checkpoint, scored: Scored) -> dict[str, Any]:
+    """Of the first set."""
+    model, held_out = evaluation.model, evaluation.sets[0].held_out
+    config, (summary, translations) = model.config, scored
     page: dict[str, Any] = {"summary": summary, "findings": []}
     if config.model.num_experts > 1:
-        model, held_out = evaluation.model.at(checkpoint), evaluation.held_out.lines
-        directions = sorted(held_out, key=lambda direction: -model.directions.get(direction, 0))
-        loads = _by_layer(model, {d: held_out[d][:_MEASURED_PAIRS] for d in directions})
+        evaluation.load(checkpoint)
+        directions = sorted(held_out.lines, key=lambda d: -model.directions.get(d, 0))
+        loads = _by_layer(model, {d: held_out.lines[d][:_MEASURED_PAIRS] for d in directions})
         names = list(short_names(directions).values())
         page["expert_load"] = {
             layer: {"languages": names, "choices": load_DE.tolist()}
@@ -136,22 +136,22 @@ def _scored(config: Config, evaluation: Evaluation, checkpoint: Checkpoint) -> d
         # A load that follows the languages says nothing about a router's health.
         stacks = tuple(name for name, by in routed_by(config.model).items() if by == "token")
         judged = {layer: load for layer, load in loads.items() if layer.lower().startswith(stacks)}
-        page["findings"] += findings.about_routers(judged, config.model.routing)
+        page["findings"] += problems.about_routers(judged, config.model.routing)
     if not translations:  # a language model
         return page
-    entries = dict(sorted(summary["directions"].items(), key=lambda item: -item[1]["train_pairs"]))
+    entries = by_size(summary)
     sentences = sum(entry["sentences"] for entry in entries.values())
-    page["findings"] += findings.about_output(entries)
+    page["findings"] += problems.about_output(entries)
     return page | {
         "directions": entries,
-        "means": telling_means(summary),
-        "has_tiers": bool(telling_tiers(summary)),
+        "means": shown_means(summary),
+        "has_tiers": bool(shown_tiers(summary)),
         "signatures": sorted({entry["signature"] for entry in entries.values()}),
         "fault_rates": {
             fault: sum(entry[fault] * entry["sentences"] for entry in entries.values()) / sentences
-            for fault in findings.FAULTS
+            for fault in problems.FAULTS
         },
-        "samples": [_with_writing(line) for line in evaluation.samples(translations, _SAMPLES)],
+        "samples": [_with_writing(line) for line in held_out.samples(translations, _SAMPLES)],
     }
 
 

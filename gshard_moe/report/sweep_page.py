@@ -1,22 +1,30 @@
 """The report of a sweep's folder, with a section for each set that the sweep was scored on."""
 
+import itertools
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from etils import epath
 
+from gshard_moe import migration
 from gshard_moe.errors import UserError
-from gshard_moe.evaluation.groups import common_means
-from gshard_moe.report import charts
-from gshard_moe.report.race import mean_curve, overtaking
-from gshard_moe.report.rendering import write_page
-from gshard_moe.runs.folder import RunFolder
+from gshard_moe.evaluation.summary import by_size, common_means
+from gshard_moe.models import VocabSizes
+from gshard_moe.models.sizes import step_flops
+from gshard_moe.report import drawing
+from gshard_moe.report.drawing import write_page
+from gshard_moe.runs.metrics import seconds_between
+from gshard_moe.runs.record import Record
 
 _COSTS = {"hours": "time", "flops": "FLOPs"}
 
+Curve = Mapping[str, Sequence[float]]  # "hours", "flops" and "bleu", at each validation
+
 
 def is_sweep(folder: epath.Path) -> bool:
-    return not RunFolder(folder).started() and bool(_results(folder))
+    return not Record.find(folder) and bool(_results(folder))
 
 
 def sweep_report(folder: epath.Path) -> dict[str, Any]:
@@ -33,17 +41,13 @@ def _results(folder: epath.Path) -> list[epath.Path]:
 
 def _gather(folder: epath.Path, path: epath.Path) -> dict[str, Any]:
     try:
-        sweep = {"equal": "flops", "seeds": 1, "vary": None} | json.loads(path.read_bytes())
+        sweep = migration.sweep(json.loads(path.read_bytes()))
         baseline, *others = runs = sweep["runs"]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Repeat the `sweep` command to write it.") from None
     for run in runs:
-        count = run["num_experts"]  # the first release stored no label, step, groups or seeds
-        run.setdefault("label", f"{count} experts" if count > 1 else "dense")
-        run.setdefault("step", sweep["steps"])
-        run.setdefault("groups", {})
-        names = [epath.Path(seed["workdir"]).name for seed in run.get("seeds", [run])]
-        run["curve"] = mean_curve([RunFolder(folder / name) for name in names])
+        names = [seed["workdir"].rpartition("/")[2] for seed in run["seeds"]]
+        run["curve"] = mean_curve([Record.find(folder / name) for name in names])
     for run in others:
         run["overtaking"] = {c: overtaking(run["curve"], baseline["curve"], c) for c in _COSTS}
     sweep["headlines"] = [_headline(run, baseline["label"]) for run in others]
@@ -85,16 +89,56 @@ def _verdict(own: str, baseline: str, cost: str, verdict: str, at: float | None)
 def _drawn(sweep: dict[str, Any]) -> dict[str, Any]:
     runs = sweep["runs"]
     curves = {run["label"]: run["curve"] for run in runs if run["curve"]["bleu"]}
-    sizes = {name: entry["train_pairs"] for name, entry in runs[0]["directions"].items()}
     return {
         "plots": {
-            f"Dev BLEU against {title}": charts.race(curves, cost, title)
+            f"Dev BLEU against {title}": drawing.race(curves, cost, title)
             for cost, title in (("hours", "hours"), ("flops", "FLOPs"))
             if curves
         },
         "means": common_means(runs),
         "directions": {
-            name: [run["directions"][name] for run in runs]
-            for name in sorted(sizes, key=lambda name: -sizes[name])
+            name: [run["directions"][name] for run in runs] for name in by_size(runs[0])
         },
     }
+
+
+def mean_curve(runs: Sequence[Record | None]) -> dict[str, list[float]]:
+    """Over seeds, for as long as all of them trained."""
+    rows = [np.mean(own, 0) for own in zip(*map(_points, runs), strict=False)]
+    columns = np.reshape(rows, (-1, 3)).T.tolist()
+    return dict(zip(("hours", "flops", "bleu"), columns, strict=True))
+
+
+def overtaking(own: Curve, baseline: Curve, cost: str) -> dict[str, float | str | None]:
+    """Compares straight lines between the validations, over the `cost` that both runs reached.
+
+    The `verdict` is `overtakes`, `always` or `never`, or `unknown` if they share no stretch.
+    A run overtakes if it is ahead at the end, and `at` is the cost from which it stays ahead.
+    """
+    if not (own[cost] and baseline[cost]):
+        return {"verdict": "unknown", "at": None}
+    start, end = max(own[cost][0], baseline[cost][0]), min(own[cost][-1], baseline[cost][-1])
+    cost_N = np.unique([x for x in (*own[cost], *baseline[cost]) if start <= x <= end])
+    if not cost_N.size:
+        return {"verdict": "unknown", "at": None}
+    own_N, other_N = (np.interp(cost_N, c[cost], c["bleu"]) for c in (own, baseline))
+    lead_N = own_N - other_N
+    if lead_N[-1] <= 0:
+        return {"verdict": "never", "at": None}
+    if lead_N.min() > 0:
+        return {"verdict": "always", "at": start}
+    last = np.flatnonzero(lead_N <= 0)[-1]
+    crossing = np.interp(0, lead_N[last : last + 2], cost_N[last : last + 2])
+    return {"verdict": "overtakes", "at": float(crossing)}
+
+
+def _points(run: Record | None) -> list[tuple[float, float, float]]:
+    if not run:  # as when it was deleted to free the disk
+        return []
+    lines = run.metrics()
+    flops = float(step_flops(run.config, VocabSizes(*run.vocabulary.sizes)))
+    return [
+        (seconds / 3600, line["step"] * flops, line["dev_bleu"])
+        for line, seconds in zip(lines, itertools.accumulate(seconds_between(lines)), strict=True)
+        if line.get("dev_bleu") is not None
+    ]

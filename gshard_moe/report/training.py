@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gshard_moe.config import Config
-from gshard_moe.report import charts
+from gshard_moe.report import drawing
 
 Line = Mapping[str, Any]
 Curves = dict[str, dict[str, dict[str, list[float]]]]  # by title and metric: steps and values
@@ -41,7 +41,7 @@ def curves(config: Config, lines: Sequence[Line]) -> Curves:
 def pictures(found: Curves, starts: Sequence[Line]) -> dict[str, str]:
     steps = sorted({start["from_step"] for start in starts} - {0})
     return {
-        title: charts.curves(
+        title: drawing.curves(
             {_LABELS.get(key, key): points for key, points in series.items()},
             steps,
             percent="dropped_fraction" in series,

@@ -1,7 +1,7 @@
 """What a router returns."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ class RouterStats(NamedTuple):
     z_sum: jax.Array
     load: jax.Array  # [E]: the choices that asked each expert for a slot
     dropped: jax.Array  # those that found none
+    loss_sums: Mapping[str, jax.Array] = {}  # the router's own losses, by name
 
     @property
     def tried(self) -> jax.Array:
@@ -33,35 +34,6 @@ class RouterStats(NamedTuple):
     @property
     def dropped_fraction(self) -> jax.Array:
         return self.dropped / jnp.maximum(self.tried, 1)
-
-    @property
-    def loss_sums(self) -> Mapping[str, jax.Array]:
-        """The router's own losses, by name."""
-        return {}
-
-
-@jax.tree_util.register_pytree_node_class
-class StatsWithLosses(RouterStats):
-    """A subclass, as a sixth field would break programs that unpack the five."""
-
-    _loss_sums: Mapping[str, jax.Array]
-
-    @classmethod
-    def of(cls, stats: RouterStats, loss_sums: Mapping[str, jax.Array]) -> Self:
-        joined = cls(*stats)
-        joined._loss_sums = loss_sums
-        return joined
-
-    @property
-    def loss_sums(self) -> Mapping[str, jax.Array]:
-        return self._loss_sums
-
-    def tree_flatten(self) -> tuple[Any, None]:
-        return (RouterStats(*self), self._loss_sums), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> Self:
-        return cls.of(*children)
 
 
 class Routing(NamedTuple):

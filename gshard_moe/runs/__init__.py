@@ -1,1 +1,1 @@
-"""What a run leaves on disk: its folder, checkpoints and metrics."""
+"""A run folder: its record, checkpoints and metrics, and the config and the model that it gives."""

@@ -20,12 +20,14 @@ import jax
 import numpy as np
 from etils import epath
 
+from gshard_moe import migration
 from gshard_moe.cluster.processes import is_leader, on_all, on_leader
 from gshard_moe.config.run import Precision
 from gshard_moe.errors import Damaged, RunError, UserError
-from gshard_moe.runs import files, ranking, reduced, stores
+from gshard_moe.runs import arrays, ranking, reduced
 from gshard_moe.runs.checksums import Part, checksum, checksums
 from gshard_moe.sharding.placement import dotted
+from gshard_moe.storage import paths, writes
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,8 @@ _PASSING = re.compile(
 )
 _LEFTOVER = re.compile(r"\d+(\.removed|\.orbax-checkpoint-tmp.*)?")
 
+Piece = tuple[str, tuple[int, ...], np.ndarray]  # a weight's name, an index, and the values there
+
 
 class Checkpoints:
     """Reads a folder of checkpoints, and never changes it."""
@@ -46,12 +50,12 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """The complete checkpoints, oldest first."""
-        paths = self.folder.iterdir() if self.folder.exists() else ()
+        entries = self.folder.iterdir() if self.folder.exists() else ()
         return sorted(
             int(path.name)
-            for path in paths
+            for path in entries
             if path.name.isdecimal()
-            and (not files.is_remote(path) or (path / _COMMIT_MARK).exists())
+            and (not paths.is_remote(path) or (path / _COMMIT_MARK).exists())
         )
 
     def info(self, step: int) -> dict[str, Any]:
@@ -72,7 +76,7 @@ class Checkpoints:
         return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
     def progress(self, step: int) -> dict[str, Any]:
-        """What the trainer noted with a sound checkpoint. The first release noted nothing."""
+        """What the trainer noted with it."""
         return self._metadata(step).get("progress", {})
 
     def scores(self, step: int) -> dict[str, Any]:
@@ -81,7 +85,7 @@ class Checkpoints:
             scores = json.loads((self.folder / str(step) / _SCORES).read_bytes())
         except (FileNotFoundError, ValueError):
             return {}
-        return scores if ranking.is_readable(scores) else {}
+        return migration.scores(scores) if ranking.is_readable(scores) else {}
 
     def select(self, which: str | int) -> list[int]:
         """The steps that `latest`, `best`, `all` or a number stands for."""
@@ -115,8 +119,28 @@ class Checkpoints:
                 f"{self.folder / str(step)} is damaged: {error} Choose another --step."
             ) from None
 
+    def read_weight(self, step: int, vocabulary: str, name: str) -> np.ndarray:
+        """On the host and in float32, for a model that need not fit in memory."""
+        folder, info = self.folder / str(step), self.info(step)
+        if info and info["vocabulary"] != vocabulary:
+            raise UserError(f"{folder} was trained with another vocabulary. Put the original back.")
+
+        def read(part: str) -> np.ndarray:
+            values = arrays.read_to_host(folder / "weights", part)
+            if checksum(values) != info["checksums"]["weights"][part]:
+                raise Damaged(part)
+            return values
+
+        try:
+            return reduced.read_float32(name, info["checksums"]["weights"], read)
+        except (MemoryError, PermissionError):
+            raise
+        except Exception:  # Orbax and TensorStore raise many kinds
+            reason = f"{folder} is damaged: {name} cannot be read. Choose another --step."
+            raise UserError(reason) from None
+
     def _metadata(self, step: int) -> dict[str, Any]:
-        return json.loads((self.folder / str(step) / "info" / "metadata").read_bytes())
+        return arrays.read_info(self.folder / str(step))
 
     def _scored(self) -> tuple[dict[int, dict[str, Any]], list[int]]:
         """The scores by step, and the steps whose scores cannot be read."""
@@ -157,8 +181,7 @@ class Checkpoints:
         def read() -> None:
             for item, tree in shapes.items():
                 try:
-                    with stores.merged(self.folder / str(step) / item) as folder:
-                        found[item] = stores.read_arrays(folder, _flatten(tree))
+                    found[item] = arrays.read_arrays(self.folder / str(step) / item, _flatten(tree))
                 except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
                     raise  # no fault of the checkpoint
                 except Exception as error:  # TensorStore and the file systems raise many kinds
@@ -167,8 +190,8 @@ class Checkpoints:
                     raise Damaged(f"Its {item} cannot be read: {_cause(error)}.") from None
 
         on_all(read)
-        for item, arrays in found.items():
-            if checksums(arrays)[0] != sums[item]:
+        for item, own in found.items():
+            if checksums(own)[0] != sums[item]:
                 raise Damaged(f"Its {item} do not match their checksums.")
         return {
             item: jax.tree.map_with_path(functools.partial(_look_up, found[item]), tree)
@@ -202,8 +225,7 @@ class CheckpointWriter(Checkpoints):
         self._keep, self._on_saved = keep, on_saved
         self._protected: int | None = None
         self._may_prune = False
-        ocp = _orbax()
-        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._writer = arrays.Writer()
         self._background = concurrent.futures.ThreadPoolExecutor(1)
         self._tasks: list[concurrent.futures.Future[None]] = []
 
@@ -238,17 +260,14 @@ class CheckpointWriter(Checkpoints):
         trees["weights"] = reduced.to_stored(trees["weights"], precision)
         flat = {item: _flatten(tree) for item, tree in trees.items()}
         sums, parts = {}, {}
-        for item, arrays in flat.items():
-            sums[item], parts[item] = checksums(arrays)
+        for item, own in flat.items():
+            sums[item], parts[item] = checksums(own)
         info = {"step": step, "vocabulary": vocabulary, "checksums": sums}
         info["progress"] = progress or {}
         if precision != "float32":
             info["precision"] = precision
-        ocp = _orbax()
-        args = {item: ocp.args.StandardSave(arrays) for item, arrays in flat.items()}
-        args = ocp.args.Composite(info=ocp.args.JsonSave(info), **args)
         self._may_prune = False
-        self._writer.save(stores.LiteralPath(self.folder / str(step)), args)
+        self._writer.start(self.folder / str(step), info, flat)
         self._tasks.append(self._background.submit(self._finish, step, parts))
 
     def add_scores(self, step: int, scores: Mapping[str, Any]) -> None:
@@ -256,14 +275,8 @@ class CheckpointWriter(Checkpoints):
         self.wait()
         if is_leader():
             finite = {k: v for k, v in scores.items() if k == "measured" or math.isfinite(v)}
-            files.write_json(self.folder / str(step) / _SCORES, finite)
+            writes.write_json(self.folder / str(step) / _SCORES, finite)
             self._prune()
-
-    def label_scores(self, measured: Mapping[str, Any]) -> None:
-        """Says what they measured, in those scores that do not."""
-        for step, scores in self._scored()[0].items():
-            if "measured" not in scores:
-                files.write_json(self.folder / str(step) / _SCORES, scores | {"measured": measured})
 
     def protect(self, step: int | None) -> None:
         """Keeps `step` however old it gets, in place of the one that was named before."""
@@ -276,8 +289,8 @@ class CheckpointWriter(Checkpoints):
         path = self.folder / str(step)
         names = (path.with_name(f"{label}-{step}-{n}") for n in itertools.count(1))
         aside = next(name for name in names if not name.exists())
-        if files.is_remote(path):
-            files.copy_tree(path, aside)
+        if paths.is_remote(path):
+            writes.copy_tree(path, aside)
             _remove(path)
         else:
             path.rename(aside)
@@ -297,7 +310,7 @@ class CheckpointWriter(Checkpoints):
         self.wait()
 
     def _finish(self, step: int, parts: Mapping[str, Sequence[Part]]) -> None:
-        self._writer.wait_until_finished()
+        self._writer.wait()
         on_all(lambda: self._read_back(step, parts), channel="saving")
         self._may_prune = True
         if is_leader():
@@ -306,13 +319,13 @@ class CheckpointWriter(Checkpoints):
 
     def _read_back(self, step: int, parts: Mapping[str, Sequence[Part]]) -> None:
         """Each process reads its own parts, one at a time."""
-        folder = stores.LiteralPath(self.folder / str(step))
+        folder = self.folder / str(step)
         try:
             self._metadata(step)
             for item, own in parts.items():
-                _orbax().StandardCheckpointHandler().metadata(folder / item)
+                arrays.require_index(folder / item)
                 for name, place, expected in own:
-                    if checksum(stores.read_part(folder / item, name, place)) != expected:
+                    if checksum(arrays.read_part(folder / item, name, place)) != expected:
                         raise Damaged(f"{name} differs from what was written")
         except Exception as error:  # Orbax and TensorStore raise many kinds
             raise RunError(
@@ -339,20 +352,31 @@ class CheckpointWriter(Checkpoints):
                 path.rmtree(missing_ok=True)
 
 
-def write_outline(folder: epath.Path, names: Iterable[str]) -> None:
-    """A checkpoint with a stand-in for each weight, which `piecewise` replaces."""
-    ocp = _orbax()
-    weights = ocp.args.StandardSave({name: np.zeros(1, np.float32) for name in names})
-    args = ocp.args.Composite(info=ocp.args.JsonSave({}), weights=weights)
-    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as writer:
-        writer.save(stores.LiteralPath(folder), args)
+def write_in_pieces(
+    checkpoints: epath.Path,
+    vocabulary: str,
+    shapes: Mapping[str, tuple[int, ...]],
+    pieces: Iterable[Piece],
+) -> None:
+    """Checkpoint 0 of a model that need not fit in memory. The pieces come weight by weight."""
+    folder = checkpoints / "0"
+    arrays.write_outline(folder, shapes)
 
+    def fill() -> None:
+        sums = dict.fromkeys(shapes, 0)
+        for name, own in itertools.groupby(pieces, lambda piece: piece[0]):
+            array = None
+            for _, index, values in own:
+                if array is None:
+                    array = arrays.new_array(folder / "weights", name, shapes[name], len(index))
+                array[index].write(values).result()
+                if not np.array_equal(arrays.read_part(folder / "weights", name, index), values):
+                    raise RunError(f"{folder} does not read back as written. Check the disk.")
+                sums[name] = (sums[name] + checksum(values)) % 2**32
+        info = {"step": 0, "vocabulary": vocabulary, "checksums": {"weights": sums}}
+        arrays.write_info(folder, info)
 
-def _orbax() -> Any:
-    """Only writing needs it, and its import would delay each translation."""
-    import orbax.checkpoint
-
-    return orbax.checkpoint
+    on_leader(fill)
 
 
 def _cause(error: Exception) -> str:
@@ -362,7 +386,7 @@ def _cause(error: Exception) -> str:
 
 def _remove(path: epath.Path) -> None:
     """First stops it from counting as a checkpoint, so that a crash leaves no half of one."""
-    if files.is_remote(path):
+    if paths.is_remote(path):
         (path / _COMMIT_MARK).unlink(missing_ok=True)
     else:
         path = path.rename(path.with_name(f"{path.name}.removed"))
@@ -373,5 +397,5 @@ def _flatten(tree: Any) -> dict[str, Any]:
     return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _look_up(arrays: Mapping[str, jax.Array], path: Any, _: Any) -> jax.Array:
-    return arrays[dotted(path)]
+def _look_up(found: Mapping[str, jax.Array], path: Any, _: Any) -> jax.Array:
+    return found[dotted(path)]

@@ -13,12 +13,14 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
 
-from gshard_moe.runs import files, json_lines
-from gshard_moe.runs.json_lines import encode
+from gshard_moe.storage import json_lines, paths, writes
+from gshard_moe.storage.json_lines import encode
 
 log = logging.getLogger(__name__)
 
-_NAME, _DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
+FILES = _NAME, _DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
+EVENTS = "tensorboard"
+
 _UPLOAD_SECONDS = 60
 
 
@@ -40,14 +42,14 @@ class MetricsLog:
 
     def __init__(self, folder: epath.Path, step: int) -> None:
         self._folder = folder
-        self._staging = tempfile.TemporaryDirectory() if files.is_remote(folder) else None
-        self._local = epath.Path(self._staging.name) if self._staging else folder
+        self._staging = tempfile.TemporaryDirectory() if paths.is_remote(folder) else None
+        self._local = paths.as_path(self._staging.name) if self._staging else folder
         self._flushed = time.monotonic()
         self._last: dict[str, Any] = {}
-        files.write_file(self._local / _NAME, b"".join(map(encode, _kept_lines(folder, step))))
+        writes.write_file(self._local / _NAME, b"".join(map(encode, _kept_lines(folder, step))))
         # Not SummaryWriter: once its thread dies of a full disk, closing it hangs.
-        (self._local / "tensorboard").mkdir(exist_ok=True)
-        name = f"tensorboard/events.out.tfevents.{int(time.time())}.{step}"
+        (self._local / EVENTS).mkdir(exist_ok=True)
+        name = f"{EVENTS}/events.out.tfevents.{int(time.time())}.{step}"
         self._events = RecordWriter(os.fspath(self._local / name))
         self._event(file_version="brain.Event:2")
         self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
@@ -59,7 +61,7 @@ class MetricsLog:
         self._last = {"step": step, **{name: finite.get(name) for name in values}}
         if last.get("step") == step:
             self._last = last | self._last
-            files.write_file(
+            writes.write_file(
                 path, path.read_bytes().removesuffix(encode(last)) + encode(self._last)
             )
         else:
@@ -75,7 +77,7 @@ class MetricsLog:
         """Makes the lines so far outlive this machine."""
         self._flushed = time.monotonic()
         if self._staging:
-            files.copy_tree(self._local, self._folder)
+            writes.copy_tree(self._local, self._folder)
         else:
             with open(self._local / _NAME, "rb") as file:
                 os.fsync(file.fileno())

@@ -1,9 +1,9 @@
-"""Which checkpoint is the best, by the dev scores that are stored with each."""
+"""Which checkpoint is the best, by its dev scores, and when to stop for want of a better one."""
 
 import collections
 import logging
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,34 @@ def _by_dev_set(scores: Mapping[int, Scores]) -> dict[Hashable, list[int]]:
 
 
 def _dev_set(scores: Scores) -> Hashable:
-    """Scores of the first release say no more than their directions."""
-    directions = tuple(sorted(name for name in scores if name.startswith("dev_bleu/")))
-    return str(scores.get("measured", {}).get("digest")), directions
+    return str(scores["measured"].get("digest"))
+
+
+class Patience:
+    """Early stopping: a callback that ends a run after `limit` validations without a new best.
+
+    Its state is the dev scores that are logged, so it survives a resume.
+    """
+
+    def __init__(self, limit: int | None, logged: Iterable[Scores] = ()) -> None:
+        self._limit = limit
+        self._best = rank({})
+        self._misses = 0
+        self.best_step = 0
+        for line in logged:
+            self(line["step"], line)
+
+    def __call__(self, step: int, metrics: Scores) -> bool:
+        if "dev_loss" not in metrics:
+            return False
+        if rank(metrics) > self._best:
+            self._best = rank(metrics)
+            self._misses = 0
+            self.best_step = step
+        else:
+            self._misses += 1
+        return self.has_run_out
+
+    @property
+    def has_run_out(self) -> bool:
+        return self._limit is not None and self._misses >= self._limit

@@ -4,15 +4,22 @@ A callback takes the step and its metrics. Later callbacks see what it adds to t
 it returns True to end the run.
 """
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from gshard_moe.cluster.processes import on_all
-from gshard_moe.training.forgetting import Forgetting
-from gshard_moe.training.patience import Patience
+from gshard_moe.cluster.processes import on_all, on_leader
+from gshard_moe.runs.metrics import read_metrics
+from gshard_moe.runs.ranking import Patience
 from gshard_moe.training.trainer import Metrics, Trainer
+from gshard_moe.training.validation import described
+
+log = logging.getLogger(__name__)
+
+_WORST_SHARE, _LEAST_FALL = 0.8, 2.0  # of the first BLEU; and in points, as small scores are noisy
+_SETS = {"dev_bleu": "dev set", "parent_dev_bleu": "parent's dev set"}
 
 Callback = Callable[[int, Metrics], object]
 
@@ -32,7 +39,7 @@ def hooks(trainer: Trainer, patience: Patience, callbacks: Iterable[Callback]) -
         return step == settings.steps
 
     def validates(step: int) -> bool:
-        return trainer.can_validate and (is_last(step) or step % settings.eval_every == 0)
+        return bool(trainer.texts.scored) and (is_last(step) or step % settings.eval_every == 0)
 
     def saves(step: int) -> bool:
         return is_last(step) or validates(step) or step % settings.checkpoint_every == 0
@@ -65,6 +72,28 @@ def hooks(trainer: Trainer, patience: Patience, callbacks: Iterable[Callback]) -
         Hook(validates, patience),
         Hook(logs, _agreed(callbacks)),
     ]
+
+
+class Forgetting:
+    """Warns when training makes inherited weights worse. Making it scores step 0."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        lines = on_leader(lambda: read_metrics(trainer.path))
+        self._first: Metrics = next((line for line in lines if line["step"] == 0), {})
+        if trainer.has_inherited and trainer.texts.scored and not self._first:
+            self._first = trainer.validate()
+            trainer.log(self._first)
+            log.info("step 0  %s", described(self._first))
+
+    def __call__(self, step: int, metrics: Metrics) -> None:
+        for key, name in _SETS.items():
+            first, now = self._first.get(key), metrics.get(key)
+            if first and now is not None and now < min(_WORST_SHARE * first, first - _LEAST_FALL):
+                log.warning(
+                    "BLEU on the %s has fallen from %.1f to %.1f. To forget less, lower "
+                    "train.optimizer.learning_rate, or add some of the old text to data.train.",
+                    *(name, first, now),
+                )
 
 
 def _agreed(callbacks: Iterable[Callback] | Callback) -> Callback:

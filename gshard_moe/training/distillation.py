@@ -13,7 +13,7 @@ from gshard_moe.errors import UserError
 from gshard_moe.kernels.divergence import divergence_sum
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import Model
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.model import TrainedModel
 from gshard_moe.sharding.layout import in_part
 from gshard_moe.training.objective import Batch, Objective, Outcome, Term, register_objective
 

@@ -13,7 +13,7 @@ from gshard_moe.kernels.choice import HOPPER_TILE, loss_chunk, tiles_experts
 from gshard_moe.routing import expert_capacity
 from gshard_moe.routing.stacks import stack_config
 from gshard_moe.sharding.placement import device_bytes
-from gshard_moe.training.freezing import only_trained
+from gshard_moe.training.optimizer import only_trained
 from gshard_moe.training.step import TrainStep
 
 _WORKSPACE = 2**25  # of cuBLAS

@@ -1,25 +1,34 @@
 """The training loop: step, call whatever is due, and stop when asked."""
 
+import contextlib
 import logging
-from collections.abc import Iterable, Sequence
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from gshard_moe.cluster.processes import on_leader
+import jax
+from etils import epath
+
+from gshard_moe.cluster.processes import on_leader, share_sigterm, sigterm_agreed
 from gshard_moe.config import Config
-from gshard_moe.config.paths import PathName
 from gshard_moe.errors import Stopped
+from gshard_moe.runs.metrics import EVENTS
+from gshard_moe.runs.resolve import load_run_config, refuse_idle_changes
 from gshard_moe.sharding.mesh import MeshSizes
+from gshard_moe.storage.paths import PathName, as_path
+from gshard_moe.storage.writes import copy_tree
 from gshard_moe.training.callbacks import Callback, Hook, hooks
-from gshard_moe.training.changes import refuse_idle_changes
-from gshard_moe.training.patience import Patience
-from gshard_moe.training.profiling import profiled
-from gshard_moe.training.stopping import stop_requests
 from gshard_moe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+_WARMING_STEPS = _TRACED_STEPS = 5
+
 
 def train(
-    config: Config,
+    config: Config | None,
     workdir: PathName,
     callbacks: Sequence[Callback] = (),
     *,
@@ -29,13 +38,21 @@ def train(
 ) -> int:
     """Trains up to `config.train.steps`, resuming any run in `workdir`. Returns the step reached.
 
+    Without a `config`, it takes that of the run in `workdir`, or else that of `init_from`.
     Each callback gets `(step, metrics)` at every logged step, and may return True to save and end
     the run. Ctrl-C or SIGTERM saves, and raises `Stopped`.
     """
-    with Trainer(config, workdir, mesh=mesh, init_from=init_from) as trainer:
+    if config is None:
+        config = load_run_config(workdir=workdir, init_from=init_from)
+    return finish(Trainer(config, workdir, mesh=mesh, init_from=init_from), callbacks, profile)
+
+
+def finish(trainer: Trainer, callbacks: Sequence[Callback], profile: bool = False) -> int:
+    """Trains to the end, and closes the trainer."""
+    with trainer:
         late_signal = fit(trainer, callbacks, profile, strict=True)
     if late_signal:  # or a script would go on to its next run
-        raise Stopped(late_signal, f"Finished {trainer.run.path} and stopped.", finished=True)
+        raise Stopped(late_signal, f"Finished {trainer.path} and stopped.", finished=True)
     return trainer.step
 
 
@@ -46,21 +63,19 @@ def fit(
 
     With `strict`, a run that has already ended is refused any new settings.
     """
-    settings, folder = trainer.config.train, trainer.run.path
-    history = on_leader(trainer.dev_history) if settings.patience else []
-    patience = Patience(settings.patience, history)
+    settings, folder, patience = trainer.config.train, trainer.path, trainer.patience()
     if trainer.step >= settings.steps or patience.has_run_out:
         ending = f"{folder} has stopped early. A larger train.patience extends it."
         if trainer.step >= settings.steps:
             ending = f"{folder} is already at step {trainer.step}. A larger --steps extends it."
-        if strict:
-            config, sources = trainer.config, trainer.sources
-            on_leader(lambda: refuse_idle_changes(trainer.run, config, sources, ending))
+        if strict and (record := trainer.record):
+            config, sources = trainer.config, trainer.texts.sources
+            on_leader(lambda: refuse_idle_changes(record, config, sources, ending))
         log.info("%s", ending)
         return None
     watching = hooks(trainer, patience, callbacks)
     remaining = range(trainer.step + 1, settings.steps + 1)
-    steps: Iterable[int] = profiled(remaining, folder / "tensorboard") if profile else remaining
+    steps: Iterable[int] = profiled(remaining, folder / EVENTS) if profile else remaining
 
     trainer.compile()  # while a signal may still end the process at once
     with stop_requests() as stop_requested:
@@ -94,3 +109,56 @@ def _stop(trainer: Trainer, signal: int) -> None:
     trainer.save()
     trainer.wait()
     raise Stopped(signal, f"Saved step {trainer.step} and stopped. The same command resumes.")
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], int | None]]:
+    """Turns SIGTERM and Ctrl-C into a step at which all processes stop.
+
+    Call the result at each step. It gives the number of the signal once it is time.
+    """
+    received: list[int] = []
+    shared = jax.distributed.is_initialized()  # then JAX handles SIGTERM, and finds a common step
+
+    if shared:
+        share_sigterm()
+
+    handler = signal.getsignal(signal.SIGINT)
+    interrupt = handler if callable(handler) else signal.default_int_handler
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(signal.SIGINT, interrupt)  # a second Ctrl-C does not wait
+        if shared:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def requested() -> int | None:
+        due = sigterm_agreed() if shared else received
+        return (received[0] if received else signal.SIGTERM) if due else None
+
+    numbers = [signal.SIGINT] if shared else [signal.SIGINT, signal.SIGTERM]
+    allowed = threading.current_thread() is threading.main_thread()
+    # A handler that C code set shows as None, and could not be put back.
+    numbers = [number for number in numbers if allowed and signal.getsignal(number) is not None]
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield requested
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def profiled(steps: range, folder: epath.Path) -> Iterator[int]:
+    """`steps`, of which a few near the start are traced into `folder`."""
+    start = min(_WARMING_STEPS, len(steps) - 1)
+    end = start + _TRACED_STEPS
+    yield from steps[:start]
+    log.info("Tracing into %s", folder)
+    with tempfile.TemporaryDirectory() as local:  # the profiler may know no buckets
+        try:
+            with jax.profiler.trace(local):
+                yield from steps[start:end]
+                jax.block_until_ready(jax.live_arrays())
+        finally:  # the run may stop early
+            copy_tree(as_path(local), folder)
+    yield from steps[end:]

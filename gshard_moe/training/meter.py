@@ -9,7 +9,7 @@ import jax
 from gshard_moe.errors import RunError
 from gshard_moe.hardware.chips import peak_flops
 from gshard_moe.models.sizes import step_flops
-from gshard_moe.training.soundness import Diverged
+from gshard_moe.training.divergence import Diverged
 from gshard_moe.training.step import Arrays, TrainStep
 
 log = logging.getLogger(__name__)

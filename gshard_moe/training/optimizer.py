@@ -1,16 +1,21 @@
-"""AdamW, Adafactor and Muon, with their schedules."""
+"""AdamW, Adafactor and Muon, with their schedules, and the weights that `train.freeze` fixes."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from gshard_moe.config import OptimizerConfig
+from gshard_moe.errors import UserError
 from gshard_moe.kernels.update import Moments, Rule, Step, initial_moments, update
 from gshard_moe.sharding.layout import Axes
+from gshard_moe.sharding.placement import dotted
 
 # A stacked weight is many independent matrices, one for each layer and expert.
 _STACKING_AXES = ("layer", "expert")
+
+_ROUTER_NAMES = {"wg", "bias", "router"}  # within an MoE layer
 
 
 def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.Array:
@@ -102,3 +107,33 @@ def _is_axes(node: Any) -> bool:
 
 def _stacking(axes: Axes) -> tuple[str | None, ...]:
     return tuple(axis for axis in axes if axis in _STACKING_AXES)
+
+
+def trained_mask(weights: Any, axes: Any, freeze: Collection[str]) -> Any:
+    """True for each weight that is trained."""
+
+    def is_trained(path: Any, _: Any, own_axes: Axes) -> bool:
+        top, *rest = dotted(path).split(".")
+        parts = {top if top in ("encoder", "decoder") else "embeddings"}
+        if "feed_forward" in rest and rest[rest.index("feed_forward") + 1] in _ROUTER_NAMES:
+            parts.add("routers")
+        if "expert" not in own_axes and "shared" not in rest:
+            parts.add("all_but_experts")
+        return parts.isdisjoint(freeze)
+
+    mask = jax.tree.map_with_path(is_trained, weights, axes)
+    if not any(jax.tree.leaves(mask)):
+        raise UserError("train.freeze leaves nothing to train. Take a part out of it.")
+    return mask
+
+
+def only_trained(mask: Any, tree: Any) -> Any:
+    """With None for each frozen weight."""
+    return jax.tree.map(lambda is_trained, x: x if is_trained else None, mask, tree)
+
+
+def joined(mask: Any, trained: Any, whole: Any) -> Any:
+    """`whole` with the values of `trained`, where it is not frozen."""
+    return jax.tree.map(
+        lambda is_trained, new, old: new if is_trained else old, mask, trained, whole
+    )

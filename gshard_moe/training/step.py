@@ -25,9 +25,14 @@ from gshard_moe.routing.router import ROUTERS
 from gshard_moe.sharding import use_layout
 from gshard_moe.sharding.placement import Placement, shardings
 from gshard_moe.training import loss
-from gshard_moe.training.freezing import joined, only_trained, trained_mask
 from gshard_moe.training.objective import CrossEntropy, Objective
-from gshard_moe.training.optimizer import Optimizer, learning_rate
+from gshard_moe.training.optimizer import (
+    Optimizer,
+    joined,
+    learning_rate,
+    only_trained,
+    trained_mask,
+)
 
 Arrays = dict[str, jax.Array]
 Sums = tuple[Arrays, Mapping[str, RouterStats]]  # the losses and counts that microbatches add up

@@ -3,40 +3,37 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from gshard_moe.cluster.gpus import idle_hardware
-from gshard_moe.cluster.processes import is_leader, on_all, on_leader, require_same
-from gshard_moe.config import Config
-from gshard_moe.config.paths import PathName
+from gshard_moe.cluster.processes import is_leader, leader_first, on_all, on_leader, require_same
+from gshard_moe.config import Config, DataConfig, Direction, changed_keys
 from gshard_moe.config.run import require_config
+from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.models import VocabSizes
-from gshard_moe.runs.files import reporting_write_errors
-from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.lock import exclusive
-from gshard_moe.runs.metrics import MetricsLog, read_metrics
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.metrics import MetricsLog
+from gshard_moe.runs.model import TrainedModel
+from gshard_moe.runs.ranking import Patience
+from gshard_moe.runs.record import Record, exclusive, write_start
 from gshard_moe.sharding.collectives import count_collectives
 from gshard_moe.sharding.mesh import MeshSizes, format_mesh
 from gshard_moe.sharding.placement import Placement
-from gshard_moe.training.changes import warn_of_changed_text
-from gshard_moe.training.feed import feed
+from gshard_moe.storage.paths import PathName, as_path
+from gshard_moe.storage.writes import reporting_write_errors
+from gshard_moe.training import inputs
+from gshard_moe.training.checkpointing import Checkpointing
+from gshard_moe.training.divergence import Diverged
 from gshard_moe.training.fine_tuning import start_from
 from gshard_moe.training.footprint import require_room
-from gshard_moe.training.inheritance import resumed
-from gshard_moe.training.inputs import find_inputs, prepare_inputs
-from gshard_moe.training.keeper import Keeper
-from gshard_moe.training.languages import with_languages_of
 from gshard_moe.training.meter import Meter
 from gshard_moe.training.objective import OBJECTIVES
-from gshard_moe.training.precision import settled
-from gshard_moe.training.soundness import Diverged
+from gshard_moe.training.opening import open_run, require_same_config
 from gshard_moe.training.step import Arrays, State, TrainStep
 from gshard_moe.training.validation import Validation
 
@@ -72,47 +69,60 @@ class Trainer:
         vocabulary: Vocabulary | None = None,
     ) -> None:
         require_config(config)
-        self.run = run = RunFolder(workdir)
-        options = config.train.objective_options
-        objective = OBJECTIVES.call(config.train.objective, config.train, options=options)
-        if init_from:
-            config = start_from(RunFolder(init_from), config, run, mesh)
-        elif on_leader(run.is_fine_tuned):
-            config = resumed(config, run)
-        devices = Placement.on_devices(config.model, config.sharding, mesh).mesh
+        require_same_config(config)
+        self.path = as_path(workdir)
         with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(reporting_write_errors(run.path))
-            self._check_lock = cleanup.enter_context(exclusive(run.path))
-            require_same("mesh", dict(devices.shape))
-            config = with_languages_of(settled(config, run), run)
-            on_leader(lambda: run.check(config))
-            config, vocabulary, texts = find_inputs(config, run, vocabulary)
-            self.config = config
-            self._program = TrainStep(config, VocabSizes(*vocabulary.sizes), devices, objective)
-            on_all(lambda: require_room(self._program))
-            self._inputs = inputs = prepare_inputs(config, vocabulary, texts)
-            on_leader(lambda: warn_of_changed_text(run, inputs.sources))
-            self._frozen = objective.load_frozen(vocabulary, devices)
-            _describe(self._program)
-
-            self._keeper = Keeper(run, inputs)
-            cleanup.callback(self._keeper.checkpoints.close)
-            self.step, found = self._keeper.resume(self._program.state_shapes)
-            weights = found.get("weights")
-            self.has_inherited = not self.step and weights is not None
-            self.state = State(**found) if self.step else self._program.initial_state(weights)
-            if not found:
-                first = objective.first_weights(self.state.weights, self._frozen)
-                self.state = self.state._replace(weights=first)
+            cleanup.enter_context(reporting_write_errors(self.path))
+            self._check_lock = cleanup.enter_context(exclusive(self.path))
+            opened = open_run(config, self.path, init_from, _directions_of)
+            self.config, self.record, parent, self.teacher = opened
+            self._build(parent, mesh, vocabulary)
+            self._resume(cleanup)
             self._cleanup = cleanup.pop_all()
         self._closed = False
+
+    def _build(self, parent: Record | None, sizes: MeshSizes, given: Vocabulary | None) -> None:
+        """Finds the text and the vocabulary, and the step that trains on them."""
+        config, train = self.config, self.config.train
+        objective = OBJECTIVES.call(train.objective, train, options=train.objective_options)
+        mesh = Placement.on_devices(config.model, config.sharding, sizes).mesh
+        require_same("mesh", dict(mesh.shape))
+        self.texts = leader_first(lambda: inputs.find_texts(config))
+        if self.record:
+            _tell_of_changes(self.record, config, self.texts)
+        if parent:
+            start_from(parent, config, self.texts.corpus, self.path, mesh)
+            self.record = Record.open(self.path, shared=True)
+        if self.record and self.record.is_fine_tuned and train.eval_every:
+            self.texts = inputs.with_parent_dev(config, self.texts, self.record)
+        dev = self.texts.scored.get("dev")
+        self._dev_measure = dev.measure(config) if dev else {}
+
+        self._vocabulary = inputs.find_vocabulary(config, self.texts.corpus, self.record, given)
+        self._program = TrainStep(config, VocabSizes(*self._vocabulary.sizes), mesh, objective)
+        on_all(lambda: require_room(self._program))
+        self._rows = inputs.prepare_rows(config, self._vocabulary, self.texts)
+        self._frozen = objective.load_frozen(self._vocabulary, mesh)
+        _describe(self._program)
+
+    def _resume(self, cleanup: contextlib.ExitStack) -> None:
+        """Takes the state from the newest sound checkpoint, or else makes the first."""
+        program, rows = self._program, sum(map(len, self._rows.parts))
+        self._saving = Checkpointing(self.path, self.record, self.config, self._vocabulary, rows)
+        cleanup.callback(self._saving.writer.close)
+        self.step, found = self._saving.resume(program.state_shapes)
+        self.has_inherited = bool(found) and not self.step
+        self.state = State(**found) if self.step else program.initial_state(found.get("weights"))
+        if not found:
+            first = program.objective.first_weights(self.state.weights, self._frozen)
+            self.state = self.state._replace(weights=first)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: Any) -> None:
         if not self._closed:
-            self._keeper.finish(self.step)
+            self._saving.finish(self.step)
         self._closed = True
         self._cleanup.__exit__(*error)
 
@@ -145,8 +155,8 @@ class Trainer:
         """The newest step's loss and other metrics, and the speed since they were last read."""
         with self._retreating():
             metrics = self._running().meter.read()
-        self._keeper.checkpoints.raise_failure()
-        seen = self._keeper.seen
+        self._saving.writer.raise_failure()
+        seen = self._saving.seen
         return metrics and metrics | {"tokens_seen": seen.tokens, "epochs": seen.epochs}
 
     def log(self, metrics: Mapping[str, float]) -> None:
@@ -157,49 +167,33 @@ class Trainer:
 
     def save(self) -> None:
         """Writes a checkpoint of this step in the background, unless there is one."""
-        if self.step == self._keeper.saved_step:
+        if self.step == self._saving.saved_step:
             return
         with self._retreating():
             self._running().meter.settle()
         if metrics_log := self._running().metrics_log:
             self._check_lock()
             metrics_log.flush()
-        self._keeper.save(self.step, self.state)
+        self._saving.save(self.step, self.state)
 
     def wait(self) -> None:
         """Returns once the newest checkpoint is written and read back."""
-        self._keeper.checkpoints.wait()
+        self._saving.writer.wait()
 
     def validate(self) -> Metrics:
         """Scores the dev set. If this step is saved, its checkpoint competes to be `best`."""
         scores = self._validation(self.state.weights)
-        if self.step and self.step == self._keeper.saved_step:
-            self._keeper.add_scores(scores)
+        if self.step and self.step == self._saving.saved_step:
+            self._saving.writer.add_scores(self.step, {**scores, "measured": self._dev_measure})
         return scores
 
-    @property
-    def sources(self) -> list[dict[str, Any]]:
-        """The digest and size of each source, as the run's history records them."""
-        return self._inputs.sources
-
-    def dev_history(self) -> list[dict[str, Any]]:
-        """The logged lines with dev scores up to this step, since the dev set last changed."""
-        digest = self._dev_digest
-        first = self.step
-        for start in reversed(self.run.history()):
-            if start.get("dev_digest", digest) not in (digest, None):
-                break
-            first = min(first, start["from_step"])
-        lines = read_metrics(self.run.path)
-        return [line for line in lines if "dev_loss" in line and first < line["step"] <= self.step]
-
-    @property
-    def _dev_digest(self) -> str | None:
-        return (self._keeper.dev_measure or {}).get("digest")
-
-    @property
-    def can_validate(self) -> bool:
-        return self._inputs.dev is not None
+    def patience(self) -> Patience:
+        """Early stopping, as far as it had counted when the run was opened."""
+        limit, record = self.config.train.patience, self.record
+        if not (limit and record):
+            return Patience(limit)
+        lines = on_leader(lambda: record.validations(self.step, self._dev_measure.get("digest")))
+        return Patience(limit, lines)
 
     @property
     def is_skipping(self) -> bool:
@@ -208,16 +202,14 @@ class Trainer:
 
     @functools.cached_property
     def _validation(self) -> Validation:
-        _, sizes, vocabulary, _, dev, _, parent_dev = self._inputs
-        if dev is None:
+        if not self.texts.scored:
             raise UserError(
                 "There is nothing to validate on. Set data.dev, and train.eval_every to a number "
                 "from 1 to train.steps."
             )
-        mesh, graph = self._program.mesh, self._program.graph
-        sizes = {**self.run.directions(), **sizes} if self.run.started() else sizes
-        model = TrainedModel(self.config, vocabulary, sizes, mesh, graph, self.state.weights)
-        return Validation(dev, model, parent_dev)
+        directions = {**(self.record.directions if self.record else {}), **self.texts.corpus.sizes}
+        model = TrainedModel(self.config, self._vocabulary, directions, self._program.mesh)
+        return Validation(self.texts.scored, model)
 
     @contextlib.contextmanager
     def _retreating(self) -> Iterator[None]:
@@ -226,7 +218,7 @@ class Trainer:
             yield
         except Diverged as error:
             self._closed = True  # its state must not be saved
-            raise self._keeper.retreat(error) from None
+            raise self._saving.retreat(error) from None
 
     def _running(self) -> _Running:
         if self._closed:
@@ -236,32 +228,57 @@ class Trainer:
     @functools.cached_property
     def _started(self) -> _Running:
         """Left until it is needed, so that opening a finished run writes nothing."""
-        program, inputs = self._program, self._inputs
+        program, seen = self._program, self._saving.seen
         update = program.compile(self._frozen)
         metrics_log = None
         if is_leader():
-            if self.run.started():
-                self._keeper.label_old_scores()
-            start = {"from_step": self.step, "sources": inputs.sources}
-            self.run.record_start(
-                self.config,
-                inputs.vocabulary.files(),
-                inputs.sizes,
-                start | {"rows_seen": self._keeper.seen.rows, "dev_digest": self._dev_digest},
+            start = {
+                "from_step": self.step,
+                "sources": self.texts.sources,
+                "rows_seen": seen.rows,
+                "dev_digest": self._dev_measure.get("digest"),
+            }
+            write_start(
+                *(self.path, self.config, self._vocabulary, self.texts.corpus.sizes),
+                *(start, self.teacher),
                 mesh=dict(program.mesh.shape),
                 kernels=program.kernels(),
                 processes=jax.process_count(),
                 collectives=count_collectives(update.as_text() or ""),
             )
-            metrics_log = MetricsLog(self.run.path, self.step)
+            metrics_log = MetricsLog(self.path, self.step)
             self._cleanup.callback(metrics_log.close)
         on_all()
         if self.step:
             log.info("Resuming from step %d", self.step)
-        meter = Meter(program, self._keeper.watch)
+        meter = Meter(program, self._saving.watch)
         remaining = max(self.config.train.steps - self.step, 0)
-        batches = feed(inputs.rows, program, self._keeper.seen.rows, remaining)
+        batches = inputs.feed(self._rows, program, seen.rows, remaining)
         return _Running(update, meter.timed(batches), meter, metrics_log)
+
+
+def _directions_of(data: DataConfig) -> Collection[Direction]:
+    return leader_first(lambda: training_corpus(data)).sizes
+
+
+def _tell_of_changes(record: Record, config: Config, texts: inputs.Texts) -> None:
+    def shown(value: Any) -> str:
+        return f"[{', '.join(map(str, value))}]" if isinstance(value, tuple) else str(value)
+
+    changes = changed_keys(record.config, config)
+    for key, (old, new) in changes.items():
+        log.info("Changed since the last start: %s: %s -> %s", key, shown(old), shown(new))
+    for start in record.starts[-1:]:
+        for split in "train", "dev", "test":
+            if f"data.{split}" not in changes and not start.has_text(texts.sources, split):
+                was, now = (
+                    sum(source["lines"] for source in own if source["split"] == split)
+                    for own in (start.sources, texts.sources)
+                )
+                log.warning(
+                    "The text of data.%s has changed since the last start: %s lines, from %s.",
+                    *(split, f"{now:,}", f"{was:,}"),
+                )
 
 
 def _describe(program: TrainStep) -> None:

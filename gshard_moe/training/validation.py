@@ -1,28 +1,31 @@
 """Dev loss, and for a translation model BLEU, during training."""
 
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
 from gshard_moe.decoding import Translator
-from gshard_moe.evaluation.held_out import HeldOut, mean_bleu
+from gshard_moe.evaluation.held_out import HeldOut
 from gshard_moe.evaluation.likelihood import Likelihood
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.model import TrainedModel
 
 
 class Validation:
-    def __init__(self, dev: HeldOut, model: TrainedModel, parent: HeldOut | None = None) -> None:
-        """`parent` is the dev set of the run that this one was fine-tuned from."""
-        self._sets = {"dev": dev} | ({"parent_dev": parent} if parent else {})
+    def __init__(self, sets: Mapping[str, HeldOut], model: TrainedModel) -> None:
+        self._sets = sets
         self._model, self._likelihood = model, Likelihood(model)
         self._translator = Translator(model) if model.config.model.encoder_layers else None
 
     def __call__(self, weights: Any) -> dict[str, float]:
         self._model.weights = weights
-        return {
-            f"{name}_{key}": value
-            for name, held_out in self._sets.items()
-            for key, value in self._scores(held_out).items()
-        }
+        try:
+            return {
+                f"{name}_{key}": value
+                for name, held_out in self._sets.items()
+                for key, value in self._scores(held_out).items()
+            }
+        finally:
+            self._model.weights = None  # which frees the copy that decoding made of them
 
     def _scores(self, held_out: HeldOut) -> dict[str, float]:
         sums = self._likelihood.by_direction(held_out.lines)
@@ -30,9 +33,9 @@ class Validation:
         found = {"loss": nats / tokens}
         found |= {f"loss/{d}": nats / tokens for d, (nats, tokens) in sums.items()}
         if self._translator:
-            scores = held_out.score(held_out.translate(self._translator))
-            found["bleu"] = mean_bleu(scores)
-            found |= {f"bleu/{d}": score.bleu for d, score in scores.items()}
+            scores = held_out.bleu(held_out.translate(self._translator))
+            found["bleu"] = statistics.fmean(scores.values())
+            found |= {f"bleu/{d}": bleu for d, bleu in scores.items()}
         return found
 
 

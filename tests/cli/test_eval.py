@@ -7,7 +7,7 @@ import pytest
 import sacrebleu
 
 from gshard_moe.config import load_config
-from gshard_moe.data.corpus.finding import held_out_corpus
+from gshard_moe.data.corpus.discovery import held_out_corpus
 from tests.commands import command, metrics
 from tests.compiling import as_for_users
 from tests.stored import call

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from gshard_moe.kernels.choice import fastest_dtype
-from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.record import Record
 from tests.commands import command, metrics, settings
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ def test_auto_is_recorded_and_a_resumed_run_keeps_its_dtype(tmp_path):
     auto, fastest = "--set=model.dtype=auto", fastest_dtype()
     log, kernels = train(tmp_path / "new", "--steps=1", auto)
     assert f"Kernels: dtype {fastest}, products {kernels['products']}, " in log
-    assert RunFolder(tmp_path / "new").config().model.dtype == kernels["dtype"] == fastest
+    assert Record.open(tmp_path / "new").config.model.dtype == kernels["dtype"] == fastest
 
     other = "float32" if fastest == "bfloat16" else "bfloat16"
     train(tmp_path / "old", "--steps=1", f"--set=model.dtype={other}")

@@ -7,8 +7,8 @@ import pytest
 
 from gshard_moe import Translator
 from gshard_moe.config import Direction
-from gshard_moe.evaluation.load import expert_load
-from gshard_moe.outputs import write_output
+from gshard_moe.evaluation.expert_load import expert_load
+from gshard_moe.storage.writes import write_output
 from tests.commands import argv, command
 from tests.stored import call
 

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from gshard_moe.cli.results import Results
 from gshard_moe.errors import UserError
+from gshard_moe.storage.results import Results
 
 LINES = list("abcdefg")
 

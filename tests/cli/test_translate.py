@@ -91,7 +91,7 @@ def test_a_killed_translation_resumes_to_the_same_files(trained, tmp_path):
 def test_only_the_same_settings_resume(translate, tmp_path, monkeypatch, capsys, flag, name):
     flags = [f"--output={tmp_path / 'out'}", "--keep_symbols"]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("gshard_moe.cli.results.Results.finish", lambda _: 1 / 0)
+        patch.setattr("gshard_moe.storage.results.Results.finish", lambda _: 1 / 0)
         translate(["1", "2"], *flags)
     assert "The same command resumes after line 2" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="2"):

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from gshard_moe.cli.windows import TextInput
 from gshard_moe.data.files.lines import decode_lines
+from gshard_moe.data.files.windows import TextInput
 from gshard_moe.errors import UserError
 
 LINES = [f"Tür {i:05}" for i in range(20_000)]  # several times what a pipe holds
@@ -27,8 +27,8 @@ WINDOW = 4000 * (9 + 16)
     ids=["plain", "windows", "old mac", "utf-16", "gzip"],
 )
 def test_a_file_and_a_fast_pipe_fill_their_windows(content, tmp_path, monkeypatch):
-    monkeypatch.setattr("gshard_moe.cli.windows._PAUSE_SECONDS", 60)  # for a busy machine
-    monkeypatch.setattr("gshard_moe.cli.windows._PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("gshard_moe.data.files.windows._PAUSE_SECONDS", 60)  # for a busy machine
+    monkeypatch.setattr("gshard_moe.data.files.windows._PATIENCE_SECONDS", 60)
     (path := tmp_path / "in").write_bytes(content)
     expected = [LINES[i : i + 4000] for i in range(0, len(LINES), 4000)]
     file = TextInput(str(path), "--input")

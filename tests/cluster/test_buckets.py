@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gshard_moe import load_config
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 from tests.bucket import FAULTS
 from tests.cluster.running import await_steps, finish, train
 from tests.commands import metrics, settings
@@ -81,7 +81,7 @@ def test_a_second_trainer_is_refused(store, bucket, corpus, launch, tmp_path, mo
     [first] = launch(*arguments)
     await_steps(first, 1)
     [(_, log)] = finish(launch(*arguments), 2)
-    assert "Another trainer is using" in log
+    assert "Another process is using" in log
     first.terminate()
     finish([first], 143)
     assert any(name.endswith("/commit_success.txt") for name in store.files(bucket))

@@ -86,7 +86,8 @@ def test_a_real_mpirun(tmp_path):
 CACHING = """
 import sys
 import jax
-from gshard_moe.cli import compiled, flags, train
+from gshard_moe.cli import flags, train
+from gshard_moe.cluster import compiled
 from gshard_moe.cli.devices import running_jax
 
 if sys.argv[1] == "accelerators":  # whose processes have the same keys

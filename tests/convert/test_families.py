@@ -16,7 +16,7 @@ from gshard_moe.convert.weight_names import links
 from gshard_moe.data.batching.batches import in_batches
 from gshard_moe.data.batching.packing import pack
 from gshard_moe.models import VocabSizes
-from gshard_moe.training import Vocabulary
+from gshard_moe.runs.record import Record
 from tests.convert.public_models import (
     ENGLISH,
     GERMAN,
@@ -45,7 +45,7 @@ def words(lines):
 @pytest.mark.parametrize("name", MODELS)
 def test_token_ids(public, name):
     theirs, ours = public(name)
-    tokenizer, vocabulary = load(theirs)[0], Vocabulary.load(ours)
+    tokenizer, vocabulary = load(theirs)[0], Record.open(ours).vocabulary
     sources, targets = vocabulary.encode(EN_DE, ENGLISH, GERMAN, 256)
     for i, pair in enumerate(zip(sources, targets, strict=True)):
         expected = encoded(name, tokenizer, ENGLISH[i], GERMAN[i])
@@ -127,7 +127,7 @@ def test_greedy_text_before_and_after_export(public, name, tmp_path, monkeypatch
     gshard_moe.export(ours, tmp_path / "ct2", format="ctranslate2")
     program = readme_program(tmp_path / "ct2")
     start, options = program["START"], {"beam_size": 1, "min_decoding_length": 0}
-    vocabulary = Vocabulary.load(ours)
+    vocabulary = Record.open(ours).vocabulary
     for text, wanted in zip(ENGLISH, expected, strict=True):
         source = [*program["PREFIX"], *program["tokenizer"].tokenize(text), program["END"]]
         options["max_decoding_length"] = LENGTH + len(start)

@@ -7,8 +7,8 @@ import pytest
 
 import gshard_moe
 from gshard_moe import TrainedModel, Translator, UserError
+from gshard_moe.runs.record import Record
 from gshard_moe.sharding import make_mesh
-from gshard_moe.training import Vocabulary
 from tests.commands import command, metrics, settings
 from tests.convert.public_models import ENGLISH, GERMAN, readme_program
 from tests.stored import call
@@ -36,7 +36,7 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     parent, run = public(name)[1], tmp_path / "run"
     for language, lines in ("en", ENGLISH), ("de", GERMAN), ("pnt", GREEK):
         (tmp_path / f"t.{language}").write_text("\n".join(lines * 2))
-    old = Vocabulary.load(parent)
+    old = Record.open(parent).vocabulary
     sizes = {key: n + 60 for key, n in zip(("size", "target_size"), old.sizes, strict=True) if n}
     data = {"directions": ["en-de", "en-pnt"], "vocab": sizes, "row_length": 96, "batch_rows": 4}
     data |= dict.fromkeys(("train", "test"), "t.{lang}")
@@ -48,7 +48,7 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     (path := tmp_path / "my.yaml").write_text(json.dumps(config))
     command("train", f"--init_from={parent}", f"--config={path}", f"--workdir={run}")
 
-    new = Vocabulary.load(run)
+    new = Record.open(run).vocabulary
     assert all(new.source.piece(i) == old.source.piece(i) for i in range(old.source.size))
     translator = Translator(TrainedModel.load(run, mesh=make_mesh(devices=jax.devices()[:1])))
     assert translator.translate(ENGLISH, "pnt", "en") == GREEK, metrics(run)[-1]
@@ -58,7 +58,8 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     gshard_moe.import_model(tmp_path / "out", tmp_path / "again")
     direction = gshard_moe.config.Direction("en", "pnt")
     ids, again = (
-        v.encode(direction, ENGLISH, GREEK, 128) for v in (new, Vocabulary.load(tmp_path / "again"))
+        v.encode(direction, ENGLISH, GREEK, 128)
+        for v in (new, Record.open(tmp_path / "again").vocabulary)
     )
     assert list(map(list, ids)) == list(map(list, again))
     if name == "nllb_moe":

@@ -2,16 +2,15 @@
 
 import numpy as np
 import pytest
+from gshard_moe.training.inheritance import load_for
 
 import gshard_moe
 from gshard_moe.config import Direction
-from gshard_moe.data.corpus.finding import training_corpus
-from gshard_moe.data.tokenizers.growth import grown
-from gshard_moe.runs.folder import RunFolder
+from gshard_moe.data.corpus.discovery import training_corpus
+from gshard_moe.data.tokenizers.growth import grown, vocabulary_for
+from gshard_moe.runs.record import Record
 from gshard_moe.training import Vocabulary
-from gshard_moe.training.fine_tuning import start_from, vocabulary_for
-from gshard_moe.training.inheritance import load_for
-from gshard_moe.training.new_rows import with_rows
+from gshard_moe.training.fine_tuning import start_from, with_rows
 from tests.convert.public_models import readme_program
 from tests.stored import weights
 
@@ -29,14 +28,14 @@ def tuning(parent, folder, lines, *overrides):
     for language in "en", "de":
         (folder / f"t.{language}").write_text("\n".join(lines), "utf-8")
     data = f"data.train={folder}/t.{{lang}}", "data.directions=[en-de]"
-    config = load_for(RunFolder(parent), None, [*data, *overrides])
-    return config, RunFolder(parent), training_corpus(config.data)
+    config = load_for(Record.open(parent), None, [*data, *overrides])
+    return config, Record.open(parent), training_corpus(config.data)
 
 
 @pytest.mark.parametrize("name", ["t5", "mt5", "m2m100", "marian", "marian_two_tables"])
 def test_no_character_is_lost(public, name, tmp_path):
     parent = public(name)[1]
-    old, (new, _) = Vocabulary.load(parent), vocabulary_for(*tuning(parent, tmp_path, LINES))
+    old, (new, _) = Record.open(parent).vocabulary, vocabulary_for(*tuning(parent, tmp_path, LINES))
     for before, after in (old.source, new.source), (old.target, new.target):
         found = after.ragged(new.normalized(list(LINES)))
         assert list(map(after.decode, found)) == list(LINES.values())
@@ -55,11 +54,11 @@ def test_the_whole_text_is_read(public, tmp_path):
 
 def test_bytes_need_no_pieces(trained, tmp_path):
     new, _ = vocabulary_for(*tuning(trained, tmp_path, LINES))
-    assert new.source.digest == Vocabulary.load(trained).source.digest
+    assert new.source.digest == Record.open(trained).vocabulary.source.digest
 
 
 def test_characters_with_the_same_bytes_start_apart(trained, tmp_path):
-    old, corpus = Vocabulary.load(trained), tuning(trained, tmp_path, ["中", "䭸"])[2]
+    old, corpus = Record.open(trained).vocabulary, tuning(trained, tmp_path, ["中", "䭸"])[2]
     new, changes = grown(old, corpus, (old.sizes[0] + 2, None), 100)
     table_VM = weights(trained)["embedding.table"][: old.sizes[0]]
     one_M, other_M = with_rows(table_VM, new.sizes[0], [change[1] for change in changes])[-2:]
@@ -70,8 +69,8 @@ def test_characters_with_the_same_bytes_start_apart(trained, tmp_path):
 def test_new_characters_start_apart_and_are_exported(public, name, tmp_path):
     config, parent, _ = tuning(public(name)[1], tmp_path, LINES)
     for run in "run", "again":
-        start_from(parent, config, RunFolder(tmp_path / run), None)
-    found, new = weights(tmp_path / "run"), Vocabulary.load(tmp_path / "run")
+        start_from(parent, config, Record.open(tmp_path / run), None)
+    found, new = weights(tmp_path / "run"), Record.open(tmp_path / "run").vocabulary
     np.testing.assert_equal(found, weights(tmp_path / "again"))
     tables = [key for key in found if key.endswith(("embedding.table", "embedding.output"))]
     assert len(tables) == 2

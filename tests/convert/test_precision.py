@@ -10,12 +10,11 @@ import pytest
 
 import gshard_moe
 from gshard_moe import TrainedModel, Translator, UserError
-from gshard_moe.convert.stored_model import StoredModel
 from gshard_moe.kernels.quantization import quantize
 from gshard_moe.layers.weights import summed_axis
-from gshard_moe.runs import stores
+from gshard_moe.runs import arrays
 from gshard_moe.runs.checkpoints import Checkpoints
-from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.record import Record
 from tests.stored import by_name, call, weights
 
 SENTENCES = ["vor 12 Tagen", "3 Meter", "in 5 Stunden"]
@@ -34,7 +33,7 @@ def exported(trained, precision, tmp_path_factory):
 
 
 def described(folder):
-    run = RunFolder(folder)
+    run = Record.open(folder)
     return run.info()["format_version"], run.config().decode.precision
 
 
@@ -57,23 +56,23 @@ def test_the_weights_are_those_that_decoding_would_use(trained, exported, precis
 
 def test_the_stored_arrays_are_smaller(exported, precision):
     """Not the files: those of so small a model are mostly the store's index."""
-    folder = RunFolder(exported).checkpoints
+    folder = Record.open(exported).checkpoints
     names = Checkpoints(folder).info(0)["checksums"]["weights"]
-    size = sum(stores.read_part(folder / "0/weights", name, ()).nbytes for name in names)
+    size = sum(arrays.read_part(folder / "0/weights", name, ()).nbytes for name in names)
     share = size / sum(x.nbytes for x in weights(exported).values())
     assert share < {"bfloat16": 0.52, "int8": 0.3}[precision]
 
 
 def test_every_mesh_and_a_piecewise_reader_get_the_same(trained, exported, precision, tmp_path):
-    run, expected = RunFolder(exported), weights(exported)
+    run, expected = Record.open(exported), weights(exported)
     layout, mesh = "sharding.layout=gspmd_2d", "data=2,expert=2,model=2"
     model = TrainedModel.load(run, mesh=mesh, config=run.config([layout]))
     np.testing.assert_equal(by_name(model.weights), expected)
-    stored = StoredModel(run, run.config(), [0])
+    stored = TrainedModel(run, run.config(), [0])
     np.testing.assert_equal({name: stored.read(name) for name in stored.shapes}, expected)
 
     gshard_moe.export(trained, tmp_path, precision=precision, mesh=mesh, overrides=layout)
-    digests = {Checkpoints(RunFolder(f).checkpoints).digest(0) for f in (tmp_path, exported)}
+    digests = {Record.open(f).checkpoints.digest(0) for f in (tmp_path, exported)}
     assert len(digests) == 1
 
 
@@ -85,15 +84,15 @@ def test_it_translates_as_its_source_does_at_that_precision(trained, exported, p
 
 
 def test_one_changed_value_is_damage(exported, precision, tmp_path):
-    run = RunFolder(shutil.copytree(exported, tmp_path / "copy"))
+    run = Record.open(shutil.copytree(exported, tmp_path / "copy"))
     name = "embedding.table" + ".integers" * (precision == "int8")
-    place = stores._store(run.checkpoints / "0/weights") | {"path": name}
-    array = stores.tensorstore.open({"driver": "zarr", "kvstore": place}).result()
+    place = arrays._store(run.checkpoints / "0/weights") | {"path": name}
+    array = arrays.tensorstore.open({"driver": "zarr", "kvstore": place}).result()
     array[3, 5] = np.array(77 if array[3, 5].read().result() != 77 else 78, array.dtype.numpy_dtype)
     with pytest.raises(UserError, match="do not match their checksums"):
         TrainedModel.load(run)
     with pytest.raises(UserError, match=r"damaged: embedding\.table"):
-        StoredModel(run, run.config(), [0]).read("embedding.table")
+        TrainedModel(run, run.config(), [0]).read("embedding.table")
 
 
 def test_an_unknown_stored_precision_is_damage(exported, tmp_path):
@@ -125,7 +124,7 @@ def test_it_can_be_trained_in_place(exported, tmp_path):
     folder = shutil.copytree(exported, tmp_path / "copy")
     call("train", f"--workdir={folder}", "--steps=1", "--set=train.eval_every=0")
     assert described(folder) == (2, "int8")  # checkpoint 0 stays
-    assert "precision" not in Checkpoints(RunFolder(folder).checkpoints).info(1)
+    assert "precision" not in Record.open(folder).checkpoints.info(1)
 
 
 def test_an_unknown_precision_is_refused(trained, tmp_path, refusal):

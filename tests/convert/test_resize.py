@@ -6,10 +6,9 @@ import pytest
 from gshard_moe import Translator
 from gshard_moe.config import DataConfig, Direction
 from gshard_moe.convert.resize import _directions_of
-from gshard_moe.data.corpus.finding import narrowed, training_corpus
-from gshard_moe.evaluation.load import expert_load
-from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.data.corpus.discovery import narrowed, training_corpus
+from gshard_moe.evaluation.expert_load import expert_load
+from gshard_moe.runs.model import TrainedModel
 from tests.commands import command, settings
 from tests.stored import call, contents, log_probabilities, weights
 
@@ -36,7 +35,7 @@ def test_pruning_keeps_the_experts_that_the_languages_use(trained, tmp_path):
     for language, pair in pairs.items():  # unlike texts, so that their experts differ
         for side, text in zip((language, "en"), pair, strict=True):
             (tmp_path / f"{language}-en.{side}").write_text(text)
-    model, before = TrainedModel.load(RunFolder(trained)), contents(trained)
+    model, before = TrainedModel.load(trained), contents(trained)
     loads = expert_load(model, {Direction(name, "en"): [pair] for name, pair in pairs.items()})
 
     def busiest(load_E):

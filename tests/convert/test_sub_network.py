@@ -12,7 +12,7 @@ from gshard_moe.data.tokenizers.pieces import Pieces, train_pieces
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import VocabSizes, build_model
-from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.record import Record
 from gshard_moe.sharding import make_mesh
 from tests import small
 from tests.stored import call
@@ -41,7 +41,7 @@ def stored(folder, *overrides):
     directions = {Direction(a, b): 1 for a in LANGUAGES for b in LANGUAGES if a != b}
     mesh = make_mesh(devices=jax.devices()[:1])
     TrainedModel(config, vocabulary, directions, mesh, graph, weights).save_as(
-        RunFolder(folder / "a")
+        Record.open(folder / "a")
     )
     return folder / "a"
 
@@ -81,9 +81,9 @@ def assert_same_scores(before, after, *directions):
 def test_the_part_scores_as_the_whole(tmp_path, overrides, languages, counts, stacks, directions):
     whole, part = stored(tmp_path / "whole", *overrides.split()), tmp_path / "part"
     call("resize", f"--workdir={whole}", f"--output={part}", f"--keep_langs={languages}")
-    model = RunFolder(part).config().model
+    model = Record.open(part).config.model
     assert model.num_experts in counts and len(model.expert_stacks) == stacks
-    assert " ".join(sorted(map(str, RunFolder(part).directions()))) == directions
+    assert " ".join(sorted(map(str, Record.open(part).directions))) == directions
     assert_same_scores(whole, part, *directions.split())
 
 
@@ -108,6 +108,6 @@ def test_a_dense_model_grows_experts_by_language_in_one_stack(tmp_path):
     gshard_moe.resize(dense, grown, 4, overrides=overrides)
     assert_same_scores(dense, grown, "de-fr")
     with pytest.raises(UserError, match=r"different model: model\.routing\.top_k"):
-        RunFolder(grown).config(["model.routing.top_k=1"])
+        Record.open(grown).config_with(["model.routing.top_k=1"])
     with pytest.raises(UserError, match="give a source_lang"):
         translator(grown).translate(SOURCES, "fr")

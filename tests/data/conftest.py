@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from gshard_moe.config import DataConfig
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 
 
 @pytest.fixture

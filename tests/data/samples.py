@@ -4,7 +4,7 @@ import io
 import tarfile
 
 from gshard_moe.config import DataConfig
-from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
+from gshard_moe.data.corpus.discovery import held_out_corpus, training_corpus
 
 PAIRS = [
     ("Der Zug fährt um acht Uhr ab.", "The train leaves at eight."),

@@ -5,7 +5,7 @@ import tarfile
 import pytest
 from xopen import xopen
 
-from gshard_moe.data.files import streams
+from gshard_moe.data.files import archives
 from gshard_moe.data.files.lines import LONGEST_LINE
 from gshard_moe.errors import UserError
 from tests.data.samples import ENGLISH, GERMAN, PAIRS, table, tar, text
@@ -66,7 +66,7 @@ def test_the_limits_hold_for_members(write, read, monkeypatch):
     write("long.tar", tar({"c.de": "a" * (LONGEST_LINE + 1), "c.en": "b"}))
     with pytest.raises(UserError, match=r"long\.tar/c\.de, line 1 has over"):
         read("long.tar/c.{lang}")
-    monkeypatch.setattr(streams, "ALWAYS_ALLOWED_BYTES", 0)
+    monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 0)
     many = b"a\n" * 3_000_000
     write("outer.tar.xz", tar({"c.de": many, "c.en": many}))
     write("inner.tar", tar({"c.de": gzip.compress(many), "c.en": gzip.compress(many)}))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from gshard_moe.config import DataConfig
 from gshard_moe.data.batching.batches import TrainingRows, to_batch
 from gshard_moe.data.batching.packing import pack
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 
 END, START = 9, 10

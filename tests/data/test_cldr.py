@@ -1,5 +1,5 @@
 from gshard_moe.config import load_config
-from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
+from gshard_moe.data.corpus.discovery import held_out_corpus, training_corpus
 
 
 def test_fifty_unequal_languages_and_no_held_out_english_in_training():

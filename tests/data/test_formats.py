@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from gshard_moe.config import DataConfig
 from gshard_moe.data.batching.batches import TrainingRows
-from gshard_moe.data.corpus.finding import held_out_corpus, training_corpus
-from gshard_moe.data.files import archives, streams
+from gshard_moe.data.corpus.discovery import held_out_corpus, training_corpus
+from gshard_moe.data.files import archives
 from gshard_moe.data.files.lines import LONGEST_LINE, one_line
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
@@ -265,7 +265,7 @@ def test_faults_name_their_place(write, read, name, content, message):
 
 
 def test_expansion_is_limited(write, read, monkeypatch):
-    monkeypatch.setattr(streams, "ALWAYS_ALLOWED_BYTES", 0)
+    monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 0)
     write("t.tsv.xz", "de\ten\n" + "a\tb\n" * 100_000)
     with pytest.raises(UserError, match="expands more than 200 times"):
         read("t.tsv.xz")

@@ -3,7 +3,7 @@
 import pytest
 
 from gshard_moe.config import DataConfig
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.files.lines import LONGEST_LINE
 from gshard_moe.errors import UserError
 from tests.data.samples import PAIRS, tar

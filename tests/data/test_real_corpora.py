@@ -3,10 +3,10 @@ import pytest
 
 from gshard_moe.config import DataConfig
 from gshard_moe.data.corpus.alignment import misaligned_stretches
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.files.lines import read_lines
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
-from gshard_moe.evaluation.scores import Scorer
+from gshard_moe.evaluation.scores import Bleu
 from tests.commands import command, metrics, settings
 
 SAMPLES = {
@@ -53,7 +53,7 @@ def test_ntrex_references_survive_the_vocabulary(corpora):
         changed = [(a, [b]) for a, b in zip(back, raw, strict=True) if a != b]
         assert len(back) == 1997
         if changed:
-            scorer = Scorer(language, {"ja": "char"}, raw)
+            scorer = Bleu(language, {"ja": "char"}, raw)
             assert scorer(*zip(*changed, strict=True)).bleu >= 99.5
 
 

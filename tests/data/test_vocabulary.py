@@ -4,7 +4,7 @@ import pytest
 from etils import epath
 
 from gshard_moe.config import DataConfig
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary, build_vocabulary
 from gshard_moe.errors import UserError
 

@@ -11,14 +11,14 @@ from gshard_moe import TrainedModel, register_router
 from gshard_moe.config import Direction, load_config
 from gshard_moe.data.batching.batches import in_batches
 from gshard_moe.data.batching.packing import pack
-from gshard_moe.data.corpus.finding import held_out_corpus
+from gshard_moe.data.corpus.discovery import held_out_corpus
 from gshard_moe.decoding import program
 from gshard_moe.decoding.beam_search import length_penalty
 from gshard_moe.decoding.engine import Engine
-from gshard_moe.decoding.requests import Request
+from gshard_moe.decoding.slots import Request
 from gshard_moe.kernels.native import library
 from gshard_moe.routing import TopK
-from gshard_moe.runs.trained import model_outline
+from gshard_moe.runs.model import model_outline
 from gshard_moe.sharding import make_mesh
 
 DIRECTION = Direction("de", "en")

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gshard_moe.decoding.sampling import draw, sample
+from gshard_moe.decoding.candidates import draw, sample
 
 KEYS = jax.random.split(jax.random.key(0), 8000)
 

@@ -5,7 +5,7 @@ import pytest
 
 from gshard_moe import Translator
 from gshard_moe.config import load_config
-from gshard_moe.data.corpus.finding import held_out_corpus
+from gshard_moe.data.corpus.discovery import held_out_corpus
 from gshard_moe.errors import UserError
 from tests.commands import command
 

@@ -5,7 +5,7 @@ import sacrebleu
 from gshard_moe.config import Direction, EvalConfig
 from gshard_moe.evaluation.gains import add_gains, resampled_bleu
 from gshard_moe.evaluation.held_out import HeldOut
-from gshard_moe.evaluation.scores import Scorer
+from gshard_moe.evaluation.scores import Bleu
 
 RNG = np.random.default_rng(0)
 REFERENCES = [" ".join(map(str, RNG.integers(50, size=RNG.integers(3, 12)))) for _ in range(200)]
@@ -17,7 +17,7 @@ def spoiled(rate):
 
 def test_a_resample_scores_as_the_repeated_sentences_do():
     hypotheses, times_RN = ["", *spoiled(0.3)[1:]], RNG.integers(3, size=(3, 200))
-    found = Scorer("en", {}, REFERENCES).resampled(hypotheses, [[r] for r in REFERENCES], times_RN)
+    found = Bleu("en", {}, REFERENCES).resampled(hypotheses, [[r] for r in REFERENCES], times_RN)
     for score, times_N in zip(found, times_RN, strict=True):
         lines, references = (np.repeat(t, times_N).tolist() for t in (hypotheses, REFERENCES))
         assert score == pytest.approx(sacrebleu.corpus_bleu(lines, [references]).score)
@@ -26,7 +26,7 @@ def test_a_resample_scores_as_the_repeated_sentences_do():
 def test_intervals_are_paired():
     held_out, direction = HeldOut([], EvalConfig()), Direction("de", "en")
     held_out.lines[direction] = [("", reference) for reference in REFERENCES]
-    held_out.scorers["en"] = Scorer("en", {}, REFERENCES)
+    held_out.scorers["en"] = Bleu("en", {}, REFERENCES)
 
     def system(lines):
         bleu = held_out.score({direction: lines})[direction].bleu
@@ -58,7 +58,7 @@ def test_seeds_widen_an_interval_to_that_of_students_t():
 
 def test_directions_with_the_same_references_share_their_draws():
     held_out, lines = HeldOut([], EvalConfig()), spoiled(0.3)
-    held_out.scorers["en"] = Scorer("en", {}, REFERENCES)
+    held_out.scorers["en"] = Bleu("en", {}, REFERENCES)
     for language, order in ("de", 1), ("fr", 1), ("cs", -1):
         held_out.lines[Direction(language, "en")] = [("", r) for r in REFERENCES[::order]]
     german, french, czech = resampled_bleu(

@@ -1,7 +1,7 @@
 import pytest
 
 from gshard_moe.config import DataConfig, Direction, EvalConfig, load_config
-from gshard_moe.data.corpus.finding import held_out_corpus
+from gshard_moe.data.corpus.discovery import held_out_corpus
 from gshard_moe.evaluation.held_out import HeldOut, short_names
 
 PEOPLE = ["སྨན་པ་", "ངའི་ཨ་མ་", "ཞིང་པ་", "དགེ་རྒན་", "སློབ་མ་"]

@@ -9,9 +9,8 @@ from gshard_moe.config import Direction
 from gshard_moe.data.files.lines import read_lines
 from gshard_moe.data.tokenizers.pieces import train_pieces
 from gshard_moe.errors import UserError
-from gshard_moe.evaluation.bleu_tokenizer import bleu_tokenizer
-from gshard_moe.evaluation.groups import resource_tiers
-from gshard_moe.evaluation.scores import Scorer, SpBleu, chrf_plus_plus
+from gshard_moe.evaluation.scores import Bleu, SpBleu, bleu_tokenizer, chrf_plus_plus
+from gshard_moe.evaluation.summary import resource_tiers
 
 
 @pytest.mark.slow
@@ -27,7 +26,7 @@ def test_reproduces_wmt22(corpora):
         if key not in scores:
             language, stem = pair[3:], f"generaltest2022.{pair}"
             paths = sorted(folder.glob(f"{stem}.ref.{'*' if refs == 'all' else refs}.{language}"))
-            scorer = Scorer(language, {"ja": "char"}, read_lines(paths[0]))  # as WMT did
+            scorer = Bleu(language, {"ja": "char"}, read_lines(paths[0]))  # as WMT did
             scores[key] = scorer(
                 list(read_lines(folder / f"{stem}.hyp.{system}.{language}")),
                 list(zip(*map(read_lines, paths), strict=True)),
@@ -81,14 +80,14 @@ def test_the_language_tells_whose_han_characters_they_are():
 )
 def test_mecab_is_used_or_asked_for(language, text, module):
     if importlib.util.find_spec(module):
-        assert f"tok:{language}-mecab" in Scorer(language, {}, [text])([text], [[text]]).signature
+        assert f"tok:{language}-mecab" in Bleu(language, {}, [text])([text], [[text]]).signature
     else:
         with pytest.raises(UserError, match=rf"sacrebleu\[{language}\]"):
-            Scorer(language, {}, [text])
+            Bleu(language, {}, [text])
 
 
 def test_any_of_several_references_may_match():
-    score = Scorer("en", {}, [])(["a b c d", "e f g h"], [["w x y z", "a b c d"], ["e f g h"]])
+    score = Bleu("en", {}, [])(["a b c d", "e f g h"], [["w x y z", "a b c d"], ["e f g h"]])
     assert (score.bleu, score.chrf) == pytest.approx((100, 100))
 
 
@@ -106,7 +105,7 @@ def test_chrf_plus_plus_is_sacrebleus():
     expected = sacrebleu.corpus_chrf(HYPOTHESES, STREAMS, word_order=2)
     assert expected.name == "chrF2++"
     assert chrf_plus_plus(HYPOTHESES, REFERENCES) == expected.score
-    assert Scorer("en", {}, [])(HYPOTHESES, REFERENCES).chrf != expected.score
+    assert Bleu("en", {}, [])(HYPOTHESES, REFERENCES).chrf != expected.score
 
 
 def test_spbleu_is_sacrebleus_with_the_same_model(tmp_path, monkeypatch):
@@ -117,7 +116,7 @@ def test_spbleu_is_sacrebleus_with_the_same_model(tmp_path, monkeypatch):
     monkeypatch.setattr(tokenizer_spm, "download_file", lambda *_: pytest.fail("a download"))
     expected = sacrebleu.corpus_bleu(HYPOTHESES, STREAMS, tokenize="flores200").score
     assert SpBleu(model)(HYPOTHESES, REFERENCES) == expected
-    assert 0 < expected != Scorer("en", {}, [])(HYPOTHESES, REFERENCES).bleu
+    assert 0 < expected != Bleu("en", {}, [])(HYPOTHESES, REFERENCES).bleu
 
 
 def test_tiers_are_thirds_by_size():
@@ -127,5 +126,5 @@ def test_tiers_are_thirds_by_size():
 
 @pytest.mark.parametrize(("tokenizer", "warns"), [("13a", True), ("none", False)])
 def test_sacrebleu_may_warn_of_tokenised_text(tokenizer, warns, caplog):
-    Scorer("en", {"en": tokenizer}, [])(["A dog ."] * 100, [["A dog ."]] * 100)
+    Bleu("en", {"en": tokenizer}, [])(["A dog ."] * 100, [["A dog ."]] * 100)
     assert ("detokenize" in caplog.text) == warns

@@ -3,8 +3,7 @@
 import pytest
 
 from gshard_moe.config import DecodeConfig, Direction, load_config
-from gshard_moe.evaluation.held_out import HeldOut
-from gshard_moe.evaluation.settings import settings_digest
+from gshard_moe.evaluation.held_out import HeldOut, settings_digest
 
 CHANGED = "decode.beam_size=2 decode.max_length=9 decode.batch_size=8 eval.tokenizers.en=char"
 AS_THEN = "decode.split_sentences=false", "decode.keep_symbols=false", "decode.verbatim=true"

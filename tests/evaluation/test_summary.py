@@ -5,12 +5,11 @@ import pytest
 
 from gshard_moe.cli.score_tables import language_notes
 from gshard_moe.config import Direction, EvalConfig
-from gshard_moe.evaluation.groups import telling_means
 from gshard_moe.evaluation.held_out import HeldOut
-from gshard_moe.evaluation.scores import Scorer
-from gshard_moe.evaluation.summary import Summarizer
+from gshard_moe.evaluation.scores import Bleu
+from gshard_moe.evaluation.summary import Summarizer, shown_means
 from gshard_moe.evaluation.wrong_language import LanguageCheck
-from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.record import Record
 from tests.released.observe import STORED
 
 ENGLISH = "Two young children are playing with their dog in the garden."
@@ -29,8 +28,8 @@ def summarize(tmp_path):
         held_out = HeldOut([], EvalConfig())
         for direction in translations:
             held_out.lines[direction] = [("source", TEXT[direction.target])]
-            held_out.scorers[direction.target] = Scorer(direction.target, {}, [])
-        return Summarizer(RunFolder(tmp_path), held_out, None)(translations)
+            held_out.scorers[direction.target] = Bleu(direction.target, {}, [])
+        return Summarizer(Record.open(tmp_path), held_out, None)(translations)
 
     return summary
 
@@ -69,7 +68,7 @@ def test_nothing_is_called_zero_shot_for_a_public_model(summarize, tmp_path):
 def test_tiers_that_say_nothing_are_left_out_of_tables_but_not_of_json(summarize, sizes, rows):
     trained = dict(zip(["de-en", "fr-en", "cs-en", "es-en"], sizes, strict=False))
     summary = summarize(trained, dict.fromkeys(trained, ENGLISH))
-    assert list(telling_means(summary)) == rows
+    assert list(shown_means(summary)) == rows
     assert summary["tiers"]["high"].keys() >= {"directions", "bleu", "chrf"}
 
 

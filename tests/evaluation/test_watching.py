@@ -7,14 +7,13 @@ import sys
 import types
 
 import pytest
+from gshard_moe.evaluation.training_state import State, training_state
 
 import gshard_moe
 from gshard_moe.errors import RunError
-from gshard_moe.evaluation import watching
-from gshard_moe.evaluation.training_state import State, training_state
-from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.lock import exclusive
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.evaluation import watch
+from gshard_moe.runs.model import TrainedModel
+from gshard_moe.runs.record import Record, exclusive
 from tests.commands import argv, command, settings
 from tests.released.observe import STORED
 from tests.stored import call, contents
@@ -37,7 +36,7 @@ with gshard_moe.Trainer(gshard_moe.load_config("tiny", sys.argv[2:]), sys.argv[1
 def while_waiting(monkeypatch):
     """A list of things to do, one in each of the watcher's pauses. It may pause no more often."""
     actions = []
-    monkeypatch.setattr(watching, "time", types.SimpleNamespace(sleep=lambda _: actions.pop(0)()))
+    monkeypatch.setattr(watch, "time", types.SimpleNamespace(sleep=lambda _: actions.pop(0)()))
     yield actions
     assert not actions
 
@@ -96,8 +95,8 @@ def test_removed_and_damaged_checkpoints_cost_only_themselves(run_copy, monkeypa
         return load(run, step, *rest)
 
     monkeypatch.setattr(TrainedModel, "load", load_with_mishaps)
-    monkeypatch.setattr(watching, "_POLL_SECONDS", 0)
-    found = list(watching.watch(run_copy))
+    monkeypatch.setattr(watch, "_POLL_SECONDS", 0)
+    found = list(watch.watch(run_copy))
     assert steps(found) == [200, 600] and found[-1][0]["mean_chrf"] == expected
     assert "400 was removed" in caplog.text and "500 is left out" in caplog.text
 
@@ -112,16 +111,16 @@ def test_a_step_that_is_trained_again_is_scored_again(run_copy, tmp_path, while_
         (tmp_path / "better").rename(stored / "200")
 
     while_waiting += [retrain, lambda: (tmp_path / "last").rename(stored / "600")]
-    found = list(watching.watch(run_copy))
+    found = list(watch.watch(run_copy))
     assert steps(found) == [200, 200, 600] and found[0][0]["mean_chrf"] < found[1][0]["mean_chrf"]
 
 
 def test_it_changes_only_its_own_folder_and_waits_for_the_trainer_to_close(run_copy, while_waiting):
     before = contents(run_copy)
     with contextlib.ExitStack() as trainer:
-        trainer.enter_context(exclusive(RunFolder(run_copy).path))
+        trainer.enter_context(exclusive(Record.open(run_copy).path))
         while_waiting.append(trainer.close)
-        assert steps(watching.watch(run_copy)) == [200, 400, 600]
+        assert steps(watch.watch(run_copy)) == [200, 400, 600]
     shutil.rmtree(run_copy / "eval")
     assert contents(run_copy) == before
 
@@ -142,7 +141,7 @@ def test_a_language_model_is_followed_too(tmp_path, capsys, monkeypatch):
 def test_a_run_that_stops_early_has_finished_and_one_that_is_interrupted_has_not(tmp_path):
     never_better = ["train.optimizer.learning_rate=1e-30", "train.eval_every=10"]
     config = gshard_moe.load_config("tiny", [*SMALL, *never_better, "train.patience=2"])
-    run, states = RunFolder(tmp_path / "run"), []
+    run, states = Record.open(tmp_path / "run"), []
 
     def interrupt(step, metrics):
         states.append(training_state(run))
@@ -155,4 +154,4 @@ def test_a_run_that_stops_early_has_finished_and_one_that_is_interrupted_has_not
 
 
 def test_an_export_is_not_waited_for():
-    assert training_state(RunFolder(STORED / "export")) == State.FINISHED
+    assert training_state(Record.open(STORED / "export")) == State.FINISHED

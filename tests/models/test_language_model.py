@@ -11,7 +11,7 @@ from flax import nnx
 from gshard_moe import Generator
 from gshard_moe.config import Direction, load_config
 from gshard_moe.data.batching.batches import TrainingRows
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.likelihood import Likelihood

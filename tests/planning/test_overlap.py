@@ -2,7 +2,7 @@
 
 import pytest
 
-from gshard_moe.planning.overlap import overlapped_all_to_alls
+from gshard_moe.planning.compiler import overlapped_all_to_alls
 from gshard_moe.sharding.collectives import count_collectives
 
 CALLED = """

@@ -1,4 +1,4 @@
-"""Makes the stored folders of the latest release with its own code: `python -m tests.released.make`.
+"""Makes the latest release's stored folders with its own code: `python -m tests.released.make`.
 
 It is here to show where they came from. Never run it to make a failing test pass.
 """

@@ -7,8 +7,8 @@ import jax
 import pytest
 from playwright.sync_api import sync_playwright
 
-from gshard_moe.runs.folder import RunFolder
-from gshard_moe.runs.trained import TrainedModel
+from gshard_moe.runs.model import TrainedModel
+from gshard_moe.runs.record import Record
 from tests.commands import command, metrics
 from tests.stored import call
 
@@ -53,9 +53,9 @@ def test_a_report_shows_the_run_and_the_scores_of_eval(show, run_copy):
 
 
 def test_a_collapsed_router_and_text_that_stays_text(show, trained, tmp_path):
-    model, folder = TrainedModel.load(RunFolder(trained)), tmp_path / "<b>run"
+    model, folder = TrainedModel.load(trained), tmp_path / "<b>run"
     model.weights = jax.tree.map_with_path(lambda p, w: w * ("'wg'" not in str(p)), model.weights)
-    model.save_as(RunFolder(folder))
+    model.save_as(Record.open(folder))
     (tmp_path / "t.de").write_text(f"{HOSTILE}\n{HEBREW}\n" + "vor 12 Tagen\n" * 28)
     (tmp_path / "t.en").write_text(f"{HOSTILE}\nTom\n" + "12 days ago\n" * 28)
     command("report", f"--workdir={folder}", "--set=data.test=t.{lang}", cwd=tmp_path)

@@ -1,6 +1,6 @@
 import pytest
 
-from gshard_moe.report.race import overtaking
+from gshard_moe.report.sweep_page import overtaking
 
 BASELINE = {"hours": [1, 2, 3, 4], "bleu": [10, 14, 16, 17]}
 

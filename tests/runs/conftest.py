@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gshard_moe.runs import files
+from gshard_moe.storage import paths
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -10,6 +10,6 @@ def storage(request, tmp_path, monkeypatch):
     """Treats `tmp_path` as a disk, or as a bucket."""
     if request.param == "bucket":
         monkeypatch.setattr(
-            files, "is_remote", lambda path: os.fspath(path).startswith(str(tmp_path))
+            paths, "is_remote", lambda path: os.fspath(path).startswith(str(tmp_path))
         )
     return request.param

@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 
 from gshard_moe.config import DataConfig
-from gshard_moe.config.buckets import upload
-from gshard_moe.config.paths import as_path
-from gshard_moe.data.corpus.finding import training_corpus
+from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.errors import RunError, UserError
-from gshard_moe.outputs import new_folder
-from gshard_moe.runs import lock
 from gshard_moe.runs.checkpoints import Checkpoints, CheckpointWriter
-from gshard_moe.runs.files import reporting_write_errors
+from gshard_moe.storage import lock
+from gshard_moe.storage.buckets import upload
+from gshard_moe.storage.paths import as_path
+from gshard_moe.storage.writes import new_folder, reporting_write_errors
 from tests.bucket import FAULTS
 
 NOISE = np.random.default_rng(0).integers(2**30, size=5000, dtype=np.int32)
@@ -68,7 +67,7 @@ def test_an_installed_tensorflow_does_not_take_over(store, bucket, tmp_path):
     (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was used')")
     store.put(f"{bucket}/file", b"")
     program = (
-        "import sys; from etils import epath; from gshard_moe.config.paths import as_path; "
+        "import sys; from etils import epath; from gshard_moe.storage.paths import as_path; "
         "epath.Path('.').exists(); as_path(sys.argv[1]); assert epath.Path(sys.argv[1]).exists()"
     )
     subprocess.run([sys.executable, "-c", program, f"{bucket}/file"], cwd=tmp_path, check=True)
@@ -166,7 +165,7 @@ def half_uploaded(bucket, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("gshard_moe.outputs.upload", interrupted)
+        patch.setattr("gshard_moe.storage.writes.upload", interrupted)
         with pytest.raises(KeyboardInterrupt), new_folder(bucket) as folder:
             (folder / "first").write_bytes(b"1")
             (folder / "second").write_bytes(b"2")
@@ -189,7 +188,7 @@ def test_an_unfinished_folder_with_a_users_file_is_left_alone(store, bucket, hal
 
 def test_without_a_bucket_no_network_error_is_blamed_on_one():
     program = (
-        "import requests; from gshard_moe.config.buckets import explaining_buckets\n"
+        "import requests; from gshard_moe.storage.buckets import explaining_buckets\n"
         "with explaining_buckets(): raise requests.ConnectionError('of a plug-in')"
     )
     errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr

@@ -9,7 +9,7 @@ import pytest
 from etils import epath
 
 from gshard_moe.errors import RunError, UserError
-from gshard_moe.runs import stores
+from gshard_moe.runs import arrays
 from gshard_moe.runs.checkpoints import CheckpointWriter
 
 NOISE = np.random.default_rng(0).integers(2**30, size=5000, dtype=np.int32)
@@ -78,7 +78,7 @@ def test_a_passing_failure_is_no_damage(folder, monkeypatch):
     def unavailable(*args, **options):
         raise ValueError("UNAVAILABLE: try later")
 
-    monkeypatch.setattr(stores, "read_arrays", unavailable)
+    monkeypatch.setattr(arrays, "read_arrays", unavailable)
     with pytest.raises(RunError, match="Cannot read checkpoint 5 now"):
         folder.resume("digest", **SHAPES)
     assert folder.steps() == [2, 4, 5]

@@ -3,12 +3,11 @@ import re
 
 import numpy as np
 import pytest
+from gshard_moe.training.inheritance import inherited
 
 import gshard_moe
 from gshard_moe import Translator
-from gshard_moe.runs.folder import RunFolder
-from gshard_moe.training import Vocabulary
-from gshard_moe.training.inheritance import inherited
+from gshard_moe.runs.record import Record
 from tests.commands import command, metrics, settings
 from tests.released.observe import STORED
 from tests.stored import by_name, call, contents, weights
@@ -79,7 +78,7 @@ def test_the_rate_is_gentle_unless_the_user_sets_one(
 ):
     (path := tmp_path / "my.yaml").write_text(text.replace("PARENT", str(trained)))
     config = inherited(
-        gshard_moe.load_config(path, "train.steps=100"), parent := RunFolder(trained)
+        gshard_moe.load_config(path, "train.steps=100"), parent := Record.open(trained)
     )
     optimizer = config.train.optimizer
     assert (optimizer.learning_rate, optimizer.warmup_steps) == (rate, warmup)
@@ -89,7 +88,7 @@ def test_the_rate_is_gentle_unless_the_user_sets_one(
 
 def test_a_short_config_gets_the_parents_optimizer_and_batch(tmp_path, capsys):
     (path := tmp_path / "my.yaml").write_text("train: {optimizer: {learning_rate: 0.0001}}")
-    parent = RunFolder(STORED / "muon")
+    parent = Record.open(STORED / "muon")
     old, new = parent.config(), inherited(gshard_moe.load_config(path), parent)
     assert new.train.optimizer == old.train.optimizer.updated(learning_rate=0.0001)
     assert new.data.row_length == old.data.row_length != 128
@@ -113,7 +112,7 @@ def test_a_new_script_gets_pieces_and_old_ids_stay(trained, tmp_path, capsys):
     call(*flags, "--steps=2")
     call(*flags, "--steps=4")
 
-    old, new = Vocabulary.load(trained), Vocabulary.load(tmp_path / "run")
+    old, new = Record.open(trained).vocabulary, Record.open(tmp_path / "run").vocabulary
     assert new.sizes == (670, None) and (new.ends, new.start("en")) == (old.ends, old.start("en"))
     assert new.encode_target(["12 days ago"]) == old.encode_target(["12 days ago"])
     [before], [after] = (vocabulary.source.encode(["ημέρες"]) for vocabulary in (old, new))

@@ -10,7 +10,7 @@ import pytest
 
 import gshard_moe
 from gshard_moe import RunError, Trainer, UserError
-from gshard_moe.runs import stores
+from gshard_moe.runs import arrays
 from gshard_moe.training import trainer as trainer_module
 from tests.commands import metrics
 from tests.stored import call, contents, weights
@@ -73,7 +73,7 @@ def test_a_run_that_ends_before_it_is_stopped_keeps_a_sound_checkpoint(run, step
 
 
 def test_a_checkpoint_that_does_not_read_back_removes_no_other(run, tmp_path, monkeypatch):
-    monkeypatch.delattr(stores.LiteralPath, "glob")  # so that Orbax fails without a word
+    monkeypatch.delattr(arrays.LiteralPath, "glob")  # so that Orbax fails without a word
     run = run.rename(tmp_path / "[run]")
     with pytest.raises(RunError, match="cannot be read back"):
         gshard_moe.train(small(SPARE, "train.steps=30"), run)
@@ -89,8 +89,8 @@ def test_a_checkpoint_that_does_not_read_back_removes_no_other(run, tmp_path, mo
 
 
 def test_an_export_that_does_not_read_back_is_no_success(original, tmp_path, monkeypatch):
-    read = stores.read_part
-    monkeypatch.setattr(stores, "read_part", lambda *where: read(*where) + 1)
+    read = arrays.read_part
+    monkeypatch.setattr(arrays, "read_part", lambda *where: read(*where) + 1)
     with pytest.raises(RunError, match="differs from what was written"):
         gshard_moe.export(original, tmp_path / "out")
     with pytest.raises(UserError, match="holds no run"):

@@ -12,7 +12,7 @@ import gshard_moe
 from gshard_moe import Trainer, UserError
 from gshard_moe.data.batching.batches import TrainingRows
 from gshard_moe.runs.checkpoints import Checkpoints
-from gshard_moe.runs.folder import RunFolder
+from gshard_moe.runs.record import Record
 from tests.commands import metrics
 from tests.released.observe import STORED
 from tests.stored import call, contents
@@ -103,7 +103,7 @@ def test_another_batch_size_goes_on_from_the_next_row(folder, rows_loaded):
 def test_a_released_run_implies_its_position_and_its_dev_set(tmp_path, rows_loaded, monkeypatch):
     for name in ("adamw", "text"):
         shutil.copytree(STORED / name, tmp_path / name)
-    run = RunFolder(tmp_path / "adamw")
+    run = Record.open(tmp_path / "adamw")
     rows = run.config().data.batch_rows
     config = run.config([f"data.batch_rows={2 * rows}", "train.steps=301"])
     with Trainer(config, run) as trainer:

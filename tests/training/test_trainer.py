@@ -8,7 +8,7 @@ import pytest
 
 import gshard_moe
 from gshard_moe import Trainer, UserError
-from gshard_moe.training.patience import Patience
+from gshard_moe.runs.ranking import Patience
 from tests.commands import metrics
 from tests.training.small_runs import losses, saved, small
 

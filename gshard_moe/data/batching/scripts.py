@@ -7,11 +7,11 @@ from collections.abc import Collection
 
 from fontTools import unicodedata
 
-from gshard_moe.cache import cached_json
 from gshard_moe.data.batching.repairs import repaired
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.files.text import TextFile
 from gshard_moe.data.languages import scripts, spelled
+from gshard_moe.storage.cache import cached_json
 
 _VERSION = 1
 _LATIN = "Latn"

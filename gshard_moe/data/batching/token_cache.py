@@ -19,7 +19,6 @@ from typing import Any
 import joblib
 import numpy as np
 
-from gshard_moe.cache import cached, discard, entry_path, is_cached
 from gshard_moe.data.batching.faults import Fault, flag_duplicates
 from gshard_moe.data.batching.repairs import is_xml
 from gshard_moe.data.batching.scripts import right_scripts
@@ -29,6 +28,7 @@ from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import RunError, UserError
+from gshard_moe.storage.cache import cached, discard, entry_path, is_cached
 
 log = logging.getLogger(__name__)
 

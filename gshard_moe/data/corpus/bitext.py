@@ -7,7 +7,7 @@ import numpy as np
 
 from gshard_moe.config import Direction
 from gshard_moe.data.files.text import TextFile
-from gshard_moe.data.formats.aligned import require_equal_lengths
+from gshard_moe.data.formats.text_files import require_equal_lengths
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,11 @@
-"""What reading a source left out: bad rows, and columns or files that are no languages."""
+"""What a run says of its sources: which text they held, and what reading them left out."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import hashlib
+import json
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from gshard_moe.config import Source
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.files.bad_rows import NOT_UNICODE, SkippedRows
 from gshard_moe.data.formats.base import OpenSource
@@ -53,3 +56,42 @@ def require_few_skipped(name: str, skipped: Collection[SkippedRows]) -> None:
 
 def with_reasons(left_out: Mapping[str, str]) -> str:
     return ", ".join(f"{name} ({reason})" for name, reason in sorted(left_out.items()))
+
+
+def source_records(
+    split: str, sources: Sequence[Source], bitexts: Iterable[Bitext]
+) -> list[dict[str, Any]]:
+    """For each source that has text. A digest is of the text alone, wherever its files lie."""
+    by_source: dict[int, list[Bitext]] = {}
+    for bitext in bitexts:
+        by_source.setdefault(bitext.source, []).append(bitext)
+    return [
+        {
+            "split": split,
+            "source": str(sources[i]),
+            "lines": sum(bitext.size for bitext in own),
+            "digest": text_digest(own),
+        }
+        for i, own in by_source.items()
+    ]
+
+
+def file_records(bitexts: Iterable[Bitext]) -> list[dict[str, Any]]:
+    """For a file of clean UTF-8 lines, the digest is what `sha256sum` prints."""
+    return [
+        {
+            "direction": str(bitext.direction),
+            "side": "reference" if i else "source",
+            "file": text.place(0)["file"],
+            "lines": text.lines,
+            "digest": text.digest,
+        }
+        for bitext in bitexts
+        for i, text in enumerate(bitext.files)
+        if i or bitext.direction.source
+    ]
+
+
+def text_digest(bitexts: Iterable[Bitext]) -> str:
+    texts = sorted([bitext.direction, [text.digest for text in bitext.files]] for bitext in bitexts)
+    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gshard_moe.cache import cached, entry_path
-from gshard_moe.config import buckets
 from gshard_moe.data.files import archives
 from gshard_moe.data.files.archives import File
 from gshard_moe.data.files.stand_ins import refuse_stand_in
 from gshard_moe.errors import UserError
+from gshard_moe.storage import buckets
+from gshard_moe.storage.cache import cached, entry_path
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from gshard_moe.config import Direction, buckets
+from gshard_moe.config import Direction
 from gshard_moe.data.files.archives import File, members
 from gshard_moe.data.files.download import find_file, is_downloaded, is_url, split_archive
 from gshard_moe.errors import UserError
+from gshard_moe.storage import buckets
 
 PLACEHOLDER = re.compile(r"\{(lang|pair|src|tgt)\}")
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gshard_moe.cache import cached
 from gshard_moe.data.files.archives import File
 from gshard_moe.data.files.contents import Contents
 from gshard_moe.data.files.lines import INNER_RETURN, INVALID, one_line_each, raw_lines
 from gshard_moe.errors import UserError
+from gshard_moe.storage.cache import cached
 
 _VERSION = 2
 _MOST_SAMPLED, _SAMPLED_CHARACTERS = 900, 400

@@ -1,25 +1,73 @@
-"""JSON and Parquet: rows that are objects."""
+"""JSON and Parquet: rows that are objects, whose keys may differ from row to row."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import ijson
+
 from gshard_moe.data.files.bad_rows import NOT_UNICODE
-from gshard_moe.data.formats.columns import Record
-from gshard_moe.data.formats.json_list import list_items
-from gshard_moe.data.formats.object_rows import read_objects
+from gshard_moe.data.files.lines import INVALID
+from gshard_moe.data.formats.columns import (
+    AMBIGUOUS_CODES,
+    SAMPLE_ROWS,
+    Hints,
+    NoText,
+    Record,
+    RowReader,
+    as_text,
+    find_columns,
+    how_to_name,
+)
 from gshard_moe.data.formats.readers import Reading, SourceFile, register_reader
+from gshard_moe.data.languages import spelled
 from gshard_moe.errors import UserError
 
 _JSON_FORMS = "The file must have one object on each line, or be one list of objects."
+_PARSER = ijson.get_backend("python")  # the one in C would turn half a surrogate pair into "?"
+_NAN = re.compile(r'(?<!\\)":\s*NaN(?=\s*[,}]|$)')  # which Python writes for a missing value
+
+Object = Mapping[str, Any]
+
+_NESTED = ("translation", "translations")
+_MOST_SHAPES = 100_000  # different sets of keys
 
 
 @register_reader("json")
 @register_reader("jsonl")
 def read_json(file: SourceFile) -> Iterator[Record]:
     is_list = next(filter(str.strip, file.text()), "").lstrip().startswith("[")
-    return read_objects(list_items(file) if is_list else _json_lines(file), file.hints, file)
+    return read_objects(_list_items(file) if is_list else _json_lines(file), file.hints, file)
+
+
+def _list_items(file: SourceFile) -> Iterator[Any]:
+    """Unlike a line, a broken item has no sure end, so it cannot be skipped."""
+    file.unit, number = "item", 0
+    try:
+        for number, item in enumerate(_PARSER.items(ijson.from_iter(_strict(file)), "item"), 1):
+            file.line = number
+            yield item
+    except UserError:
+        raise
+    except (ijson.JSONError, ValueError, ArithmeticError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(
+            f"{file.name}, item {number + 1} is broken JSON ({reason}). {_JSON_FORMS}"
+        ) from None
+
+
+def _strict(file: SourceFile) -> Iterator[bytes]:
+    """Its text, with null in the place of NaN."""
+    rest = ""
+    for piece in itertools.chain(file.text(), [""]):
+        text = rest + piece
+        end = text.rfind(",") + 1 if piece else len(text)
+        if end:
+            yield _NAN.sub('":null', text[:end]).encode()
+        rest = text[end:]
 
 
 def _json_lines(file: SourceFile) -> Iterator[Any]:
@@ -67,3 +115,96 @@ def _as_objects(batch: Any) -> list[Any]:
             return [None]
         half = len(batch) // 2
         return _as_objects(batch[:half]) + _as_objects(batch[half:])
+
+
+def read_objects(rows: Iterable[Any], hints: Hints, reading: Reading) -> Iterator[Record]:
+    """`rows` keeps `reading.line` up to date."""
+    objects = _objects(rows, reading)
+    start = list(itertools.islice(objects, SAMPLE_ROWS))
+    read = None
+    for reading.line, row in itertools.chain(start, objects):
+        try:
+            read = read or _ObjectReader(hints, [row for _, row in start], reading.other_columns)
+            record = read(row)
+        except UserError as error:
+            raise UserError(f"{reading.name}, {reading.unit} {reading.line}: {error}") from None
+        except (UnicodeError, NoText) as error:
+            reading.bad_row(str(error) if isinstance(error, NoText) else NOT_UNICODE)
+        else:
+            yield record
+
+
+def _objects(rows: Iterable[Any], reading: Reading) -> Iterator[tuple[int, Object]]:
+    for row in rows:
+        if not isinstance(row, dict):
+            reading.bad_row("is not an object", 'A row looks like {"de": "Hallo", "en": "Hello"}.')
+        elif reading.is_lenient and INVALID in "".join(itertools.chain(row, *_parts(row).values())):
+            reading.bad_row(NOT_UNICODE)
+        else:
+            yield reading.line, row
+
+
+class _ObjectReader:
+    def __init__(self, hints: Hints, sample: Sequence[Object], other_keys: set[str]) -> None:
+        """`sample` has the first rows. The keys that are not read are added to `other_keys`."""
+        self._hints = hints
+        self._other_keys = other_keys
+        self._sample = sample
+        self._readers: dict[tuple[str, ...], RowReader | None] = {}  # by the keys of a part
+        if hints.by_number and sample:  # the order of keys may change from row to row
+            first = next(iter(_parts(sample[0]).values()))
+            if not hints.column_languages <= set(map(spelled, first)):
+                raise UserError(f"Its columns have no order. {how_to_name(list(first))}")
+        for row in sample:
+            with contextlib.suppress(UnicodeError, NoText):  # reported when its turn comes
+                self._read(row)
+
+    def __call__(self, row: Object) -> Record:
+        record = self._read(row)
+        if record is None and not any(self._readers.values()):
+            keys = list(row)
+            raise UserError(f"No languages among the keys {', '.join(keys)}. {how_to_name(keys)}")
+        return record or {}
+
+    def _read(self, row: Object) -> Record | None:
+        for parent, part in _parts(row).items():
+            if _has_parallel_lists(part):
+                return _from_parallel_lists(part["language"], part["translation"])
+            shape = (parent, *part)
+            if shape not in self._readers and len(self._readers) < _MOST_SHAPES:
+                self._readers[shape] = self._new_reader(part, is_nested=bool(parent))
+            if reader := self._readers.get(shape):
+                return reader.read(list(part.values()))
+        return None
+
+    def _new_reader(self, part: Object, is_nested: bool) -> RowReader | None:
+        columns, languages = self._hints
+        if is_nested:  # among translations, `id` is Indonesian
+            languages = [*languages, *AMBIGUOUS_CODES]
+        if self._hints.by_number:  # keys have no order, so they must name the languages
+            columns = {key: key for key in part if spelled(key) in self._hints.column_languages}
+            if len(columns) < 2:
+                return None
+        sample = [[row.get(key) for key in part] for row in (part, *self._sample)]
+        if reader := find_columns(list(part), sample, Hints(columns, languages)):
+            self._other_keys.update(key for i, key in enumerate(part) if i not in reader.used)
+        return reader
+
+
+def _parts(row: Object) -> dict[str, Object]:
+    """The objects that may hold the texts, by their key: nested ones, or else the row itself."""
+    nested = {key: row[key] for key in _NESTED if isinstance(row.get(key), dict)}
+    return nested or {"": row}
+
+
+def _has_parallel_lists(part: Object) -> bool:
+    """As in TFDS's `ted_multi_translate`."""
+    return "translation" in part and not isinstance(part.get("language", ""), str)
+
+
+def _from_parallel_lists(languages: Any, texts: Any) -> Record:
+    try:
+        pairs = list(zip(languages, texts, strict=True))
+    except (TypeError, ValueError):
+        raise NoText("has not one translation for each language") from None
+    return {spelled(as_text(language)): as_text(text) for language, text in pairs}

@@ -113,7 +113,7 @@ class RecordFiles(OpenSource):
 
     def _options(self, format: str) -> dict[str, Any]:
         # Runs from before text was normalised read TMX without its codes, and must resume so.
-        drops_codes = self.config.normalize is False and format in ("tmx", "xml")
+        drops_codes = not self.config.normalize and format in ("tmx", "xml")
         return ({"inline_codes": False} if drops_codes else {}) | dict(self.source.options)
 
 

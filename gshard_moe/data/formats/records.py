@@ -10,15 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gshard_moe.cache import cached
 from gshard_moe.config import Direction
 from gshard_moe.data.files.archives import File
 from gshard_moe.data.files.bad_rows import SkippedRows
 from gshard_moe.data.files.text import Origin, TextFile
 from gshard_moe.data.formats.base import OpenSource
-from gshard_moe.data.formats.merging import PairFiles, merge
-from gshard_moe.data.formats.pair_files import Index, Parts, write_pairs
+from gshard_moe.data.formats.pair_files import Index, PairFiles, Parts, merge, write_pairs
 from gshard_moe.data.languages import is_same_tag, variants
+from gshard_moe.storage.cache import cached
 
 log = logging.getLogger(__name__)
 

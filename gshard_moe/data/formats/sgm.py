@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gshard_moe.cache import cached, cached_json
 from gshard_moe.data.files.archives import File
 from gshard_moe.data.files.lines import LONGEST_LINE, decode_text, one_line, raw_lines
 from gshard_moe.data.files.text import Origin, Text
 from gshard_moe.errors import UserError
+from gshard_moe.storage.cache import cached, cached_json
 
 _VERSION = 2
 _START = re.compile(r"\s*(<[?!][^>]*>\s*)*<(srcset|refset|tstset|mteval)\b", re.IGNORECASE)

@@ -1,16 +1,19 @@
 """Line-aligned text, named by a pattern such as `train.{pair}.{lang}.gz`."""
 
+import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from gshard_moe.config import Direction, Source
 from gshard_moe.data.files.archives import File
+from gshard_moe.data.files.bad_rows import NOT_UNICODE, SkippedRows, listing_in
 from gshard_moe.data.files.download import missing
 from gshard_moe.data.files.patterns import PLACEHOLDER, both_orders, files_named, fill, values_found
-from gshard_moe.data.files.text import TextFile
-from gshard_moe.data.formats.aligned import scan_aligned
+from gshard_moe.data.files.text import Text, TextFile, invalid_lines
 from gshard_moe.data.formats.base import OpenSource
 from gshard_moe.data.formats.sgm import as_plain_text
 from gshard_moe.errors import UserError
+from gshard_moe.storage.cache import cached
 
 
 class LanguageFiles(OpenSource):
@@ -79,3 +82,35 @@ class TextFiles(LanguageFiles):
                 name = missing(names[files.index(None)])
                 raise UserError(f"No file {name}, which {direction} needs.")
         return None
+
+
+def scan_aligned(texts: Sequence[Text], lenient: bool) -> tuple[list[TextFile], set[SkippedRows]]:
+    if not lenient:
+        return [TextFile.scan(*text) for text in texts], set()
+    in_order = sorted(texts, key=lambda text: text.file.name)  # as de-en and en-de share rows
+    key = [(text.file.name, text.file.stamp, text.encoding) for text in in_order]
+    entry = cached("invalid", key, lambda new: _list_invalid(in_order, new))
+    rows, skipped = json.loads((entry / "lines.json").read_text())
+    files = [TextFile.scan(*text, tuple(skipped)) for text in texts]
+    return files, {SkippedRows(rows, len(skipped), entry)}
+
+
+def require_equal_lengths(names: Sequence[str], lines: Sequence[int]) -> None:
+    for name, count in zip(names, lines, strict=True):
+        if count != lines[0]:
+            raise UserError(
+                f"{names[0]} has {lines[0]} lines but {name} has {count}. "
+                "Line n of one must translate line n of the other."
+            )
+
+
+def _list_invalid(texts: Sequence[Text], entry: Path) -> None:
+    counts, invalid = zip(*(invalid_lines(text) for text in texts), strict=True)
+    if any(invalid):  # or else a missing line could pass for a skipped one
+        require_equal_lengths([text.file.name for text in texts], counts)
+    culprits = {i: text for text, indices in zip(texts, invalid, strict=True) for i in indices}
+    with listing_in(entry) as skip:
+        for i in sorted(culprits):
+            place = culprits[i].place(i)
+            skip(place["file"], place["line"], NOT_UNICODE)
+    (entry / "lines.json").write_text(json.dumps([counts[0], sorted(culprits)]))

@@ -11,20 +11,20 @@ from typing import Any
 
 import tensorflow_datasets as tfds
 
-from gshard_moe.cache import cached
 from gshard_moe.config import DataConfig, Direction, Source
 from gshard_moe.config.data import TFDS_PREFIX
 from gshard_moe.data.files.archives import File
 from gshard_moe.data.files.bad_rows import Skip
 from gshard_moe.data.files.text import Text, TextFile
-from gshard_moe.data.formats.aligned import scan_aligned
 from gshard_moe.data.formats.columns import Hints, Record
 from gshard_moe.data.formats.monolingual import on_both_sides
 from gshard_moe.data.formats.moses import detokenize, detokenized
-from gshard_moe.data.formats.object_rows import read_objects
+from gshard_moe.data.formats.objects import read_objects
 from gshard_moe.data.formats.readers import Reading
 from gshard_moe.data.formats.records import RecordReader
+from gshard_moe.data.formats.text_files import scan_aligned
 from gshard_moe.errors import UserError
+from gshard_moe.storage.cache import cached
 
 log = logging.getLogger(__name__)
 

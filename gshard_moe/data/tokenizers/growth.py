@@ -1,16 +1,25 @@
-"""New pieces for new text: the characters that a vocabulary loses, and on request more."""
+"""A vocabulary for fine-tuning: new tags, the characters that it would lose, and more pieces."""
 
+import collections
 import json
-from collections.abc import Iterator, Sequence
+import logging
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import regex
 import tokenizers
 
+from gshard_moe.config import Config, VocabConfig
 from gshard_moe.data.corpus.mixture import Corpus
-from gshard_moe.data.tokenizers.lacking import byte_characters, lost_characters
+from gshard_moe.data.tokenizers.json_tokenizer import JsonTokenizer
+from gshard_moe.data.tokenizers.mapped_pieces import MappedPieces
+from gshard_moe.data.tokenizers.pieces import Pieces
 from gshard_moe.data.tokenizers.protocol import SPACE, NewPiece, Tokenizer
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary, sample_text
+from gshard_moe.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _LETTERS = regex.compile(rf"{SPACE}?[\p{{L}}\p{{M}}]*")  # only these merge: no digits or signs
 _FIRST_SYMBOL = 0x10000
@@ -27,6 +36,35 @@ class Drawn(NamedTuple):
 
 Rows = Drawn | dict[int, list[int]]  # or else, for each new id, the old ones that it replaces
 Change = tuple[Rows, Rows]  # of the source's table and the target's
+
+
+def vocabulary_for(
+    config: Config, parent_config: Config, old: Vocabulary, corpus: Corpus
+) -> tuple[Vocabulary, list[Change]]:
+    """The parent's, with what `corpus` needs and any more pieces that `config` asks for."""
+    vocab = config.data.vocab
+    sizes = _wanted_sizes(vocab, parent_config.data.vocab, old)
+    vocabulary, tag_origins = old.extended(corpus)
+    if added := [name for name in vocabulary.target_languages if name not in old.target_languages]:
+        log.info("New languages for this model: %s", ", ".join(added))
+    changes: list[Change] = []
+    if config.train.objective != "distillation":  # which needs the teacher's very tokens
+        vocabulary, changes = completed(vocabulary, corpus)
+    if sizes:
+        vocabulary, more = grown(vocabulary, corpus, sizes, vocab.sample_sentences)
+        changes += more
+    if changes:
+        count = len(new_ids(changes, 1)) + (len(new_ids(changes, 0)) if old.sizes[1] else 0)
+        log.info("The vocabulary gets %s new pieces", f"{count:,}")
+    return vocabulary, [tag_origins, *changes]
+
+
+def new_ids(changes: Sequence[Change], side: int) -> set[int]:
+    """The rows of the source's (0) or the target's (1) table that do not stay as they were."""
+    found: set[int] = set()
+    for rows in (change[side] for change in changes):
+        found.update(rows.ids if isinstance(rows, Drawn) else (i for i in rows if rows[i] != [i]))
+    return found
 
 
 def completed(vocabulary: Vocabulary, corpus: Corpus) -> tuple[Vocabulary, list[Change]]:
@@ -62,6 +100,29 @@ def grown(
             vocabulary, own = _grow(vocabulary, side, sentences, room)
             changes += [_change(vocabulary, sides, rows) for rows in own]
     return vocabulary, changes
+
+
+def _wanted_sizes(
+    new: VocabConfig, old: VocabConfig, vocabulary: Vocabulary
+) -> tuple[int | None, int | None] | None:
+    """Those to which the parent's vocabulary should grow, if any. Refuses all other changes."""
+    changed = [key for key, value in new if value != getattr(old, key)]
+    sizes = dict(zip(("size", "target_size"), vocabulary.sizes, strict=True))
+    for key in changed:
+        has, wanted = sizes.get(key), getattr(new, key)
+        can_grow = has and wanted
+        if can_grow and wanted < has:
+            raise UserError(
+                f"data.vocab.{key} is {wanted:,}, but the vocabulary has {has:,} ids already. "
+                "Fine-tuning can only add pieces, so raise the key or leave it out."
+            )
+        if not (can_grow or (key == "sample_sentences" and sizes.keys() & changed)):
+            raise UserError(
+                f"data.vocab.{key} can have no effect, as fine-tuning keeps the vocabulary and can "
+                "only add pieces to it. Leave the key out."
+            )
+    size, target_size = (getattr(new, key) if key in changed else None for key in sizes)
+    return (size, target_size) if changed else None
 
 
 def _turns(vocabulary: Vocabulary, corpus: Corpus) -> list[tuple[int, ...]]:
@@ -139,3 +200,48 @@ def _merges(tokenizer: Tokenizer, sentences: Sequence[str], room: int) -> Iterat
     learner.train_from_iterator(lines, trainer)
     for left, right in json.loads(learner.to_str())["model"]["merges"]:
         yield NewPiece(text(left + right), (text(left), text(right)))
+
+
+def lost_characters(tokenizer: Tokenizer, blocks: Iterable[Sequence[str]]) -> list[str]:
+    """Those that become the unknown piece or nothing, in the order of their code points."""
+    if len(tokenizer.byte_ids()) >= 256:  # bytes lose nothing, so the text need not be read
+        return []
+    written: set[str] = set()
+    for block in blocks:
+        written.update("".join(block))
+    # Pieces are sought after the tokenizer's own cleaning, which may make three characters of ½.
+    read = {one for c in filter(_is_text, written) for one in _cleaned(tokenizer, c) or c}
+    characters = sorted(filter(_is_text, read))
+    # Doubled, as Marian finds a lone character in the list of the other side's pieces.
+    found = tokenizer.ragged([2 * character for character in characters])
+    unknown = set(tokenizer.byte_ids())
+    return [
+        character
+        for character, ids in zip(characters, found, strict=True)
+        if unknown.intersection(ids) or not tokenizer.decode(ids)
+    ]
+
+
+def byte_characters(
+    tokenizer: Tokenizer, sentences: Sequence[str]
+) -> Iterator[tuple[str, list[int]]]:
+    """Those that are spelled in bytes, the most common first, with the ids of their bytes."""
+    counts = collections.Counter("".join(sentences))
+    characters = [c for c, _ in counts.most_common() if not c.isspace()]
+    byte_ids = set(tokenizer.byte_ids()) - set(tokenizer.textless())
+    for character, ids in zip(characters, tokenizer.ragged(characters), strict=True):
+        if own := [i for i in ids if i in byte_ids]:
+            yield character, own
+
+
+def _is_text(character: str) -> bool:
+    is_space = character.isspace() or character == SPACE
+    return not is_space and unicodedata.category(character) != "Cc"
+
+
+def _cleaned(tokenizer: Tokenizer, text: str) -> str:
+    assert isinstance(tokenizer, JsonTokenizer | MappedPieces | Pieces)
+    if isinstance(tokenizer, JsonTokenizer):
+        return tokenizer.cleaned(text)
+    pieces = tokenizer.pieces if isinstance(tokenizer, MappedPieces) else tokenizer
+    return "".join(pieces.spell([text])[0]).strip(SPACE)

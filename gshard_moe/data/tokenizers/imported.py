@@ -19,7 +19,7 @@ from gshard_moe.data.tokenizers.vocabulary import INDEX, Origins, Vocabulary, ta
 from gshard_moe.errors import UserError
 from gshard_moe.text.normalization import with_plain_punctuation
 
-_FOLDER = "imported_tokenizer"
+FOLDER = "imported_tokenizer"
 
 
 class Ids(NamedTuple):
@@ -60,14 +60,15 @@ class ImportedVocabulary(Vocabulary):
         )
 
     @classmethod
-    def from_index(cls, index: Mapping[str, Any], read: Callable[[str], bytes]) -> Self:
-        files = {name: read(f"{_FOLDER}/{name}") for name in NAMES if name in index["tokenizer"]}
+    def from_index(
+        cls, index: Mapping[str, Any], read: Callable[[str], bytes], folder: object
+    ) -> Self:
+        files = {name: read(f"{FOLDER}/{name}") for name in NAMES if name in index["tokenizer"]}
         prompts, ids = Prompts(**index["prompts"]), Ids(**index["ids"])
-        normalizes = index.get("normalizes", False)
-        return cls.of(TokenizerFiles(files), prompts, ids, index["tags"], normalizes)
+        return cls.of(TokenizerFiles(files), prompts, ids, index["tags"], index["normalizes"])
 
     def files(self) -> dict[str, bytes]:
-        files = {f"{_FOLDER}/{name}": content for name, content in self.tokenizer.files.items()}
+        files = {f"{FOLDER}/{name}": content for name, content in self.tokenizer.files.items()}
         index = self._index | {"normalizes": self.normalizes}
         return {**files, INDEX: json.dumps(index, indent=2).encode()}
 
@@ -193,3 +194,10 @@ class ImportedVocabulary(Vocabulary):
     @functools.cached_property
     def _source_ids(self) -> dict[str, int]:
         return {self.source.piece(i): i for i in range(self.source.size)}
+
+
+def read_vocabulary(read: Callable[[str], bytes], folder: object) -> Vocabulary:
+    """An imported one or one of ours, from the `files` that `read` gives by their names."""
+    index = json.loads(read(INDEX))
+    kind = ImportedVocabulary if "prompts" in index else Vocabulary
+    return kind.from_index(index, read, folder)

@@ -13,9 +13,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from etils import epath
 
-from gshard_moe.cache import cached
 from gshard_moe.config import DataConfig, DecodeConfig, Direction
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.files.download import find_file
@@ -24,12 +22,14 @@ from gshard_moe.data.tokenizers.pieces import Pieces, train_pieces
 from gshard_moe.data.tokenizers.protocol import NewPiece, Tokenizer
 from gshard_moe.data.tokenizers.ragged import Ragged
 from gshard_moe.errors import UserError, suggest
+from gshard_moe.storage.cache import cached
 from gshard_moe.text.normalization import normalize
 
 log = logging.getLogger(__name__)
 
 INDEX = "vocabulary.json"
 _MODEL, _TARGET_MODEL = "sentencepiece.model", "sentencepiece.target.model"
+FILES = INDEX, _MODEL, _TARGET_MODEL
 LANGUAGE_MARK = "<lang:{}>"
 _END = "</s>"
 _CONTROL_BYTE = re.compile("<0x([01].|7F)>")
@@ -159,18 +159,6 @@ class Vocabulary:
         ids = self.target.ragged(self.normalized(targets))
         return ids.framed(self.target_prefix(language), self.ends[1])
 
-    def encode_source(
-        self,
-        sentences: Sequence[str],
-        target_language: str,
-        tag: str | None = None,
-        source_language: str | None = None,
-    ) -> list[list[int]]:
-        """What the encoder reads. Some imported models need the source's language."""
-        source = source_language or self.choose_source(None, ())
-        prefix = self.source_prefix(Direction(source, target_language), tag)
-        return list(self.source.ragged(self.normalized(sentences)).framed(prefix, self.ends[0]))
-
     def encode_target(self, sentences: Sequence[str]) -> list[list[int]]:
         return list(self.target.ragged(self.normalized(sentences)).framed([], self.ends[1]))
 
@@ -185,6 +173,11 @@ class Vocabulary:
             if ids[own] == number:
                 return re.sub(r"^<\w+:", "<", name)
         return (self.source, self.target)[own].piece(int(number))
+
+    def tokens(self, side: int) -> list[str]:
+        """Once it is `sealed`: one for each row of the source's (0) or the target's (1) table."""
+        tokenizer, rows = (self.source, self.target)[side], self.sizes[side] or self.sizes[0]
+        return [tokenizer.piece(i) if i < tokenizer.size else f"<unused_{i}>" for i in range(rows)]
 
     def writable(self) -> np.ndarray:
         """For each id up to the last that a translation may hold, whether it may."""
@@ -249,7 +242,7 @@ class Vocabulary:
         return [side for side in sides if isinstance(side, Pieces)]
 
     def files(self) -> dict[str, bytes]:
-        """What `load` reads from a folder."""
+        """What a run folder holds of it."""
         named = zip((_MODEL, _TARGET_MODEL), self.models(), strict=False)
         models = {name: pieces.model for name, pieces in named}
         index = {
@@ -263,23 +256,13 @@ class Vocabulary:
         return {**models, INDEX: json.dumps(index, indent=2).encode()}
 
     @classmethod
-    def load(cls, folder: epath.Path) -> "Vocabulary":
-        return cls.from_files(lambda name: (folder / name).read_bytes(), folder)
-
-    @classmethod
-    def from_files(cls, read: Callable[[str], bytes], folder: epath.Path) -> "Vocabulary":
-        try:
-            index = json.loads(read(INDEX))
-            if "prompts" in index:
-                from gshard_moe.data.tokenizers.imported import ImportedVocabulary  # a subclass
-
-                return ImportedVocabulary.from_index(index, read)
-            models = [Pieces(read(name), folder / name) for name in index["models"]]
-        except (OSError, json.JSONDecodeError) as error:
-            raise UserError(f"Cannot read the vocabulary in {folder}: {error}.") from None
+    def from_index(
+        cls, index: Mapping[str, Any], read: Callable[[str], bytes], folder: object
+    ) -> Self:
+        models = [Pieces(read(name), f"{folder}/{name}") for name in index["models"]]
         languages, tags = tuple(index["target_languages"]), tuple(index["tags"])
-        later = {key: index.get(key, False) for key in ("normalizes", "is_tuned_on_bytes")}
-        return cls(models[0], models[-1], languages, tags, index.get("inner_marks", {}), **later)
+        rest = {key: index[key] for key in ("inner_marks", "normalizes", "is_tuned_on_bytes")}
+        return cls(models[0], models[-1], languages, tags, **rest)
 
 
 def _language_mark(language: str) -> str:

@@ -17,8 +17,7 @@ import jax
 import jaxlib
 import numpy as np
 
-from gshard_moe.cache import cached
-from gshard_moe.errors import UserError
+from gshard_moe.storage.cache import cached
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +73,7 @@ def _target(name: str) -> str:
 def _library() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL(str(_build()))
-    except (OSError, UserError) as error:
+    except (OSError, ValueError) as error:  # such as a quote that $CXX does not close
         reason = str(error)
     except subprocess.CalledProcessError as error:
         reason = error.stderr.strip()[:500] or str(error)
@@ -89,7 +88,8 @@ def _library() -> ctypes.CDLL | None:
 def _build() -> Path:
     def compiler(*arguments: str | Path) -> str:
         command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS, *arguments]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        done = subprocess.run(command, input="", capture_output=True, errors="replace", check=True)
+        return done.stdout
 
     def build(folder: Path) -> None:
         log.info("Building the native CPU kernels, once")

@@ -1,0 +1,188 @@
+"""Writing a copy of the training text, repaired, and without the pairs that `check` flags."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from gshard_moe.audit.leaks import held_out_hashes
+from gshard_moe.audit.removal import bits, checked_kinds, named, reasons
+from gshard_moe.config import Config, DataConfig, Source
+from gshard_moe.config.loading import to_yaml
+from gshard_moe.config.run import require_config
+from gshard_moe.data.batching.faults import Fault
+from gshard_moe.data.batching.repairs import REPAIRABLE, is_xml, repairs
+from gshard_moe.data.batching.token_cache import cached_rows
+from gshard_moe.data.corpus.bitext import Bitext
+from gshard_moe.data.corpus.discovery import held_out_corpus, training_corpus
+from gshard_moe.data.corpus.mixture import Corpus
+from gshard_moe.data.files.archives import File
+from gshard_moe.data.files.patterns import fill
+from gshard_moe.data.files.text import TextFile
+from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
+from gshard_moe.errors import UserError
+from gshard_moe.runs.record import require_outside_runs
+from gshard_moe.storage.cache import cached
+from gshard_moe.storage.paths import PathName
+from gshard_moe.storage.writes import new_folder
+
+_CONFIG, _REMOVED, _REPAIRED = "config.yaml", "removed.jsonl", "repaired.jsonl"
+
+_VERSION = 1
+_TEXT, _FAULTS = "text.txt", "faults.json"
+
+
+class _Verdict(NamedTuple):
+    """On one bitext. Both arrays have a bit for each kind."""
+
+    given: Bitext
+    repaired: Bitext
+    reason_N: np.ndarray  # why a pair is removed
+    repair_N: np.ndarray  # what was repaired in a pair that is kept
+
+
+def clean(config: Config, output: PathName, remove: Iterable[str] | None = None) -> dict[str, Any]:
+    """Writes the training text without the kinds of pair in `remove`, by default all flagged ones.
+
+    The new folder `output` also gets a list of what was removed, and a config for the rest.
+    """
+    require_config(config)
+    kinds = checked_kinds(remove)
+    require_outside_runs(output)
+    with new_folder(output) as folder:
+        summary = _clean(config, kinds, folder)
+    names = {"config": _CONFIG, "list": _REMOVED, "repaired_list": _REPAIRED}
+    given = os.path.expanduser(output)
+    return {key: os.path.join(given, name) for key, name in names.items()} | summary
+
+
+def _clean(config: Config, kinds: Sequence[str], folder: Path) -> dict[str, Any]:
+    data = config.data
+    corpus = training_corpus(data)
+    found = list(_verdicts(data, corpus, kinds))
+    kept = [own.given for own in found if not own.reason_N.all()]
+    for bitext, _, reason_N, _ in found:
+        if not any(own.direction == bitext.direction for own in kept):
+            flagged = ", ".join(f"{n:,} {kind}" for kind, n in _counts([reason_N]).items())
+            raise UserError(
+                f"Nothing of {bitext.direction} would be left ({flagged}). Mend what "
+                "`gshard-moe check` warns of, or remove fewer kinds with --remove."
+            )
+    cleaned = config.updated(data=data.updated(train=_sources(kept)))
+
+    with (
+        (folder / _REMOVED).open("w", encoding="utf-8") as removed,
+        (folder / _REPAIRED).open("w", encoding="utf-8") as repaired,
+    ):
+        for row in (row for report in corpus.sources for row in report.bad_rows()):
+            place = {"file": row["file"], "line": row["line"]}
+            _log(removed, place | {"reasons": ["bad_row"], "fault": row["reason"]})
+        for verdict in found:
+            _write(verdict, folder, removed, repaired)
+    (folder / _CONFIG).write_text(to_yaml(cleaned), encoding="utf-8")
+    every = [own.reason_N for own in found]
+    dropped = sum(int(np.count_nonzero(reason_N)) for reason_N in every)
+    repairable = named(REPAIRABLE)
+    return {
+        "kept": sum(corpus.sizes.values()) - dropped,
+        "removed": dropped,
+        "reasons": {kind: 0 for kind in kinds if kind not in repairable} | _counts(every),
+        "repaired": dict.fromkeys(repairable, 0) | _counts([own.repair_N for own in found]),
+        "bad_rows": sum(report.bad_row_count for report in corpus.sources),
+    }
+
+
+def _verdicts(data: DataConfig, corpus: Corpus, kinds: Sequence[str]) -> Iterator[_Verdict]:
+    """Repairs come first, or garbled text would be removed as too long or in another language."""
+    held_out = [b for split in ("dev", "test") for b in held_out_corpus(data, split, corpus.sizes)]
+    held_out_W = held_out_hashes(held_out)
+    bitexts, repairs = zip(*(repair(b, REPAIRABLE & bits(kinds)) for b in corpus), strict=True)
+    sound = dataclasses.replace(corpus, bitexts=bitexts)
+    parts = cached_rows(sound, build_vocabulary(data, sound), data.row_length)
+    for given, bitext, part, repair_N in zip(corpus, sound, parts, repairs, strict=True):
+        reason_N = reasons(bitext, part, kinds, held_out_W)
+        yield _Verdict(given, bitext, reason_N, repair_N * (reason_N == 0))
+
+
+def _pattern(bitext: Bitext) -> str:
+    """Relative, so that the folder can be moved."""
+    name = "train.{pair}.{lang}" if bitext.direction.source else "train.{lang}"
+    return f"source-{bitext.source + 1}/{name}"
+
+
+def _sources(kept: Sequence[Bitext]) -> list[Source]:
+    directions = collections.defaultdict(list)
+    for bitext in kept:
+        directions[_pattern(bitext), bitext.weight, bitext.tag].append(str(bitext.direction))
+    return [
+        Source.checked({"path": path, "directions": own, "weight": weight, "tag": tag})
+        for (path, weight, tag), own in directions.items()
+    ]
+
+
+def _write(verdict: _Verdict, folder: Path, removed: IO[str], repaired: IO[str]) -> None:
+    given, bitext, reason_N, repair_N = verdict
+    direction = bitext.direction
+    with contextlib.ExitStack() as stack:
+        files = {}
+        for side, language in enumerate(direction):
+            if language and not reason_N.all():
+                path = folder / fill(_pattern(bitext), direction, language)
+                path.parent.mkdir(exist_ok=True)
+                files[side] = stack.enter_context(path.open("w", encoding="utf-8", newline=""))
+        pairs = zip(given.lines(), bitext.lines(), reason_N.data, repair_N.data, strict=True)
+        for i, (old, line, reason, fault) in enumerate(pairs):
+            if not reason:
+                for side, file in files.items():
+                    file.write(f"{line[side]}\n")
+            if reason or fault:
+                why = {"direction": str(direction), "reasons": named(reason or fault)}
+                texts = {"source": old[0] if direction.source else "", "target": old[1]}
+                _log(removed if reason else repaired, given.files[0].place(i) | why | texts)
+
+
+def _log(removed: IO[str], entry: dict[str, Any]) -> None:
+    print(json.dumps(entry, ensure_ascii=False), file=removed)
+
+
+def _counts(every: Sequence[np.ndarray]) -> dict[str, int]:
+    counts: collections.Counter[str] = collections.Counter()
+    for reason_N in every:
+        for reason, count in zip(*np.unique(reason_N, return_counts=True), strict=True):
+            counts.update(dict.fromkeys(named(int(reason)), int(count)))
+    return dict(counts)
+
+
+def repair(bitext: Bitext, faults: Fault) -> tuple[Bitext, np.ndarray]:
+    """The bitext without `faults`, and [N]: those that each pair had."""
+    files, fault_N = [], np.zeros(bitext.size, np.uint8)
+    in_xml = is_xml(bitext)
+    for file in bitext.files[:2]:
+        key = [_VERSION, file.digest, in_xml, faults]
+        entry = cached("repairs", key, functools.partial(_write_repaired, file, in_xml, faults))
+        changes = json.loads((entry / _FAULTS).read_text())
+        files.append(TextFile.scan(File.at(entry / _TEXT)) if changes else file)
+        for i, fault in changes:
+            fault_N[i] |= fault
+    return dataclasses.replace(bitext, files=tuple(files)), fault_N
+
+
+def _write_repaired(file: TextFile, in_xml: bool, faults: Fault, entry: Path) -> None:
+    changes, start = [], 0
+    with (entry / _TEXT).open("w", encoding="utf-8", newline="") as output:
+        for block in file.blocks():
+            for i, (text, fault) in repairs(block, in_xml, faults).items():
+                block[i] = text
+                changes.append([start + i, fault])
+            output.writelines(f"{text}\n" for text in block)
+            start += len(block)
+    if not changes:
+        (entry / _TEXT).unlink()
+    (entry / _FAULTS).write_text(json.dumps(changes))

@@ -1,0 +1,163 @@
+"""Finding a config's text: which directions there are, and the files of each."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from gshard_moe.config import DataConfig, Direction, Source
+from gshard_moe.config.data import ANY_LANGUAGE
+from gshard_moe.data.corpus.bitext import Bitext
+from gshard_moe.data.corpus.mixture import Corpus
+from gshard_moe.data.corpus.sentences import not_sentences
+from gshard_moe.data.corpus.source_report import SourceReport, require_few_skipped, with_reasons
+from gshard_moe.data.files.bad_rows import BadRow
+from gshard_moe.data.files.patterns import fill
+from gshard_moe.data.formats.base import OpenSource
+from gshard_moe.data.formats.sources import open_source
+from gshard_moe.data.languages import variants
+from gshard_moe.errors import UserError
+
+
+def training_corpus(config: DataConfig) -> Corpus:
+    """The training text. Every direction that is named must have some."""
+    if not config.train or not config.directions:
+        raise UserError(
+            "The config needs data.train and data.directions, as in "
+            "data: {directions: [de-en], train: 'corpus/train.{lang}'}; "
+            "for a language model, directions: [en]."
+        )
+    opened = [open_source(config, source, "train") for source in config.train]
+    patterns = [Direction.parse(text) for text in config.directions]
+    is_guessed = any(ANY_LANGUAGE in pattern for pattern in patterns)
+    with _advising("train"):
+        found = _languages(opened, config.named_languages) if is_guessed else set()
+        sides = [[found if name == ANY_LANGUAGE else [name] for name in p] for p in patterns]
+        pairs = {Direction(a, b) for both in sides for a, b in itertools.product(*both) if a != b}
+        candidates = expand(config.directions, pairs)
+        corpus = _bitexts(config, opened, candidates or patterns, "train")
+    for pattern in patterns:
+        if not any(_matches(pattern, bitext.direction) for bitext in corpus):
+            reasons = "; ".join(_why_not(text, pattern) for text in opened)
+            raise UserError(f"data.train has no text for {pattern}: {reasons}.")
+    reports = (
+        SourceReport.of(str(source), text, [b for b in corpus if b.source == i], is_guessed)
+        for i, (source, text) in enumerate(zip(config.train, opened, strict=True))
+    )
+    return Corpus(tuple(corpus), config.temperature, tuple(reports), config.normalize)
+
+
+def held_out_corpus(config: DataConfig, split: str, trained: Iterable[Direction]) -> list[Bitext]:
+    """The dev or test text, for those directions that have some."""
+    opened = [open_source(config, source, split) for source in getattr(config, split)]
+    with _advising(split):
+        return _bitexts(config, opened, expand(config.directions, trained), split)
+
+
+def narrowed(config: DataConfig, directions: Sequence[Direction]) -> DataConfig:
+    """For these directions alone, without the sources that have no text in them."""
+    config = config.updated(directions=list(map(str, directions)))
+
+    def serves(source: Source, split: str) -> bool:
+        allowed = expand(source.directions, directions) if source.directions else directions
+        return bool(
+            open_source(config, source, split).files([d for d in directions if d in allowed])
+        )
+
+    kept = {
+        split: [source for source in getattr(config, split) if serves(source, split)]
+        for split in ("train", "dev", "test")
+    }
+    # If all the training text is gone, `training_corpus` will say where it looked.
+    return config.updated(**kept | {"train": kept["train"] or config.train})
+
+
+def expand(names: Sequence[str], known: Iterable[Direction]) -> list[Direction]:
+    """Parses directions, replacing those with `xx` by their matches among `known`."""
+    known = sorted(known)
+    directions = []
+    for pattern in map(Direction.parse, names):
+        wild = ANY_LANGUAGE in pattern
+        directions += [d for d in known if _matches(pattern, d)] if wild else [pattern]
+    return list(dict.fromkeys(directions))
+
+
+def _matches(pattern: Direction, direction: Direction) -> bool:
+    return all(
+        wanted in (ANY_LANGUAGE, got) for wanted, got in zip(pattern, direction, strict=True)
+    )
+
+
+def _languages(opened: Sequence[OpenSource], named: set[str]) -> set[str]:
+    """What `xx` may stand for.
+
+    Regional tags go by a bare code that is named, and a lone one by a code that is used elsewhere.
+    """
+    own = [text.languages() for text in opened]
+    bare = {tag for tags in own for tag in tags if "-" not in tag}
+    found = set()
+    for text, tags in zip(opened, own, strict=True):
+        renamed = {}
+        for name in [] if text.has_exact_names else sorted(bare - tags):
+            with contextlib.suppress(UserError):  # several scripts, which each keep their tag
+                if len(own_tags := variants(name, tags)) == 1:
+                    renamed[own_tags[0]] = name
+        for name in [] if text.has_exact_names else sorted(named):
+            with contextlib.suppress(UserError):
+                renamed |= dict.fromkeys(variants(name, tags, named), name)
+        found |= {renamed.get(tag, tag) for tag in tags}
+    return found
+
+
+def _bitexts(
+    config: DataConfig, opened: list[OpenSource], directions: list[Direction], split: str
+) -> list[Bitext]:
+    corpus = []
+    for i, (source, text) in enumerate(zip(getattr(config, split), opened, strict=True)):
+        allowed = set(expand(source.directions, directions) if source.directions else directions)
+        wanted = [direction for direction in directions if direction in allowed]
+        if not wanted:
+            continue
+        found = text.files(wanted)
+        require_few_skipped(str(source), text.skipped)
+        text.left_out |= (unfit := not_sentences(found, config.named_languages, source))
+        found = {d: files for d, files in found.items() if unfit.keys().isdisjoint(d)}
+        if not found:
+            raise UserError(
+                f"data.{split} has no text for {wanted[0]} in {source}: "
+                f"{_why_not(text, wanted[0])}."
+            )
+        for direction, files in found.items():
+            origin = fill(str(source), direction, "*")
+            bitext = Bitext(direction, tuple(files), source.weight, source.tag, origin, i)
+            if not bitext.size:
+                raise UserError(f"{files[0].file.name}, in data.{split}, is empty.")
+            if split != "train":
+                _refuse_blank(bitext, split)
+            corpus.append(bitext)
+    return corpus
+
+
+def _refuse_blank(bitext: Bitext, split: str) -> None:
+    for language, file in zip(bitext.direction, bitext.files, strict=False):
+        if language and not file.contents.sampled:
+            raise UserError(
+                f"The '{language}' text of {file.file.name}, in data.{split}, "
+                "holds only empty lines."
+            )
+
+
+def _why_not(text: OpenSource, direction: Direction) -> str:
+    left_out = f"; left out {with_reasons(text.left_out)}" if text.left_out else ""
+    return text.why_not(direction) + left_out
+
+
+@contextlib.contextmanager
+def _advising(split: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        if split != "train":
+            raise UserError(f"{error} A {split} set never skips rows.") from None
+        raise UserError(
+            f"{error} To train without the few such rows, set `bad_rows: skip` in the source."
+        ) from None

@@ -1,1 +1,0 @@
-"""Training a student on what a teacher predicts or writes."""

@@ -1,0 +1,1 @@
+"""Whatever trains several runs, or one run from another: sweeps and distillation."""

@@ -1,0 +1,104 @@
+"""A checkpoint's arrays, through Orbax.
+
+Orbax has no way to read or write a part of an array, so that goes through its TensorStore.
+"""
+
+import os
+import urllib.parse
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
+from etils import epath
+
+from gshard_moe import migration
+
+INFO = "info"
+
+_CHUNK_ROWS = 8192
+
+
+class Writer:
+    """Writes a checkpoint in the background."""
+
+    def __init__(self) -> None:
+        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+
+    def start(self, folder: epath.Path, info: Any, items: Mapping[str, Mapping[str, Any]]) -> None:
+        """Returns once the arrays are copied to the host."""
+        args = {item: ocp.args.StandardSave(arrays) for item, arrays in items.items()}
+        self._checkpointer.save(folder, ocp.args.Composite(info=ocp.args.JsonSave(info), **args))
+
+    def wait(self) -> None:
+        self._checkpointer.wait_until_finished()
+
+
+def read_info(folder: epath.Path) -> Any:
+    return ocp.JsonCheckpointHandler().restore(folder / INFO)
+
+
+def read_arrays(folder: epath.Path, shapes: Mapping[str, Any]) -> dict[str, jax.Array]:
+    """The arrays with these names, shapes, types and shardings. A process reads only its parts."""
+    args = {name: ocp.ArrayRestoreArgs(sharding=x.sharding) for name, x in shapes.items()}
+    found = _restore(folder, args)
+    for name, wanted in shapes.items():
+        dtype, shape = found[name].dtype, found[name].shape
+        if (dtype, shape) != (wanted.dtype, wanted.shape):
+            raise ValueError(f"{name} is {dtype} {shape}, not {wanted.dtype} {wanted.shape}")
+    return found
+
+
+def read_to_host(folder: epath.Path, name: str) -> np.ndarray:
+    return _restore(folder, {name: ocp.RestoreArgs(restore_type=np.ndarray)})[name]
+
+
+def require_index(folder: epath.Path) -> None:
+    """Raises unless Orbax can list the arrays."""
+    ocp.StandardCheckpointHandler().metadata(folder)
+
+
+def read_part(folder: epath.Path, name: str, index: tuple[slice | int, ...]) -> np.ndarray:
+    """Without taking memory on a device."""
+    return tensorstore.open(_spec(folder, name), read=True).result()[index].read().result()
+
+
+def write_outline(folder: epath.Path, names: Iterable[str]) -> None:
+    """A checkpoint with a stand-in for each weight, which `new_array` replaces."""
+    writer = Writer()
+    writer.start(folder, {}, {"weights": {name: np.zeros(1, np.float32) for name in names}})
+    writer.wait()
+
+
+def write_info(folder: epath.Path, info: Any) -> None:
+    """In the place of an outline's. Only the leader writes."""
+    handler = ocp.JsonCheckpointHandler()
+    handler.save(folder / INFO, args=ocp.args.JsonSave(info))
+
+
+def new_array(folder: epath.Path, name: str, shape: tuple[int, ...], stacked: int) -> Any:
+    """In the place of `name`. Each index of the `stacked` first axes can be written alone."""
+    metadata = {
+        "shape": shape,
+        "chunks": (1,) * stacked + (min(shape[stacked], _CHUNK_ROWS), *shape[stacked + 1 :]),
+        "dtype": "<f4",
+        "compressor": None,
+    }
+    spec = _spec(folder, name) | {"metadata": metadata}
+    return tensorstore.open(spec, create=True, delete_existing=True).result()
+
+
+def _restore(folder: epath.Path, args: Mapping[str, ocp.RestoreArgs]) -> dict[str, Any]:
+    wanted = ocp.args.PyTreeRestore(dict.fromkeys(args, 0), args, partial_restore=True)
+    with migration.merged_store(folder) as merged:
+        return ocp.PyTreeCheckpointHandler().restore(merged, args=wanted)
+
+
+def _spec(folder: epath.Path, name: str) -> dict[str, Any]:
+    scheme, _, path = os.fspath(folder).rpartition("://")
+    if not scheme:
+        scheme, path = "file", os.path.realpath(path)
+    base = f"{scheme}://{urllib.parse.quote(path)}/"
+    return {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}

@@ -1,0 +1,165 @@
+"""A model with its vocabulary and weights, as whatever uses a run needs it."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from etils import epath
+from flax import nnx
+from jax.sharding import Mesh
+
+from gshard_moe.cluster.processes import on_all, on_leader, require_same
+from gshard_moe.config import Config, Direction
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
+from gshard_moe.errors import RunError, UserError
+from gshard_moe.hardware.memory import require_memory
+from gshard_moe.layers.weights import split_weights, weight_axes
+from gshard_moe.models import Model, VocabSizes, abstract_model
+from gshard_moe.runs.checkpoints import CheckpointWriter
+from gshard_moe.runs.record import Record, new_run
+from gshard_moe.sharding.mesh import MeshSizes
+from gshard_moe.sharding.placement import Placement, device_bytes, dotted, shardings
+from gshard_moe.storage.paths import PathName
+
+
+class Removed(UserError):
+    """A checkpoint that was listed, and then removed by its trainer."""
+
+
+class TrainedModel:
+    """A run's model, with its `config`, its `vocabulary` and the `weights` of checkpoint `step`."""
+
+    def __init__(
+        self,
+        config: Config,
+        vocabulary: Vocabulary,
+        directions: Mapping[Direction, int],
+        mesh: Mesh | MeshSizes,
+        weights: Any = None,
+        record: Record | None = None,
+    ) -> None:
+        self.config = config
+        self.vocabulary = vocabulary
+        self.directions = directions  # with the number of training pairs of each
+        self.weights = weights
+        self.steps: Sequence[int] = (0,)  # of the checkpoints whose mean the weights are
+        self.sizes = VocabSizes(*vocabulary.sizes)
+        self._mesh, self._record = mesh, record
+
+    @classmethod
+    def load(
+        cls,
+        workdir: PathName,
+        step: str | int = "latest",
+        mesh: Mesh | MeshSizes = None,
+        config: Config | None = None,
+        *,
+        overrides: Sequence[str] = (),
+    ) -> Self:
+        """Opens a run folder at the step `latest`, `best` or a number.
+
+        `mesh` and `overrides` are as the flags `--mesh` and `--set`.
+        """
+        record = workdir if isinstance(workdir, Record) else Record.open(workdir)
+        model = cls.of(record, config or record.config_with(overrides), mesh)
+        model.restore(on_leader(lambda: record.checkpoints.select_one(step)))
+        return model
+
+    @classmethod
+    def of(cls, record: Record, config: Config, mesh: Mesh | MeshSizes = None) -> Self:
+        """Without weights, until `restore` is called."""
+        return cls(config, record.vocabulary, record.directions, mesh, record=record)
+
+    @property
+    def record(self) -> Record:
+        assert self._record, "only a stored model has one"
+        return self._record
+
+    @property
+    def step(self) -> int:
+        return self.steps[-1]
+
+    @functools.cached_property
+    def placement(self) -> Placement:
+        if isinstance(self._mesh, Mesh):
+            return Placement(self._mesh, self.config.sharding)
+        return Placement.on_devices(self.config.model, self.config.sharding, self._mesh)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.placement.mesh
+
+    @functools.cached_property
+    def abstract(self) -> Model:
+        """With shapes in place of weights. Only training chooses what `dtype: auto` stands for."""
+        model = self.config.model
+        model = model.updated(dtype="float32") if model.dtype == "auto" else model
+        return abstract_model(model, self.sizes)
+
+    @functools.cached_property
+    def graph(self) -> nnx.GraphDef:
+        return split_weights(self.abstract)[0]
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the weights, by their names in a checkpoint."""
+        weights = jax.tree.leaves_with_path(split_weights(self.abstract)[1])
+        return {dotted(path): weight.shape for path, weight in weights}
+
+    def outline(self) -> Any:
+        """The shape, type and sharding of each weight. Refuses weights that would not fit."""
+        shapes = self.placement.place(split_weights(self.abstract)[1], weight_axes(self.abstract))
+        size, remedy = device_bytes(shapes), "Use more devices, or a smaller model.num_experts."
+        on_all(lambda: require_memory(self.mesh, size, "This model", remedy))
+        return shapes
+
+    def module(self) -> Model:
+        """The Flax module that holds these weights."""
+        return nnx.merge(self.graph, self.weights)
+
+    def restore(self, *steps: int) -> None:
+        """Takes the weights of another checkpoint, or the mean of several."""
+        flags = self.config.model_dump(include={"decode", "model", "sharding"})
+        require_same("flags", [flags, dict(self.mesh.shape)])
+        self.weights = None  # two sets may not fit in memory
+        self.steps, shapes = steps, self.outline()
+        total = self._restored(steps[0], shapes)
+        for step in steps[1:]:
+            total = jax.tree.map(jax.numpy.add, total, self._restored(step, shapes))
+        self.weights = jax.tree.map(lambda w: w / len(steps), total) if steps[1:] else total
+
+    def read(self, name: str) -> np.ndarray:
+        """One weight, from the folder to the host, for a model that need not fit in memory."""
+        checkpoints, digest = self.record.checkpoints, self.record.vocabulary.digest
+        total = checkpoints.read_weight(self.steps[0], digest, name)
+        for step in self.steps[1:]:
+            total = total + checkpoints.read_weight(step, digest, name)
+        return total / len(self.steps) if self.steps[1:] else total
+
+    def convert(self, source: "TrainedModel", convert: Any) -> None:
+        """Takes the weights that the function `convert` makes from those of `source`."""
+        self.weights = jax.jit(convert, out_shardings=shardings(self.outline()))(source.weights)
+
+    def write_run(
+        self, path: epath.Path, command: str, source: "TrainedModel", precision: str = "float32"
+    ) -> None:
+        """Into a new folder, whose lock is held, with these weights as checkpoint 0."""
+        origin = {"command": command, "workdir": str(source.record.path), "steps": source.steps}
+        contents = self.config, self.vocabulary, self.directions
+        with (
+            new_run(path, *contents, origin, precision) as checkpoints,
+            contextlib.closing(CheckpointWriter(checkpoints, 1)) as writer,
+        ):
+            writer.save(0, self.vocabulary.digest, precision=precision, weights=self.weights)
+
+    def _restored(self, step: int, shapes: Any) -> Any:
+        checkpoints = self.record.checkpoints
+        try:
+            return checkpoints.restore(step, self.vocabulary.digest, weights=shapes)["weights"]
+        except (UserError, RunError):
+            if step in on_leader(checkpoints.steps):
+                raise
+            raise Removed(f"Checkpoint {step} was removed before it could be read.") from None

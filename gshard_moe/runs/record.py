@@ -1,0 +1,463 @@
+"""The record of a run: which files its folder holds, and what has happened to it.
+
+The folder has all that is needed to resume, score or translate, wherever it is moved.
+"""
+
+import contextlib
+import dataclasses
+import datetime
+import functools
+import importlib.metadata
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import pydantic
+from etils import epath
+
+from gshard_moe import migration
+from gshard_moe.cluster.processes import is_leader, on_all, on_leader
+from gshard_moe.config import Config, Direction, changed_keys, to_yaml
+from gshard_moe.config.loading import Tree, load_over, read_tree
+from gshard_moe.config.section import Fixed
+from gshard_moe.data.tokenizers import imported, vocabulary
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
+from gshard_moe.errors import RunError, UserError
+from gshard_moe.runs import metrics
+from gshard_moe.runs.checkpoints import Checkpoints
+from gshard_moe.runs.ranking import Patience
+from gshard_moe.storage import json_lines, lock
+from gshard_moe.storage.json_lines import Line
+from gshard_moe.storage.paths import PathName, as_path, is_remote
+from gshard_moe.storage.writes import reporting_write_errors, write_file, write_json
+
+# A folder has the lowest version that describes it. 2 adds weights in bfloat16 and int8.
+FORMAT_VERSION = 2
+_FLOAT32_VERSION = 1
+
+_INFO, _CONFIG, _HISTORY, _TEACHER = "run.json", "config.yaml", "history.jsonl", "teacher.json"
+CHECKPOINTS, EVAL, REPORT = "checkpoints", "eval", "report.html"
+TRANSLATIONS = "teacher_translations"  # which are written before the run starts
+_FILES = (
+    *(_CONFIG, _HISTORY, _TEACHER, CHECKPOINTS, EVAL, REPORT),
+    *(*metrics.FILES, *vocabulary.FILES, imported.FOLDER, _INFO),
+)
+_SHARED_FOLDERS = (EVAL, metrics.EVENTS)  # a new file in them does no harm
+
+_IN_TRANSLATIONS = re.compile(f"^(.*/)?{TRANSLATIONS}/")
+_LIBRARIES = (
+    *("gshard-moe", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint"),
+    *("sentencepiece", "sacrebleu"),
+)
+
+
+class Teacher(NamedTuple):
+    workdir: str
+    step: int
+    digest: str  # of its weights
+    method: str
+    text: Sequence[Tree] = ()  # the sources of `data.train` that it has translated
+
+
+class Start(pydantic.BaseModel, extra="allow", frozen=True):
+    """A line of the history. docs/runs.md explains its keys."""
+
+    command: str | None = None
+    from_step: int
+    config: Config
+    changed: dict[str, list[Any]]
+    sources: list[dict[str, Any]]
+    origin: dict[str, Any] | None = None
+    dev_digest: str | None = None
+
+    def parent_starts(self) -> list["Start"]:
+        """Of the run from which this start took its weights, as they were then."""
+        lines = (self.origin or {}).get("history") or []
+        return [Start(**line | {"config": migration.run_config(line["config"])}) for line in lines]
+
+    def has_text(self, sources: Sequence[Mapping[str, Any]], split: str) -> bool:
+        """Whether it read the text of these `sources`, as far as it says."""
+        old, new = ([x for x in own if x["split"] == split] for own in (self.sources, sources))
+        if all(source["digest"] for source in old):
+            return not old or [x["digest"] for x in old] == [x["digest"] for x in new]
+        return sum(x["lines"] for x in old) == sum(x["lines"] for x in new)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """As it was when it was read."""
+
+    path: epath.Path
+    config: Config
+    directions: Mapping[Direction, int]  # that were trained, with their numbers of pairs
+    starts: Sequence[Start]
+    origin: Mapping[str, Any]  # of its first weights, unless they were random
+    teacher: Teacher | None
+    has_trained: bool
+    has_saved: bool  # so that there ought to be a checkpoint
+
+    @classmethod
+    def find(cls, workdir: PathName, shared: bool = False) -> Self | None:
+        """None if no run is there. If `shared`, the leader reads it for all processes."""
+        path = as_path(workdir)
+        stored = on_leader(lambda: _read(path)) if shared else _read(path)
+        if not stored:
+            return None
+        info = stored["info"]
+        return cls(
+            path=path,
+            config=load_over(stored["config"], None, ()),
+            directions={Direction.parse(name): n for name, n in info["directions"].items()},
+            starts=[Start(**line) for line in stored["history"]],
+            origin=info.get("origin", {}),
+            teacher=stored["teacher"] and Teacher(**stored["teacher"]),
+            has_trained="mesh" in info,
+            has_saved="origin" in info or stored["has_saved"],
+        )
+
+    @classmethod
+    def open(cls, workdir: PathName, shared: bool = False) -> Self:
+        if not (record := cls.find(workdir, shared)):
+            raise UserError(
+                f"{as_path(workdir)} holds no run. Give the --workdir that `train` wrote."
+            )
+        return record
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / CHECKPOINTS)
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        was_tuned = any(own[0].command == "train" and own[0].origin for own in self.lineage())
+        was_tuned |= self.is_fine_tuned
+
+        def read(name: str) -> bytes:
+            content = (self.path / name).read_bytes()
+            if name != vocabulary.INDEX:
+                return content
+            return json.dumps(migration.vocabulary(json.loads(content), was_tuned)).encode()
+
+        try:
+            return imported.read_vocabulary(read, self.path)
+        except (OSError, json.JSONDecodeError) as error:
+            raise UserError(f"Cannot read the vocabulary in {self.path}: {error}.") from None
+
+    @property
+    def is_fine_tuned(self) -> bool:
+        """Whether it began with `--init_from`."""
+        return self.origin.get("command") == "train"
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a trainer holds it now, or was killed. Trying the lock could turn one away."""
+        return (self.path / lock.LOCK_NAME).exists()
+
+    def history(self) -> list[Line]:
+        return [start.model_dump(mode="json", exclude_unset=True) for start in self.starts]
+
+    def metrics(self) -> list[Line]:
+        return metrics.read_metrics(self.path)
+
+    def lineage(self) -> Iterator[Sequence[Start]]:
+        """Its starts, then those of the run that it took its weights from, and so on."""
+        starts = self.starts
+        while starts:
+            yield starts
+            starts = starts[0].parent_starts()
+
+    def validations(self, step: int, dev_digest: str | None) -> list[Line]:
+        """Those that early stopping counts: up to `step`, and since the dev set last changed."""
+        first = step
+        for start in reversed(self.starts):
+            if start.dev_digest not in (dev_digest, None):
+                break
+            first = min(first, start.from_step)
+        return [x for x in self.metrics() if "dev_loss" in x and first < x["step"] <= step]
+
+    def has_finished(self) -> bool:
+        """Whether it has reached its last step or stopped early, or was never meant to train."""
+        settings, step = self.config.train, max(self.checkpoints.steps(), default=0)
+        if step == 0 and self.origin.get("command") in ("export", "import"):
+            return not self.is_open
+        digest = self.starts[-1].dev_digest if self.starts else None
+        patience = Patience(settings.patience, self.validations(step, digest))
+        return step >= settings.steps or patience.has_run_out
+
+    def config_with(self, overrides: Sequence[str]) -> Config:
+        """They may change anything but the model itself."""
+        config = load_over(self.config.model_dump(mode="json"), None, overrides)
+        self.require_same_model(config)
+        return config
+
+    def derived_tree(self) -> Tree:
+        """The config of a model that is made from this one: in float32, and without a teacher."""
+        tree = self.config.model_dump(mode="json")
+        tree["decode"]["precision"] = "float32"
+        if self.config.train.objective == "distillation":
+            tree["train"] |= {"objective": "cross_entropy", "objective_options": {}}
+        if self.teacher and self.teacher.method == "translations":
+            tree["data"]["train"] = self.teacher.text
+        return tree
+
+    def derived_config(self, overrides: Sequence[str], but: Collection[str] = ()) -> Config:
+        """With `overrides`, which must fit these weights, the keys in `but` aside."""
+        config = load_over(self.derived_tree(), None, overrides)
+        self.require_same_model(config, but, keeps_optimizer=False)
+        return config
+
+    def require_same_model(
+        self, config: Config, but: Collection[str] = (), keeps_optimizer: bool = True
+    ) -> None:
+        """Refuses a config that the checkpoints here would not fit, the keys in `but` aside."""
+        kinds = list(Fixed) if keeps_optimizer and self.has_trained else [Fixed.MODEL]
+        keys, model = list(Config.fixed_keys(*kinds)), self.config.model
+        if model.num_experts > 1 and model.experts_in != "both":
+            keys.append("model.routing.top_k")  # which sets the width of the dense stack
+        changes = changed_keys(self.config, config)
+        if fixed := [key for key in keys if key in changes and key not in but]:
+            details = "; ".join(f"{k} is {changes[k][0]} there, not {changes[k][1]}" for k in fixed)
+            remedy = "use `resize`" if fixed == ["model.num_experts"] else "start a new run"
+            raise UserError(
+                f"{self.path} holds a different model: {details}. "
+                f"Keep those values, or {remedy} with another folder."
+            )
+
+
+def write_start(
+    path: epath.Path,
+    config: Config,
+    vocabulary: Vocabulary,
+    directions: Mapping[Direction, int],
+    start: Mapping[str, Any],
+    teacher: Teacher | None = None,
+    **facts: Any,
+) -> None:
+    """`run.json` gets the `facts`, and the history `start` as well. The config completes a run."""
+    old, before = _read_info(path), Record.find(path)
+    if before and not (path / _HISTORY).exists():
+        json_lines.append(path / _HISTORY, map(json_lines.encode, before.history()))
+    sizes = {str(direction): size for direction, size in directions.items()}
+    facts["versions"] = versions()
+    info = {"format_version": _FLOAT32_VERSION} | old | facts
+    write_json(path / _INFO, info | {"directions": old.get("directions", {}) | sizes})
+    line = {
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "command": "train",
+        "from_step": 0,
+        "to_step": config.train.steps,
+        "changed": changes_as_json(before.config if before else config, config),
+        "sources": [],
+        "devices": {"kind": jax.devices()[0].device_kind, "count": jax.device_count()},
+        "origin": old.get("origin"),
+        **facts,
+        **start,
+        "config": config.model_dump(mode="json"),
+    }
+    json_lines.append(path / _HISTORY, [json_lines.encode(line)])
+    for name, content in vocabulary.files().items():
+        write_file(path / name, content)
+    if teacher:
+        write_json(path / _TEACHER, teacher._asdict())
+    tree = config.model_dump(mode="json")
+    if teacher and teacher.method == "translations":
+        tree = _with_translations_in("", tree)
+    write_file(path / _CONFIG, to_yaml(Config.checked(tree)).encode())
+
+
+def note_saved(path: epath.Path, has_checkpoint: bool = True) -> None:
+    info = _read_info(path)
+    if info.get("has_checkpoint") != has_checkpoint:
+        write_json(path / _INFO, info | {"has_checkpoint": has_checkpoint})
+
+
+@contextlib.contextmanager
+def new_run(
+    path: epath.Path,
+    config: Config,
+    vocabulary: Vocabulary,
+    directions: Mapping[Direction, int],
+    origin: Mapping[str, Any],
+    precision: str = "float32",
+) -> Iterator[epath.Path]:
+    """A run whose first weights come from elsewhere. It is written whole, or not at all.
+
+    Hold the folder's lock. The block gets the folder of checkpoints, and writes checkpoint 0.
+    """
+
+    def begin() -> None:
+        require_new(path)
+        (path / CHECKPOINTS).rmtree(missing_ok=True)  # of a try that was cut short
+        version = _FLOAT32_VERSION if precision == "float32" else FORMAT_VERSION
+        write_json(path / _INFO, {"format_version": version, "origin": origin})
+
+    def complete() -> None:
+        lineage = dict(origin)
+        if "workdir" in origin:  # with what the source says of itself, as it may be deleted
+            source = Record.open(origin["workdir"])
+            lineage["digests"] = list(map(source.checkpoints.digest, origin["steps"]))
+            lineage["history"] = source.history()
+        start = {"command": origin["command"], "to_step": 0, "origin": lineage}
+        write_start(path, config, vocabulary, directions, start)
+        written = Record.open(path)
+        if (written.vocabulary.digest, written.config.model) != (vocabulary.digest, config.model):
+            raise RunError(f"{path} does not read back as it was written. Check the disk.")
+
+    on_leader(begin)
+    try:
+        yield path / CHECKPOINTS
+        on_leader(complete)
+    except BaseException:
+        with contextlib.suppress(OSError):  # the first error says more
+            for name in _FILES if is_leader() else ():  # `run.json` last: it tells whose they are
+                own = path / name
+                own.rmtree() if own.is_dir() else own.unlink(missing_ok=True)
+        raise
+
+
+@contextlib.contextmanager
+def exclusive(path: epath.Path) -> Iterator[lock.Check]:
+    """The leader holds a workdir for all processes. The result raises there if it has lost it."""
+    checks: list[lock.Check] = []
+    with contextlib.ExitStack() as held:
+
+        def acquire() -> None:
+            require_outside_runs(path)
+            checks.append(held.enter_context(lock.locked(path)))
+
+        on_leader(acquire)
+        on_all(lambda: lock.require_visible(path))
+        yield checks[0] if checks else lambda: None
+
+
+@contextlib.contextmanager
+def claiming(output: PathName) -> Iterator[epath.Path]:
+    """Holds a new folder for `new_run`."""
+    path = as_path(output)
+    on_leader(lambda: require_new(path))
+    with reporting_write_errors(path), exclusive(path):
+        yield path
+
+
+def require_new(path: epath.Path, is_copy: bool = True) -> None:
+    """Refuses a folder in which a new run would overwrite anything.
+
+    A start that was cut short may be repeated by its own kind: a copy of weights, or training.
+    """
+    require_outside_runs(path)
+    if info := _read_info(path):
+        was_copy = "origin" in info and "mesh" not in info
+        if (path / _CONFIG).exists() or (is_copy and not was_copy):
+            raise UserError(f"{path} already holds a run. Choose a new folder.")
+        if was_copy and not is_copy:
+            raise UserError(f"{path} is half written. Repeat the command that began it.")
+    elif clash := next((name for name in _FILES if (path / name).exists()), None):
+        raise UserError(
+            f"{path} is not a run folder, and a run would overwrite its {clash}. "
+            "Choose another folder."
+        )
+
+
+def require_outside_runs(name: PathName) -> None:
+    """Refuses a path that is, or lies in, a run's own files. It may lie beside them."""
+    given = as_path(name)
+    for path in {given, given if is_remote(given) else as_path(os.path.realpath(given))}:
+        for part in path, *path.parents:
+            is_own = part.name in (*_FILES, TRANSLATIONS, *_SHARED_FOLDERS)
+            is_harmless = part.name in _SHARED_FOLDERS and part != path and not path.exists()
+            if is_own and not is_harmless and (part.parent / _INFO).exists():
+                raise UserError(
+                    f"Cannot write {given}: {part.name} belongs to the run in {part.parent}. "
+                    "Choose another path."
+                )
+
+
+def changes_as_json(old: Config, new: Config) -> dict[str, list[Any]]:
+    as_json = pydantic.TypeAdapter(dict[str, tuple[Any, Any]]).dump_python
+    return as_json(changed_keys(old, new), mode="json")
+
+
+@functools.cache
+def versions() -> dict[str, str | None]:
+    def version(name: str) -> str | None:
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:  # run from a checkout
+            return None
+
+    return {name: version(name) for name in _LIBRARIES}
+
+
+def _read(path: epath.Path) -> Tree | None:
+    """What the files hold, in today's format."""
+    info = _read_info(path)
+    if not (info and (path / _CONFIG).exists()):
+        return None
+    teacher = _read_json(path / _TEACHER)
+
+    def in_place(tree: Tree) -> Tree:
+        tree = migration.run_config(tree)
+        is_translated = teacher and teacher["method"] == "translations"
+        return _with_translations_in(f"{path}/", tree) if is_translated else tree
+
+    tree = in_place(read_tree(path / _CONFIG))
+    lines = json_lines.read(path / _HISTORY, _is_start) if (path / _HISTORY).exists() else None
+    history = migration.history(lines, info, tree)
+    history = [line | {"config": in_place(line["config"])} for line in history]
+    logged = functools.partial(metrics.read_metrics, path)
+    saved = migration.has_saved(info, history[-1] if history else {}, path / CHECKPOINTS, logged)
+    return {
+        "info": info,
+        "config": tree,
+        "history": history,
+        "teacher": teacher,
+        "has_saved": saved,
+    }
+
+
+def _read_info(path: epath.Path) -> Tree:
+    info = _read_json(path / _INFO)
+    if info is None:
+        return {}
+    if not isinstance(version := info.get("format_version"), int):
+        raise UserError(f"{path / _INFO} is damaged, or not from gshard-moe.")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this gshard-moe reads up to "
+            f"{FORMAT_VERSION}. Upgrade gshard-moe."
+        )
+    return info
+
+
+def _read_json(path: epath.Path) -> Tree | None:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else None
+    except (ValueError, TypeError):
+        raise UserError(f"{path} is damaged, or not from gshard-moe.") from None
+
+
+def _is_start(line: Line) -> bool:
+    try:
+        Start.model_validate(line)
+    except pydantic.ValidationError:
+        return False
+    return True
+
+
+def _with_translations_in(folder: str, tree: Tree) -> Tree:
+    """A student's training text lies in its own folder, wherever that is now."""
+
+    def moved(source: Tree) -> Tree:
+        files = {
+            language: _IN_TRANSLATIONS.sub(lambda _: f"{folder}{TRANSLATIONS}/", name)
+            for language, name in source["files"].items()
+        }
+        return source | {"files": files}
+
+    return tree | {"data": tree["data"] | {"train": list(map(moved, tree["data"]["train"]))}}

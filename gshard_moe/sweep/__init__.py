@@ -1,1 +1,0 @@
-"""Comparing expert counts with a dense model, or the values of any other setting."""
