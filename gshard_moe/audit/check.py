@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gshard_moe.audit import warnings
-from gshard_moe.audit.findings import Example, Findings, find_all
+from gshard_moe.audit.diagnostics import Example, Findings, find_all
 from gshard_moe.config import Config, DataConfig, Direction
 from gshard_moe.config.run import require_config
 from gshard_moe.data.batching.faults import Fault

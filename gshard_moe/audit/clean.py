@@ -5,38 +5,47 @@ import contextlib
 import dataclasses
 import functools
 import json
+import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import joblib
 import numpy as np
 
-from gshard_moe.audit.leaks import held_out_hashes
-from gshard_moe.audit.removal import bits, checked_kinds, named, reasons
+from gshard_moe.audit.language_id import Expected
+from gshard_moe.audit.leaks import held_out_hashes, leaking_lines
 from gshard_moe.config import Config, DataConfig, Source
 from gshard_moe.config.loading import to_yaml
 from gshard_moe.config.run import require_config
-from gshard_moe.data.batching.faults import Fault
-from gshard_moe.data.batching.repairs import REPAIRABLE, is_xml, repairs
-from gshard_moe.data.batching.token_cache import cached_rows
+from gshard_moe.data.batching.faults import REPAIRABLE, Fault, is_xml, repairs
+from gshard_moe.data.batching.token_cache import CachedRows, cached_rows
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.discovery import held_out_corpus, training_corpus
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.files.archives import File
 from gshard_moe.data.files.patterns import fill
-from gshard_moe.data.files.text import TextFile
+from gshard_moe.data.files.text_file import TextFile
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
-from gshard_moe.errors import UserError
+from gshard_moe.errors import UserError, suggest
 from gshard_moe.runs.record import require_outside_runs
 from gshard_moe.storage.cache import cached
 from gshard_moe.storage.paths import PathName
 from gshard_moe.storage.writes import new_folder
 
+log = logging.getLogger(__name__)
+
 _CONFIG, _REMOVED, _REPAIRED = "config.yaml", "removed.jsonl", "repaired.jsonl"
 
 _VERSION = 1
 _TEXT, _FAULTS = "text.txt", "faults.json"
+
+
+# Kind i is bit i of a line's reasons, so those of `Fault` keep their values.
+KINDS = (*Fault.__members__, "wrong_language", "misaligned", "leaked")
+
+_PARALLEL_LINES = 20_000  # fewer are done before workers would have started
 
 
 class _Verdict(NamedTuple):
@@ -186,3 +195,57 @@ def _write_repaired(file: TextFile, in_xml: bool, faults: Fault, entry: Path) ->
     if not changes:
         (entry / _TEXT).unlink()
     (entry / _FAULTS).write_text(json.dumps(changes))
+
+
+def checked_kinds(names: Iterable[str] | None) -> list[str]:
+    """By default, all."""
+    names = [names] if isinstance(names, str) else names
+    kinds = [name.lower().replace("-", "_").replace(" ", "_") for name in names or ()]
+    for kind in kinds:
+        if kind not in KINDS:
+            raise UserError(f"'{kind}' is no kind of pair to remove. {suggest(kind, KINDS)}")
+    return [kind for kind in KINDS if names is None or kind in kinds]
+
+
+def reasons(
+    bitext: Bitext, part: CachedRows, kinds: Collection[str], held_out_W: np.ndarray
+) -> np.ndarray:
+    """[N]: a bit for each of `kinds` that removes a line. `held_out_W` is of `held_out_hashes`."""
+    reason_N = part.flags().astype(np.uint16)
+    for first, last in part.misaligned:
+        reason_N[first - 1 : last] |= _bit("misaligned")
+    for line_K in leaking_lines(part, held_out_W):
+        reason_N[line_K] |= _bit("leaked")
+    for side, language in enumerate(bitext.direction):
+        if language and "wrong_language" in kinds:
+            lines = _in_other_language(bitext.files[side], Expected.of(bitext, side))
+            reason_N[lines] |= _bit("wrong_language")
+    return reason_N & (bits(kinds) & ~REPAIRABLE.value)
+
+
+def bits(kinds: Iterable[str]) -> int:
+    return sum(map(_bit, kinds))
+
+
+def named(reason: int) -> Sequence[str]:
+    return [kind for kind in KINDS if reason & _bit(kind)]
+
+
+def _bit(kind: str) -> int:
+    return 1 << KINDS.index(kind)
+
+
+def _in_other_language(file: TextFile, expected: Expected) -> list[int]:
+    workers = joblib.cpu_count() if file.lines > _PARALLEL_LINES else 1
+    tasks = (joblib.delayed(_of_block)(block, expected) for block in file.blocks())
+    found, done = [], 0
+    for size, indices in joblib.Parallel(workers, return_as="generator", batch_size=1)(tasks):
+        found += [done + i for i in indices]
+        done += size
+        if workers > 1 and size:
+            log.info("Identifying '%s'", expected.language, extra={"progress": (done, file.lines)})
+    return found
+
+
+def _of_block(texts: list[str], expected: Expected) -> tuple[int, list[int]]:
+    return len(texts), list(expected.others(texts))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 
 from babel.core import get_global
 
-from gshard_moe.data.batching.scripts import main_scripts, script_of
+from gshard_moe.data.batching.faults import main_scripts, script_of
 from gshard_moe.data.corpus.bitext import Bitext
-from gshard_moe.data.files.text import TextFile
+from gshard_moe.data.files.text_file import TextFile
 from gshard_moe.data.languages import base_language, english_name, scripts
 from gshard_moe.storage.cache import cached_json
 

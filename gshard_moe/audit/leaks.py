@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gshard_moe.data.batching.faults import find_among
-from gshard_moe.data.batching.repairs import is_xml, repaired
+from gshard_moe.data.batching.faults import find_among, is_xml, repaired
 from gshard_moe.data.batching.token_cache import EXAMPLES, CachedRows
 from gshard_moe.data.batching.tokenizing import wording_hashes
 from gshard_moe.data.corpus.bitext import Bitext

@@ -4,9 +4,9 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gshard_moe.audit.findings import Findings
+from gshard_moe.audit.diagnostics import Findings
 from gshard_moe.audit.language_id import is_known
-from gshard_moe.data.batching.scripts import main_scripts, right_scripts, script_name
+from gshard_moe.data.batching.faults import main_scripts, right_scripts, script_name
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.source_report import SourceReport
 from gshard_moe.data.languages import base_language, english_name, scripts

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from gshard_moe.config import DecodeConfig
 from gshard_moe.text import tags
 from gshard_moe.text.normalization import normalize, without_invisible
-from gshard_moe.text.segments import Segments
-from gshard_moe.text.sentences import cut_to_fit, has_letters, split_sentences
+from gshard_moe.text.sentences import Segments, cut_to_fit, has_letters, split_sentences
 from gshard_moe.text.spans import Masked
 from gshard_moe.text.spelling import Spelling, in_capitals, is_in_capitals
 from gshard_moe.text.stand_ins import Carrier

@@ -1,11 +1,15 @@
-"""Finding the sentences of a line, and cutting one that is longer than a model can read."""
+"""Splitting a line into the segments that a model translates.
+
+It is split between sentences and at markup, and a sentence that is too long for the model is cut.
+"""
 
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from gshard_moe.text.spans import BREAKS, CLOSING, OPENING
+from gshard_moe.text.spans import BREAKS, CLOSING, EMOJI, MASKS, OPENING, Masked
 
 _QUOTES = '"“”„«»「」『』'
 # sentencex never splits within quotation marks or brackets, so it is not shown them.
@@ -23,6 +27,17 @@ _CUTS = [
     re.compile(r"."),
 ]
 
+_MASK = re.compile(f"[{MASKS}]")
+_MARKUP = re.compile(f"[{BREAKS}{OPENING}{CLOSING}]")
+_BREAK = re.compile(f"[{BREAKS}]|[{OPENING}][{CLOSING}]")
+_IS_OPENING = re.compile(f"[{OPENING}]").match
+_START = re.compile(rf"[\s{EMOJI}]*")
+# After a sentence's end, a link is no part of it.
+_END = re.compile(
+    rf"(?:(?<=[.!?:…。！？])(?:[\s]|(?![{OPENING}{CLOSING}])[{MASKS}])*|[\s{EMOJI}]*)$"
+)
+_WIDE_PUNCTUATION = tuple("。！？，；：、」』")  # which brings its own space
+
 
 def has_letters(text: str) -> bool:
     return any(map(str.isalpha, text))
@@ -34,7 +49,7 @@ def split_sentences(text: str, languages: Collection[str]) -> list[str]:
     Numbers and symbols stay with a neighbour.
     """
     shown = _HIDDEN.sub(" ", text)
-    segments = _segments(min(languages) if len(languages) == 1 else "en", shown)
+    segments = _sentencex(min(languages) if len(languages) == 1 else "en", shown)
     sentences, start, position = [], 0, 0
     for segment in segments[:-1]:
         stop = position + len(segment.rstrip())
@@ -75,16 +90,16 @@ def _ends(sentence: str, before: str, after: str, languages: Collection[str]) ->
 
 
 def _stops(language: str, text: str) -> list[int]:
-    segments = _segments(language, text)
+    segments = _sentencex(language, text)
     return [len(text[:end].rstrip()) for end in itertools.accumulate(map(len, segments))]
 
 
 @functools.cache
 def _has_full_stops(language: str) -> bool:
-    return len(_segments(language, "Something happens. Something follows.")) == 2
+    return len(_sentencex(language, "Something happens. Something follows.")) == 2
 
 
-def _segments(language: str, text: str) -> list[str]:
+def _sentencex(language: str, text: str) -> list[str]:
     """An unknown language gets the rules of English."""
     import sentencex
 
@@ -102,3 +117,70 @@ def cut_to_fit(text: str, fits: Callable[[str], bool], level: int = 0) -> list[s
             parts = (text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)]))
             return [piece for part in parts for piece in cut_to_fit(part, fits, max(i, 1))]
     return [text]
+
+
+class Segments(NamedTuple):
+    """There is one more gap than texts. The tags of each text nest, and none is a break."""
+
+    texts: list[str]
+    gaps: list[str]
+
+    @classmethod
+    def of(cls, parts: Iterable[str], line: Masked, keeps_symbols: bool) -> "Segments":
+        """From the sentences of `line`, or other parts that add up to it."""
+        texts, gaps = [], [""]
+        for piece in (piece for part in parts for piece in _cut_at_markup(part, line)):
+            before, text, after = _peeled(piece, line)
+            if has_letters(text) or (text and not keeps_symbols and not _MASK.search(text)):
+                gaps[-1] += before
+                texts.append(text)
+                gaps.append(after)
+            else:
+                gaps[-1] += piece
+        return cls(texts, gaps)
+
+    def join(self, translations: Sequence[str]) -> str:
+        """Sentences are spaced as the translation's script has it, and markup as it was."""
+        result = self.gaps[0]
+        for source, text, gap in zip(self.texts, translations, self.gaps[1:], strict=True):
+            if not gap.strip():
+                gap = "" if _ends_wide(text) else " "
+            elif _ends_wide(source) and not _ends_wide(text) and " " not in gap:
+                text += " "
+            result += text + gap
+        return result.strip()
+
+
+def _ends_wide(text: str) -> bool:
+    return text.rstrip("”").endswith(_WIDE_PUNCTUATION)
+
+
+def _cut_at_markup(text: str, line: Masked) -> list[str]:
+    """At each break, and at each tag whose partner lies beyond one or beyond the text."""
+    pieces, start = [], 0
+    closings: set[str] = set()
+    for match in _MARKUP.finditer(text):
+        mask, place = match[0], match.start()
+        if _IS_OPENING(mask):
+            end = text.find(line.closing(mask), place)
+            if end > place and not _BREAK.search(text, place, end + 1):
+                closings.add(line.closing(mask))
+                continue
+        if mask not in closings:
+            pieces += [text[start:place], mask]
+            start = place + 1
+    return [*pieces, text[start:]]
+
+
+def _peeled(text: str, line: Masked) -> tuple[str, str, str]:
+    """What comes before the words, they, and what comes after."""
+    if not _MASK.search(text):
+        inner = text.strip()
+        before, _, after = text.partition(inner) if inner else ("", "", text)
+        return before, inner, after
+    start = _START.match(text).end()  # type: ignore[union-attr]
+    end = _END.search(text, start).start()  # type: ignore[union-attr]
+    if end > start + 1 and _IS_OPENING(text[start]) and text[end - 1] == line.closing(text[start]):
+        before, inner, after = _peeled(text[start + 1 : end - 1], line)
+        return text[: start + 1] + before, inner, after + text[end - 1 :]
+    return text[:start], text[start:end], text[end:]

@@ -10,7 +10,7 @@ import sentencepiece
 
 import gshard_moe
 from gshard_moe.cli import main
-from gshard_moe.data.batching.repairs import repaired
+from gshard_moe.data.batching.faults import repaired
 from gshard_moe.data.corpus.alignment import misaligned_stretches
 from gshard_moe.data.corpus.discovery import training_corpus
 from tests.data.samples import ENGLISH, GERMAN, PAIRS, text

@@ -1,47 +1,9 @@
-import bz2
 import functools
-import gzip
 import http.server
-import io
-import lzma
 import threading
-import zipfile
 from pathlib import Path
 
 import pytest
-
-from gshard_moe.config import DataConfig
-from gshard_moe.data.corpus.discovery import training_corpus
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(name, content):
-        content = content.encode() if isinstance(content, str) else content
-        stem, _, suffix = name.rpartition(".")
-        if suffix == "zip":
-            with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-                archive.writestr(stem, content)
-                archive.writestr(f"__MACOSX/._{stem}", "")
-            content = buffer.getvalue()
-        elif module := {"gz": gzip, "bz2": bz2, "xz": lzma}.get(suffix):
-            content = module.compress(content)
-        (tmp_path / name).write_bytes(content)
-        return str(tmp_path / name)
-
-    return write
-
-
-@pytest.fixture
-def read(tmp_path):
-    """The pairs of each direction in a source. A string is taken as a name in `tmp_path`."""
-
-    def read(source, directions="de-en", **data):
-        source = str(tmp_path / source) if isinstance(source, str) else source
-        corpus = training_corpus(DataConfig(train=source, directions=directions, **data))
-        return {str(bitext.direction): list(bitext.lines()) for bitext in corpus}
-
-    return read
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):

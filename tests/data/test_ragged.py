@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gshard_moe.data.tokenizers.ragged import Ragged
+from gshard_moe.data.tokenizers.protocol import Ragged
 
 
 @given(st.lists(st.lists(st.integers(0, 99), max_size=9), min_size=1, max_size=9))

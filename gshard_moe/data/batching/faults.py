@@ -1,15 +1,40 @@
-"""What can be wrong with a single pair. The token cache keeps a byte of these flags for each."""
+"""What can be wrong with a sentence pair: finding it, and repairing the text where possible.
 
+The token cache keeps a byte of `Fault` flags for each pair.
+"""
+
+import collections
 import enum
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+import ftfy
 import numpy as np
 import regex
+from fontTools import unicodedata
+
+from gshard_moe.data.corpus.bitext import Bitext
+from gshard_moe.data.files.lines import one_line
+from gshard_moe.data.files.text_file import TextFile
+from gshard_moe.data.languages import scripts, spelled
+from gshard_moe.storage.cache import cached_json
 
 _LETTER = regex.compile(r"\p{L}")
 _TAGS_ALONE = re.compile(r"(<[/?!]?[A-Za-z][^<>]*>\s*)+")
 _BLOCK = 1 << 20
+
+_ENTITY = re.compile(r"&#?\w+;")
+_ESCAPED_IN_XML = frozenset("&<>\"'")
+# A closing or an empty tag, or one with an attribute. A lone <name> is as often a placeholder.
+_TAG = re.compile(r"""</[A-Za-z][\w:.-]*>|<[A-Za-z][\w:.-]*(\s*/>|\s+[\w:-]+=["'])""")
+_LEAST_TAGGED = 0.05  # of the lines of a file that is XML throughout
+
+_VERSION = 1
+_LATIN = "Latn"
+_NO_SCRIPT = ("Zyyy", "Zinh", "Zzzz")
+_KANA = ("Hira", "Kana")
+_LEAST_SHARE, _LEAST_LINES = 0.1, 3  # below either, the lines in a script are strays
 
 
 class Fault(enum.IntFlag):
@@ -23,6 +48,9 @@ class Fault(enum.IntFlag):
     markup = enum.auto()
     entities = enum.auto()
     garbled = enum.auto()
+
+
+REPAIRABLE = Fault.entities | Fault.garbled
 
 
 def in_wrong_script(texts: Sequence[str], scripts: Sequence[str]) -> list[int]:
@@ -75,3 +103,115 @@ def find_among(value_N: np.ndarray, sorted_R: np.ndarray) -> tuple[np.ndarray, n
     place_N = np.minimum(sorted_R.searchsorted(value_N), len(sorted_R) - 1)
     index_K = np.flatnonzero(sorted_R[place_N] == value_N)
     return index_K, place_N[index_K]
+
+
+def _characters(encoding: str, codes: bytes) -> str:
+    return re.escape(codes.decode(encoding, "ignore"))
+
+
+def _misread_utf8() -> re.Pattern[str]:
+    """Two bytes of UTF-8 as another encoding shows them. ftfy is too slow to see every line."""
+    rest = bytes(range(0x80, 0xC0))
+    # In the last three most such pairs are sound, so only Latin, Cyrillic and quotes are sought.
+    every, some = bytes(range(0xC2, 0xF5)), b"\xc3\xc4\xc5\xd0\xd1\x80"
+    starts = {"latin-1": every, "cp1252": every, "cp1250": some, "cp1251": some, "macroman": some}
+    pairs = "|".join(
+        f"[{_characters(e, own)}][{_characters(e, rest)}]" for e, own in starts.items()
+    )
+    seconds = "".join(_characters(encoding, rest) for encoding in starts)
+    unit = r"(?<![^\W\d]..)(?<![ÂÃ].)([ -@]|$)"  # a pair that stands alone, as Å² does
+    return re.compile(f"[{seconds}](?<={pairs})(?!{unit})")  # the rarer one first, for speed
+
+
+_MISREAD = _misread_utf8()
+
+
+def is_xml(bitext: Bitext) -> bool:
+    """Whether so many lines have tags that `&lt;` is an escape in the others too."""
+    sample = [text for file in bitext.files[:2] for text in file.sample().values()]
+    return sum(bool(_TAG.search(text)) for text in sample) > _LEAST_TAGGED * len(sample)
+
+
+def repairs(
+    texts: Sequence[str], in_xml: bool, faults: Fault = REPAIRABLE
+) -> dict[int, tuple[str, Fault]]:
+    """The places of the texts with any of `faults`, each with its sound form and what it had."""
+    found = {}
+    for i, text in enumerate(texts):
+        if "&" not in text and (text.isascii() or not _MISREAD.search(text)):
+            continue
+        unescaped = _unescaped(text, in_xml) if Fault.entities in faults else text
+        decoded = _decoded(unescaped) if Fault.garbled in faults else unescaped
+        had = Fault.entities * (unescaped != text) | Fault.garbled * (decoded != unescaped)
+        if had:
+            found[i] = one_line(decoded), Fault(had)  # `&#10;` must not start a line
+    return found
+
+
+def repaired(texts: Sequence[str], in_xml: bool) -> list[str]:
+    found = repairs(texts, in_xml)
+    return [found[i][0] if i in found else text for i, text in enumerate(texts)]
+
+
+def _unescaped(text: str, in_xml: bool) -> str:
+    kept = _ESCAPED_IN_XML if in_xml or _TAG.search(text) else ()
+
+    def character(entity: re.Match[str]) -> str:
+        meant = ftfy.fixes.unescape_html(entity[0])
+        return entity[0] if meant in kept else meant
+
+    while (plainer := _ENTITY.sub(character, text)) != text:  # as for `&amp;quot;`
+        text = plainer
+    return text
+
+
+def _decoded(text: str) -> str:
+    return ftfy.fix_encoding(text) if _MISREAD.search(text) else text
+
+
+def right_scripts(bitext: Bitext) -> list[tuple[str, ...]]:
+    """For the source and the target. An unknown language has none, and is not judged."""
+    languages = bitext.direction
+    usual = [scripts(language) for language in languages]
+    main = map(main_scripts, bitext.files, languages)
+    unusual = [set(found) - set(own) for found, own in zip(main, usual, strict=True)]
+    is_swapped = unusual[0] & set(usual[1]) and unusual[1] & set(usual[0])
+    return [
+        own if is_swapped or _names_script(language) else (*own, *sorted(more))
+        for language, own, more in zip(languages, usual, unusual, strict=True)
+    ]
+
+
+def main_scripts(file: TextFile, language: str) -> dict[str, float]:
+    """The scripts that many lines are in, each with its share of a sample, the largest first."""
+    usual = scripts(language)
+
+    def count() -> dict[str, float]:
+        texts = repaired(list(file.sample().values()), in_xml=False)
+        counts = collections.Counter(filter(None, (script_of(text, usual) for text in texts)))
+        most = max(counts.values(), default=0)
+        least = min(max(_LEAST_SHARE * counts.total(), _LEAST_LINES), most)
+        return {script: n / counts.total() for script, n in counts.most_common() if n >= least}
+
+    return cached_json("scripts", [_VERSION, file.digest, usual], count) if usual else {}
+
+
+def script_of(text: str, usual: Collection[str]) -> str | None:
+    """A usual script if the text has one. Latin comes last, as its names turn up in any text."""
+    found = set(filter(None, map(_of_letter, set(text))))
+    script = min(found & set(usual) or found, key=lambda own: (own == _LATIN, own), default=None)
+    return "Hani" if script in _KANA and "Hani" in usual else script  # Japanese is one system
+
+
+def script_name(script: str) -> str:
+    return str(unicodedata.script_name(script))
+
+
+def _names_script(language: str) -> bool:
+    return bool(re.search("-[A-Z][a-z]{3}", spelled(language)))
+
+
+@functools.cache
+def _of_letter(character: str) -> str | None:
+    script = unicodedata.script(character)
+    return script if character.isalpha() and script not in _NO_SCRIPT else None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gshard_moe.data.tokenizers.ragged import Ragged
+from gshard_moe.data.tokenizers.protocol import Ragged
 
 Sentences = Sequence[Sequence[int]] | Ragged
 

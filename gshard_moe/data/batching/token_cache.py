@@ -19,9 +19,7 @@ from typing import Any
 import joblib
 import numpy as np
 
-from gshard_moe.data.batching.faults import Fault, flag_duplicates
-from gshard_moe.data.batching.repairs import is_xml
-from gshard_moe.data.batching.scripts import right_scripts
+from gshard_moe.data.batching.faults import Fault, flag_duplicates, is_xml, right_scripts
 from gshard_moe.data.batching.tokenizing import Chunk, Job, process
 from gshard_moe.data.corpus.alignment import misaligned_stretches
 from gshard_moe.data.corpus.bitext import Bitext

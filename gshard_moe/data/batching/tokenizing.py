@@ -11,9 +11,8 @@ import regex
 import xxhash
 
 from gshard_moe.config import Direction
-from gshard_moe.data.batching.faults import Fault, in_wrong_script, only_markup
+from gshard_moe.data.batching.faults import Fault, in_wrong_script, only_markup, repairs
 from gshard_moe.data.batching.packing import pack
-from gshard_moe.data.batching.repairs import repairs
 from gshard_moe.data.tokenizers.protocol import Tokenizer
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from gshard_moe.config import Direction
-from gshard_moe.data.files.text import TextFile
-from gshard_moe.data.formats.text_files import require_equal_lengths
+from gshard_moe.data.files.text_file import TextFile
+from gshard_moe.data.formats.line_aligned import require_equal_lengths
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,21 +1,27 @@
-"""Finding a config's text: which directions there are, and the files of each."""
+"""Finding a config's text: which directions there are, and the files of each.
+
+A column or file that holds numbers, labels or markup is left out or refused.
+"""
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from gshard_moe.config import DataConfig, Direction, Source
 from gshard_moe.config.data import ANY_LANGUAGE
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
-from gshard_moe.data.corpus.sentences import not_sentences
 from gshard_moe.data.corpus.source_report import SourceReport, require_few_skipped, with_reasons
-from gshard_moe.data.files.bad_rows import BadRow
+from gshard_moe.data.files.lines import BadRow
 from gshard_moe.data.files.patterns import fill
-from gshard_moe.data.formats.base import OpenSource
-from gshard_moe.data.formats.sources import open_source
-from gshard_moe.data.languages import variants
+from gshard_moe.data.files.text_file import TextFile
+from gshard_moe.data.formats.line_aligned import MonolingualFiles, TextFiles
+from gshard_moe.data.formats.readers import OpenSource
+from gshard_moe.data.formats.record_files import RecordFiles
+from gshard_moe.data.languages import is_language, is_placeholder, variants
 from gshard_moe.errors import UserError
+
+_MARKUP, _NOTHING = "markup", "no text"
 
 
 def training_corpus(config: DataConfig) -> Corpus:
@@ -161,3 +167,67 @@ def _advising(split: str) -> Iterator[None]:
         raise UserError(
             f"{error} To train without the few such rows, set `bad_rows: skip` in the source."
         ) from None
+
+
+def not_sentences(
+    found: Mapping[Direction, Sequence[TextFile]], named: Collection[str], source: Source
+) -> dict[str, str]:
+    """What each language holds that only `xx` asked for, and that is none. Others are an error."""
+    chosen = {*named, *source.files, *source.columns}
+    unfit = {}
+    for direction, files in found.items():
+        for i, file in enumerate(files):
+            language = direction[min(i, 1)]
+            partner = files[0 if i else 1] if direction.source else None
+            if not language or not (kind := _unfit_kind(file, partner)):
+                continue
+            if language not in chosen and not (kind == _MARKUP and is_language(language)):
+                unfit[language] = kind
+            elif kind != _NOTHING and not is_placeholder(language):
+                raise UserError(_unfit_message(file, language, kind))
+    return unfit
+
+
+def _unfit_kind(file: TextFile, partner: TextFile | None) -> str | None:
+    contents = file.contents
+    if not contents.sampled:
+        return _NOTHING if file.lines else None
+    if contents.is_markup and not (file.origin and file.origin.has_inline_markup):
+        return _MARKUP
+    if contents.is_numbers:
+        return "only numbers or identifiers"
+    return "only labels" if partner and contents.is_labels_for(partner.contents) else None
+
+
+def _unfit_message(file: TextFile, language: str, kind: str) -> str:
+    name = file.file.name
+    what = f"The column for '{language}' in {name}" if file.origin else name
+    if kind == _MARKUP:
+        remedy = (
+            "Take the text out of it first. For TMX, XLIFF, JSON or WMT's XML, name one file, "
+            "without {lang}, and set the source's format if the extension does not tell it."
+        )
+    else:
+        remedy = (file.origin and file.origin.advice) or "Check the source's columns or files."
+    return f"{what} holds {kind}, such as '{file.contents.example}', and not sentences. {remedy}"
+
+
+def open_source(config: DataConfig, source: Source, split: str) -> OpenSource:
+    is_monolingual = any(not Direction.parse(name).source for name in config.directions)
+    if split != "train":  # a score on fewer lines would compare with nobody's
+        source = source.updated(bad_rows="error")
+    # Imported on demand: these libraries take a while to load.
+    if source.kind == "cldr":
+        from gshard_moe.data.formats.cldr import Cldr
+
+        return Cldr(source.split or split)
+    if source.kind == "tfds":
+        from gshard_moe.data.formats.tfds import MonolingualTfds, Tfds
+
+        kind = MonolingualTfds if is_monolingual else Tfds
+        return kind(source, split, config)
+    if is_monolingual:
+        return MonolingualFiles(source, config.checksums)
+    if source.kind == "aligned":
+        return TextFiles(source, config.checksums)
+    return RecordFiles(source, config)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 
 from gshard_moe.config import Source
 from gshard_moe.data.corpus.bitext import Bitext
-from gshard_moe.data.files.bad_rows import NOT_UNICODE, SkippedRows
-from gshard_moe.data.formats.base import OpenSource
+from gshard_moe.data.files.lines import NOT_UNICODE, SkippedRows
+from gshard_moe.data.formats.readers import OpenSource
 from gshard_moe.errors import UserError
 
 # More than both of these are no accident: the format or the encoding is wrong.

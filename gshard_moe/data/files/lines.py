@@ -1,15 +1,27 @@
-"""Reading text by lines. Only LF ends a line, so no other character can shift an alignment."""
+"""Decoding bytes into lines of text, and keeping count of the rows that cannot be read.
+
+Only LF ends a line, so no other character can shift an alignment. A row that cannot be read is an
+error, unless its source has `bad_rows: skip`.
+"""
 
 import codecs
+import contextlib
 import io
 import itertools
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from gshard_moe.data.files.archives import File
-from gshard_moe.data.files.bad_rows import BadRow
 from gshard_moe.errors import UserError
+
+NOT_UNICODE = "has a text that is not valid Unicode"
+
+_LISTING = "bad_rows.jsonl"
+
+Skip = Callable[[str, int, str], object]  # (file, line, reason)
 
 LONGEST_LINE = 1 << 20  # characters
 # Where reading is lenient, this stands for what is not text. Unicode keeps it for such uses.
@@ -32,6 +44,30 @@ _MARKS = {
 }
 
 codecs.register_error(__name__, lambda error: (INVALID, error.end))
+
+
+class BadRow(UserError):
+    """A fault of one row, after which reading could go on."""
+
+
+class SkippedRows(NamedTuple):
+    rows: int  # all that were read, these included
+    number: int
+    folder: Path  # in the cache
+
+    def read(self) -> Iterator[dict[str, Any]]:
+        """The file, line and reason of each."""
+        with (self.folder / _LISTING).open(encoding="utf-8") as listing:
+            yield from map(json.loads, listing)
+
+
+@contextlib.contextmanager
+def listing_in(folder: Path) -> Iterator[Skip]:
+    """Rows are listed on disk, as a file in the wrong format has millions."""
+    with (folder / _LISTING).open("w", encoding="utf-8") as listing:
+        yield lambda file, line, reason: print(
+            json.dumps({"file": file, "line": line, "reason": reason}), file=listing
+        )
 
 
 def one_line(text: str) -> str:

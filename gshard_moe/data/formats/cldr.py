@@ -14,10 +14,9 @@ import babel
 from babel import Locale, dates, lists, numbers, units
 
 from gshard_moe.config import Direction
-from gshard_moe.data.files.text import TextFile
-from gshard_moe.data.formats.base import OpenSource
+from gshard_moe.data.files.text_file import TextFile
 from gshard_moe.data.formats.columns import Record
-from gshard_moe.data.formats.readers import Reading
+from gshard_moe.data.formats.readers import OpenSource, Reading
 from gshard_moe.data.formats.records import RecordReader
 from gshard_moe.errors import UserError
 

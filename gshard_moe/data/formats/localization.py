@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gshard_moe.data.formats.columns import Record
-from gshard_moe.data.formats.inline_codes import marked_up, unwrapped
 from gshard_moe.data.formats.readers import SourceFile, register_reader, use_declared_encoding
-from gshard_moe.data.formats.xml_parser import checked_xml
+from gshard_moe.data.formats.xml_parser import checked_xml, marked_up, unwrapped
 from gshard_moe.data.languages import spelled
 from gshard_moe.errors import UserError
 

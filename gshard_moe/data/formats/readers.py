@@ -1,19 +1,55 @@
-"""Readers by name. A reader turns one file into records, each with a text in several languages."""
+"""What a corpus format implements.
 
+Every kind of source is an `OpenSource`. Most formats need only a reader: a registered function that
+turns one file into records, each with a text in several languages.
+"""
+
+import abc
 import codecs
 import contextlib
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from gshard_moe.config import Direction
 from gshard_moe.data.files.archives import File
-from gshard_moe.data.files.bad_rows import BadRow, Skip
-from gshard_moe.data.files.lines import decode_text, raw_lines
+from gshard_moe.data.files.lines import BadRow, Skip, SkippedRows, decode_text, raw_lines
+from gshard_moe.data.files.patterns import why_no_language
+from gshard_moe.data.files.text_file import TextFile
 from gshard_moe.data.formats.columns import Hints, Record
 from gshard_moe.errors import UserError
 from gshard_moe.plugins import Registry
+
+
+class OpenSource(abc.ABC):
+    """For a language model's direction, the same file stands on both sides."""
+
+    has_exact_names = False  # whether a language must be asked for just as `languages` spells it
+
+    def __init__(self) -> None:
+        # These two grow as files are listed and read.
+        self.skipped: set[SkippedRows] = set()
+        self.left_out: dict[str, str] = {}  # why a column or file is not taken for a language
+
+    @abc.abstractmethod
+    def languages(self) -> set[str]:
+        """The codes that `xx` in a direction may stand for."""
+
+    @abc.abstractmethod
+    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[TextFile]]:
+        """Line-aligned files, for those of `directions` that the source has."""
+
+    @abc.abstractmethod
+    def why_not(self, direction: Direction) -> str:
+        """Why `files` left out a direction."""
+
+    def _languages_among(self, words: Mapping[str, str]) -> set[str]:
+        """`words` are parts of file names, each with its file."""
+        reasons = {word: reason for word in words if (reason := why_no_language(word))}
+        self.left_out |= {words[word]: reason for word, reason in reasons.items()}
+        return words.keys() - reasons.keys()
 
 
 class Reading:

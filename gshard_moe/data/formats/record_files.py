@@ -8,8 +8,8 @@ from typing import Any
 from gshard_moe.config import DataConfig, Direction, Source
 from gshard_moe.data.files import archives
 from gshard_moe.data.files.archives import File
-from gshard_moe.data.files.bad_rows import Skip
 from gshard_moe.data.files.download import missing
+from gshard_moe.data.files.lines import Skip
 from gshard_moe.data.files.patterns import (
     both_orders,
     files_named,
@@ -17,11 +17,10 @@ from gshard_moe.data.files.patterns import (
     has_placeholder,
     values_found,
 )
-from gshard_moe.data.files.text import TextFile
-from gshard_moe.data.formats import objects, tables, xml_files  # noqa: F401  # they register readers
-from gshard_moe.data.formats.base import OpenSource
+from gshard_moe.data.files.text_file import TextFile
+from gshard_moe.data.formats import json_parquet, tables, xml_files  # noqa: F401
 from gshard_moe.data.formats.columns import Hints, Record
-from gshard_moe.data.formats.readers import READERS, Reading, SourceFile
+from gshard_moe.data.formats.readers import READERS, OpenSource, Reading, SourceFile
 from gshard_moe.data.formats.records import RecordReader
 from gshard_moe.errors import UserError
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from gshard_moe.data.files.archives import File
 from gshard_moe.data.files.lines import LONGEST_LINE, decode_text, one_line, raw_lines
-from gshard_moe.data.files.text import Origin, Text
+from gshard_moe.data.files.text_file import Origin, Text
 from gshard_moe.errors import UserError
 from gshard_moe.storage.cache import cached, cached_json
 

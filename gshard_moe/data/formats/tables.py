@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gshard_moe.data.files.contents import Contents
 from gshard_moe.data.files.lines import LONGEST_LINE
+from gshard_moe.data.files.text_file import Contents
 from gshard_moe.data.formats.columns import (
     SAMPLE_ROWS,
     Hints,

@@ -14,19 +14,18 @@ import tensorflow_datasets as tfds
 from gshard_moe.config import DataConfig, Direction, Source
 from gshard_moe.config.data import TFDS_PREFIX
 from gshard_moe.data.files.archives import File
-from gshard_moe.data.files.bad_rows import Skip
-from gshard_moe.data.files.text import Text, TextFile
+from gshard_moe.data.files.lines import Skip
+from gshard_moe.data.files.text_file import Text, TextFile
 from gshard_moe.data.formats.columns import Hints, Record
-from gshard_moe.data.formats.monolingual import on_both_sides
-from gshard_moe.data.formats.moses import detokenize, detokenized
-from gshard_moe.data.formats.objects import read_objects
+from gshard_moe.data.formats.json_parquet import read_objects
+from gshard_moe.data.formats.line_aligned import on_both_sides, scan_aligned
 from gshard_moe.data.formats.readers import Reading
 from gshard_moe.data.formats.records import RecordReader
-from gshard_moe.data.formats.text_files import scan_aligned
 from gshard_moe.errors import UserError
 from gshard_moe.storage.cache import cached
 
 log = logging.getLogger(__name__)
+
 
 _SPLIT_NAMES = {"train": ["train"], "dev": ["validation", "dev"], "test": ["test"]}
 _TOKENIZED = ("ted_multi_translate", "ted_hrlr_translate")  # by Moses, for Qi et al. 2018
@@ -161,3 +160,21 @@ def _prepared(name: str, data_dir: str | None) -> Any:
     except (ValueError, OSError, tfds.download.DownloadError) as error:
         raise UserError(f"Cannot load tfds:{name}: {error}") from None
     return builder
+
+
+def detokenize(text: str, language: str) -> str:
+    return _detokenizer(language.partition("-")[0]).detokenize(text.split(), unescape=True)
+
+
+def detokenized(record: Record) -> Record:
+    return {
+        tag: detokenize(own, tag) if isinstance(own, str) else [detokenize(x, tag) for x in own]
+        for tag, own in record.items()
+    }
+
+
+@functools.cache
+def _detokenizer(language: str) -> Any:
+    from sacremoses import MosesDetokenizer  # which is slow to import
+
+    return MosesDetokenizer(language)

@@ -1,13 +1,16 @@
-"""Streaming XML. Expat fetches nothing, and entities that a file declares are refused."""
+"""Streaming XML, and turning the inline codes of TMX and XLIFF back into markup.
+
+Expat fetches nothing, and entities that a file declares are refused. If a file does not say which
+markup a code stands for, the code becomes XLIFF's neutral tag, <g> or <x/>.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 from xml.parsers import expat
 
 from gshard_moe.data.files.lines import INVALID, LONGEST_LINE
 from gshard_moe.data.formats.columns import Record
-from gshard_moe.data.formats.inline_codes import CODES, neutral_tag, unwrapped
 from gshard_moe.data.formats.readers import SourceFile, use_declared_encoding
 from gshard_moe.errors import UserError
 
@@ -15,6 +18,12 @@ _DECLARED = re.compile(rb"\A\s*<\?xml[^>]*encoding=[\"']((?!utf-?16)[\w-]+)", re
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _REFERENCE = re.compile(r"&#(?:x([\da-fA-F]{1,8})|(\d{1,8}));")
 _UNFINISHED_REFERENCE = re.compile(r"&(#\w{0,9})?\Z")
+
+# These hold the original's markup as their text, if at all.
+CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}
+
+_PAIRS = {"g", "pc"}  # these enclose text
+_STARTS, _ENDS = {"bpt", "bx", "sc"}, {"ept", "ex", "ec"}
 
 
 class Elements(Protocol):
@@ -126,3 +135,43 @@ class _Parser:
             self._segment += unwrapped(text)
             if len(self._segment) > LONGEST_LINE:
                 raise UserError(f"a segment has over {LONGEST_LINE:,} characters.")
+
+
+def unwrapped(text: str) -> str:
+    return re.sub(r"\s*\n\s*", " ", text) if "\n" in text else text
+
+
+def neutral_tag(name: str, attributes: Mapping[str, str]) -> str:
+    if name in _ENDS:
+        return "</g>"
+    # In TMX it is `x` that matches a code across languages, and `i` may differ.
+    id_ = attributes.get("x") or attributes.get("i") or attributes.get("id")
+    label = f' id="{id_}"' if id_ else ""
+    return f"<g{label}>" if name in _STARTS else f"<x{label}/>"
+
+
+def marked_up(element: Any, data: Mapping[str, str]) -> str:
+    """The text in an XLIFF element. `data` is the unit's <originalData>, by id."""
+    parts = [element.text or ""]
+    for child in element:
+        if isinstance(child.tag, str):  # no comment
+            parts.append(_markup(child, data))
+        parts.append(child.tail or "")
+    return "".join(parts)
+
+
+def _markup(element: Any, data: Mapping[str, str]) -> str:
+    name, attributes = element.tag.rpartition("}")[2], element.attrib
+    inner = marked_up(element, data)
+
+    def original(side: str = "") -> str | None:
+        return data.get(attributes.get(f"dataRef{side}")) or attributes.get(f"disp{side}")
+
+    if name in _PAIRS:
+        start, end = original("Start"), original("End")
+        if not (start and end):
+            start, end = neutral_tag("bpt", attributes), neutral_tag("ept", attributes)
+        return start + inner + end
+    if name in CODES:
+        return inner or original() or attributes.get("equiv-text") or neutral_tag(name, attributes)
+    return inner  # an annotation, such as <mrk>

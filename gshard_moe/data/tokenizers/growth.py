@@ -13,8 +13,7 @@ import tokenizers
 from gshard_moe.config import Config, VocabConfig
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.tokenizers.json_tokenizer import JsonTokenizer
-from gshard_moe.data.tokenizers.mapped_pieces import MappedPieces
-from gshard_moe.data.tokenizers.pieces import Pieces
+from gshard_moe.data.tokenizers.pieces import MappedPieces, Pieces
 from gshard_moe.data.tokenizers.protocol import SPACE, NewPiece, Tokenizer
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary, sample_text
 from gshard_moe.errors import UserError

@@ -8,8 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from gshard_moe.data.tokenizers.protocol import MERGE_BONUS, SPACE, NewPiece
-from gshard_moe.data.tokenizers.ragged import Ragged
+from gshard_moe.data.tokenizers.protocol import MERGE_BONUS, SPACE, NewPiece, Ragged
 from gshard_moe.errors import UserError
 
 _PRIVATE, _PRIVATE_COUNT = 0x100000, 0xFFFE  # code points that no normalizer changes

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gshard_moe.data.tokenizers.json_tokenizer import JsonTokenizer
-from gshard_moe.data.tokenizers.mapped_pieces import MappedPieces
-from gshard_moe.data.tokenizers.pieces import Pieces
+from gshard_moe.data.tokenizers.pieces import MappedPieces, Pieces
 from gshard_moe.data.tokenizers.protocol import NewPiece
 from gshard_moe.data.tokenizers.to_json import json_files
 from gshard_moe.errors import UserError

@@ -19,8 +19,7 @@ from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.files.download import find_file
 from gshard_moe.data.files.lines import one_line
 from gshard_moe.data.tokenizers.pieces import Pieces, train_pieces
-from gshard_moe.data.tokenizers.protocol import NewPiece, Tokenizer
-from gshard_moe.data.tokenizers.ragged import Ragged
+from gshard_moe.data.tokenizers.protocol import NewPiece, Ragged, Tokenizer
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.storage.cache import cached
 from gshard_moe.text.normalization import normalize

@@ -1,16 +1,20 @@
-"""Line-aligned text, named by a pattern such as `train.{pair}.{lang}.gz`."""
+"""Plain text with a file for each language, named by a pattern such as `train.{pair}.{lang}.gz`.
+
+For translation the files are line-aligned. A language model reads a single file.
+"""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from gshard_moe.config import Direction, Source
 from gshard_moe.data.files.archives import File
-from gshard_moe.data.files.bad_rows import NOT_UNICODE, SkippedRows, listing_in
 from gshard_moe.data.files.download import missing
+from gshard_moe.data.files.lines import NOT_UNICODE, SkippedRows, listing_in
 from gshard_moe.data.files.patterns import PLACEHOLDER, both_orders, files_named, fill, values_found
-from gshard_moe.data.files.text import Text, TextFile, invalid_lines
-from gshard_moe.data.formats.base import OpenSource
+from gshard_moe.data.files.text_file import Text, TextFile, invalid_lines
+from gshard_moe.data.formats.readers import OpenSource
+from gshard_moe.data.formats.record_files import has_record_format
 from gshard_moe.data.formats.sgm import as_plain_text
 from gshard_moe.errors import UserError
 from gshard_moe.storage.cache import cached
@@ -114,3 +118,39 @@ def _list_invalid(texts: Sequence[Text], entry: Path) -> None:
             place = culprits[i].place(i)
             skip(place["file"], place["line"], NOT_UNICODE)
     (entry / "lines.json").write_text(json.dumps([counts[0], sorted(culprits)]))
+
+
+class MonolingualFiles(LanguageFiles):
+    def __init__(self, source: Source, checksums: Mapping[str, str]) -> None:
+        if source.format or source.options or source.references or has_record_format(str(source)):
+            raise UserError(f"A language model reads plain text or TFDS, and {source} is neither.")
+        super().__init__(source, checksums)
+
+    def files(self, directions: Sequence[Direction]) -> dict[Direction, list[TextFile]]:
+        return on_both_sides(self.source, directions, self._find, self._scan)
+
+    def why_not(self, direction: Direction) -> str:
+        if self.source.files:
+            return f"it has no language '{direction.target}'"
+        return f"no file {missing(self._name(direction, direction.target))}"
+
+    def _find(self, direction: Direction) -> File | None:
+        if self.source.files and direction.target not in self.source.files:
+            return None
+        return self._file(self._name(direction, direction.target))
+
+
+def on_both_sides(
+    source: Source,
+    directions: Sequence[Direction],
+    find: Callable[[Direction], File | None],
+    scan: Callable[[list[File]], list[TextFile]],
+) -> dict[Direction, list[TextFile]]:
+    """Each language's file, as both sides of a bitext."""
+    files = {direction: file for direction in directions if (file := find(direction))}
+    if len(set(files.values())) < len(files):
+        raise UserError(
+            f"{source} would stand for several languages. Put {{lang}} in its path, or "
+            "give it 'directions'."
+        )
+    return {direction: scan([file]) * 2 for direction, file in files.items()}

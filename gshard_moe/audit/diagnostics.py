@@ -11,13 +11,19 @@ import numpy as np
 
 from gshard_moe.audit.language_id import Expected, is_known
 from gshard_moe.audit.leaks import Leaks, find_leaks
-from gshard_moe.data.batching.faults import Fault, in_wrong_script, only_markup
-from gshard_moe.data.batching.repairs import is_xml, repaired, repairs
-from gshard_moe.data.batching.scripts import right_scripts
+from gshard_moe.data.batching.faults import (
+    Fault,
+    in_wrong_script,
+    is_xml,
+    only_markup,
+    repaired,
+    repairs,
+    right_scripts,
+)
 from gshard_moe.data.batching.token_cache import EXAMPLES, CachedRows
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
-from gshard_moe.data.files.text import TextFile
+from gshard_moe.data.files.text_file import TextFile
 from gshard_moe.storage.cache import cached_json
 from gshard_moe.text.normalization import normalize
 

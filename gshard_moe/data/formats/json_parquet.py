@@ -9,8 +9,7 @@ from typing import Any
 
 import ijson
 
-from gshard_moe.data.files.bad_rows import NOT_UNICODE
-from gshard_moe.data.files.lines import INVALID
+from gshard_moe.data.files.lines import INVALID, NOT_UNICODE
 from gshard_moe.data.formats.columns import (
     AMBIGUOUS_CODES,
     SAMPLE_ROWS,
