@@ -1,61 +1,66 @@
-"""Writes api.md from the public names' docstrings: `python docs/make_api.py`."""
+"""Writes api.md from the docstrings of the names below: `python docs/make_api.py`."""
 
 import importlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 PAGE = Path(__file__).with_name("api.md")
 
-_PACKAGES = ("", ".routing", ".training", ".layers", ".models", ".sharding", ".decoding")
+# Functions come first. A class names the members to show, and its own name is its constructor.
+_NAMES = {
+    "gshard_moe": """
+        load_config load_run_config train evaluate watch compare translate_file score_files
+        check clean run_sweep distill resize import_model export write_report report_data
+        plan diagnose load_plugin register_router register_objective register_reader
+        Translator:load,translate,nbest,score
+        Generator:load,generate
+        Trainer:Trainer,train_step,start_step,metrics,log,save,validate,close
+        TrainedModel:load,module
+        SourceFile:lines,open,bad_row
+        UserError RunError Stopped
+    """,
+    "gshard_moe.routing": """
+        assign_slots
+        Router:Router,__call__,shared_weight
+        TopK RouterSpec Tokens Routing
+    """,
+    "gshard_moe.training": "Objective:Objective,__call__,load_frozen,first_weights Outcome Term",
+    "gshard_moe.layers": "MoE:MoE,__call__,rebalance",
+    "gshard_moe.sharding": "make_mesh replicate split shard mesh_split constrain manual use_layout",
+}
 _INTRODUCTION = """# API reference
 
-These are the public names, with their docstrings. [The Python interface](python.md) and
-[Extending](extending.md) show them in use. The classes in `gshard_moe.config` have the keys in
-[Configuration](configuration.md) as their fields. A suffix such as `_GSM` gives a shape."""
+[The Python interface](python.md) and [Extending](extending.md) show these names in use. A suffix
+such as `_GSM` gives a shape: G groups, S tokens per group, K choices per token, E experts, B rows
+and M the model width."""
 
 
 def page() -> str:
-    parts, seen = [_INTRODUCTION], []
-    for suffix in _PACKAGES:
-        package = importlib.import_module(f"gshard_moe{suffix}")
-        parts.append(f"## {package.__name__}")
-        for name in package.__all__:
-            value = getattr(package, name)
-            if value not in seen and (inspect.isfunction(value) or _is_our_class(value)):
-                seen.append(value)
-                parts += _entry(name, value)
+    parts = [_INTRODUCTION]
+    for package, entries in _NAMES.items():
+        parts.append(f"## {package}")
+        for entry in entries.split():
+            name, _, members = entry.partition(":")
+            value = getattr(importlib.import_module(package), name)
+            parts += _entry(name, value, members.split(",") if members else [])
     return "\n\n".join(parts) + "\n"
 
 
-def _is_our_class(value: Any) -> bool:
-    return inspect.isclass(value) and value.__module__.startswith("gshard_moe")
-
-
-def _entry(name: str, value: Any) -> Iterator[str]:
-    yield f"### {name}"
-    if inspect.isfunction(value):
+def _entry(name: str, value: Any, members: Sequence[str]) -> Iterator[str]:
+    if not inspect.isclass(value):
         yield _block(name, value)
         return
+    yield f"### {name}"
     if fields := getattr(value, "_fields", None):
         yield f"A named tuple of {', '.join(f'`{field}`' for field in fields)}."
-    if value.__doc__ and not value.__doc__.startswith(f"{name}("):
-        yield _prose(value.__doc__)
-    members = {"__init__": None}  # so that it comes first
-    for owner in reversed(value.__mro__):
-        members |= vars(owner) if _is_our_class(owner) else {}
-    for member, found in members.items():
-        function = getattr(found, "__func__", found)
-        is_ours = inspect.isfunction(function) and _is_written_by_us(function)
-        if is_ours and member in ("__init__", "__call__"):
-            yield _block(name if member == "__init__" else f"{name}.{member}", function)
-        elif is_ours and function.__doc__ and not member.startswith("_"):
-            yield _block(f"{name}.{member}", function)
-
-
-def _is_written_by_us(function: Any) -> bool:
-    return (function.__module__ or "").startswith("gshard_moe")
+    yield _prose(value.__doc__)
+    for member in members:
+        if member == name:
+            yield _block(name, value.__init__)
+        else:
+            yield _block(f"{name}.{member}", getattr(value, member))
 
 
 def _block(name: str, function: Any) -> str:
