@@ -43,7 +43,7 @@ _TEXT, _FAULTS = "text.txt", "faults.json"
 
 
 # Kind i is bit i of a line's reasons, so those of `Fault` keep their values.
-KINDS = (*Fault.__members__, "wrong_language", "misaligned", "leaked")
+_KINDS = (*Fault.__members__, "wrong_language", "misaligned", "leaked")
 
 _PARALLEL_LINES = 20_000  # fewer are done before workers would have started
 
@@ -63,7 +63,7 @@ def clean(config: Config, output: PathName, remove: Iterable[str] | None = None)
     The new folder `output` also gets a list of what was removed, and a config for the rest.
     """
     require_config(config)
-    kinds = checked_kinds(remove)
+    kinds = _checked_kinds(remove)
     require_outside_runs(output)
     with new_folder(output) as folder:
         summary = _clean(config, kinds, folder)
@@ -98,7 +98,7 @@ def _clean(config: Config, kinds: Sequence[str], folder: Path) -> dict[str, Any]
     (folder / _CONFIG).write_text(to_yaml(cleaned), encoding="utf-8")
     every = [own.reason_N for own in found]
     dropped = sum(int(np.count_nonzero(reason_N)) for reason_N in every)
-    repairable = named(REPAIRABLE)
+    repairable = _kinds_in(REPAIRABLE)
     return {
         "kept": sum(corpus.sizes.values()) - dropped,
         "removed": dropped,
@@ -112,11 +112,11 @@ def _verdicts(data: DataConfig, corpus: Corpus, kinds: Sequence[str]) -> Iterato
     """Repairs come first, or garbled text would be removed as too long or in another language."""
     held_out = [b for split in ("dev", "test") for b in held_out_corpus(data, split, corpus.sizes)]
     held_out_W = held_out_hashes(held_out)
-    bitexts, repairs = zip(*(repair(b, REPAIRABLE & bits(kinds)) for b in corpus), strict=True)
+    bitexts, faults = zip(*(_repair(b, REPAIRABLE & _bits(kinds)) for b in corpus), strict=True)
     sound = dataclasses.replace(corpus, bitexts=bitexts)
     parts = cached_rows(sound, build_vocabulary(data, sound), data.row_length)
-    for given, bitext, part, repair_N in zip(corpus, sound, parts, repairs, strict=True):
-        reason_N = reasons(bitext, part, kinds, held_out_W)
+    for given, bitext, part, repair_N in zip(corpus, sound, parts, faults, strict=True):
+        reason_N = _removal_reasons(bitext, part, kinds, held_out_W)
         yield _Verdict(given, bitext, reason_N, repair_N * (reason_N == 0))
 
 
@@ -152,24 +152,24 @@ def _write(verdict: _Verdict, folder: Path, removed: IO[str], repaired: IO[str])
                 for side, file in files.items():
                     file.write(f"{line[side]}\n")
             if reason or fault:
-                why = {"direction": str(direction), "reasons": named(reason or fault)}
+                why = {"direction": str(direction), "reasons": _kinds_in(reason or fault)}
                 texts = {"source": old[0] if direction.source else "", "target": old[1]}
                 _log(removed if reason else repaired, given.files[0].place(i) | why | texts)
 
 
-def _log(removed: IO[str], entry: dict[str, Any]) -> None:
-    print(json.dumps(entry, ensure_ascii=False), file=removed)
+def _log(listing: IO[str], entry: dict[str, Any]) -> None:
+    print(json.dumps(entry, ensure_ascii=False), file=listing)
 
 
 def _counts(every: Sequence[np.ndarray]) -> dict[str, int]:
     counts: collections.Counter[str] = collections.Counter()
     for reason_N in every:
         for reason, count in zip(*np.unique(reason_N, return_counts=True), strict=True):
-            counts.update(dict.fromkeys(named(int(reason)), int(count)))
+            counts.update(dict.fromkeys(_kinds_in(int(reason)), int(count)))
     return dict(counts)
 
 
-def repair(bitext: Bitext, faults: Fault) -> tuple[Bitext, np.ndarray]:
+def _repair(bitext: Bitext, faults: Fault) -> tuple[Bitext, np.ndarray]:
     """The bitext without `faults`, and [N]: those that each pair had."""
     files, fault_N = [], np.zeros(bitext.size, np.uint8)
     in_xml = is_xml(bitext)
@@ -197,17 +197,17 @@ def _write_repaired(file: TextFile, in_xml: bool, faults: Fault, entry: Path) ->
     (entry / _FAULTS).write_text(json.dumps(changes))
 
 
-def checked_kinds(names: Iterable[str] | None) -> list[str]:
+def _checked_kinds(names: Iterable[str] | None) -> list[str]:
     """By default, all."""
     names = [names] if isinstance(names, str) else names
     kinds = [name.lower().replace("-", "_").replace(" ", "_") for name in names or ()]
     for kind in kinds:
-        if kind not in KINDS:
-            raise UserError(f"'{kind}' is no kind of pair to remove. {suggest(kind, KINDS)}")
-    return [kind for kind in KINDS if names is None or kind in kinds]
+        if kind not in _KINDS:
+            raise UserError(f"'{kind}' is no kind of pair to remove. {suggest(kind, _KINDS)}")
+    return [kind for kind in _KINDS if names is None or kind in kinds]
 
 
-def reasons(
+def _removal_reasons(
     bitext: Bitext, part: CachedRows, kinds: Collection[str], held_out_W: np.ndarray
 ) -> np.ndarray:
     """[N]: a bit for each of `kinds` that removes a line. `held_out_W` is of `held_out_hashes`."""
@@ -220,24 +220,24 @@ def reasons(
         if language and "wrong_language" in kinds:
             lines = _in_other_language(bitext.files[side], Expected.of(bitext, side))
             reason_N[lines] |= _bit("wrong_language")
-    return reason_N & (bits(kinds) & ~REPAIRABLE.value)
+    return reason_N & (_bits(kinds) & ~REPAIRABLE.value)
 
 
-def bits(kinds: Iterable[str]) -> int:
+def _bits(kinds: Iterable[str]) -> int:
     return sum(map(_bit, kinds))
 
 
-def named(reason: int) -> Sequence[str]:
-    return [kind for kind in KINDS if reason & _bit(kind)]
+def _kinds_in(reason: int) -> Sequence[str]:
+    return [kind for kind in _KINDS if reason & _bit(kind)]
 
 
 def _bit(kind: str) -> int:
-    return 1 << KINDS.index(kind)
+    return 1 << _KINDS.index(kind)
 
 
 def _in_other_language(file: TextFile, expected: Expected) -> list[int]:
     workers = joblib.cpu_count() if file.lines > _PARALLEL_LINES else 1
-    tasks = (joblib.delayed(_of_block)(block, expected) for block in file.blocks())
+    tasks = (joblib.delayed(_identify_block)(block, expected) for block in file.blocks())
     found, done = [], 0
     for size, indices in joblib.Parallel(workers, return_as="generator", batch_size=1)(tasks):
         found += [done + i for i in indices]
@@ -247,5 +247,5 @@ def _in_other_language(file: TextFile, expected: Expected) -> list[int]:
     return found
 
 
-def _of_block(texts: list[str], expected: Expected) -> tuple[int, list[int]]:
+def _identify_block(texts: list[str], expected: Expected) -> tuple[int, list[int]]:
     return len(texts), list(expected.others(texts))

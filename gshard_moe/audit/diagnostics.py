@@ -47,7 +47,7 @@ _MARKS = {
 class Sampled(NamedTuple):
     size: int  # how many lines had their language identified
     other_languages: list[tuple[int, str]]  # an index, and the language of that line
-    marks: dict[str, list[int]]  # the indices of the lines with each of `_MARKS`, if it is usual
+    marks: dict[str, list[int]]  # for each of `_MARKS` that is common: the lines that have it
 
     @classmethod
     def of(cls, file: TextFile, expected: Expected, most_identified: int) -> Self:
@@ -98,7 +98,9 @@ def _of_training(bitext: Bitext, part: CachedRows, sampled: dict[int, Sampled]) 
         (first - 1, 0, {f"last_{k}": v for k, v in bitext.files[0].place(last - 1).items()})
         for first, last in part.misaligned
     ]
-    examples = _examples(bitext, wanted | {"misaligned": misaligned} | _in_sample(sampled))
+    examples = _examples(
+        bitext, wanted | {"misaligned": misaligned} | _lines_found_in_sample(sampled)
+    )
     return Findings("train", bitext, counts, sampled, part.misaligned, examples)
 
 
@@ -115,7 +117,7 @@ def _of_held_out(
         (i, side, {"in_training": corpus.bitexts[number].files[own_side].place(line)})
         for i, side, number, line, own_side in leaks.firsts
     ]
-    examples = _examples(bitext, wanted | _in_sample(sampled))
+    examples = _examples(bitext, wanted | _lines_found_in_sample(sampled))
     return Findings(split, bitext, counts, sampled, examples=examples)
 
 
@@ -127,18 +129,19 @@ def _held_out_faults(bitext: Bitext) -> dict[str, list[tuple[int, int]]]:
         found: dict[str, dict[int, int]] = collections.defaultdict(dict)
         for side, texts in enumerate(sides):
             if side and bitext.direction.source:  # a language model's text has paragraphs
-                for i in (i for i, text in enumerate(texts) if not normalize(text).strip()):
-                    found["blank"].setdefault(i, side)
+                for i, text in enumerate(texts):
+                    if not normalize(text).strip():
+                        found["blank"].setdefault(i, side)
             for i, (_, faults) in repairs(texts, in_xml).items():
                 for fault in faults:
                     found[str(fault.name)].setdefault(i, side)
         return {kind: list(lines.items()) for kind, lines in found.items()}
 
     key = [_VERSION, [file.digest for file in bitext.files], bitext.direction]
-    return dict(cached_json("held_out", key, find))
+    return cached_json("held_out", key, find)
 
 
-def _in_sample(sampled: Mapping[int, Sampled]) -> dict[str, Any]:
+def _lines_found_in_sample(sampled: Mapping[int, Sampled]) -> dict[str, Any]:
     others = [
         (i, side, {"language": language})
         for side, own in sampled.items()
@@ -160,7 +163,7 @@ def _examples(bitext: Bitext, wanted: Mapping[str, Any]) -> dict[str, list[Examp
 
     def example(kind: str, index: int, side: int | None, details: Example) -> Example:
         source, target = (text[:_SHOWN_CHARACTERS] for text in texts[index])
-        side = _culprit(kind, bitext, texts[index]) if side is None else side
+        side = _faulty_side(kind, bitext, texts[index]) if side is None else side
         shown = {"source": source if bitext.direction.source else "", "target": target}
         return bitext.files[side].place(index) | shown | details
 
@@ -176,7 +179,7 @@ def _texts(bitext: Bitext, indices: list[int]) -> dict[int, list[str]]:
     return dict(zip(indices, cached_json("lines", key, read), strict=True)) if indices else {}
 
 
-def _culprit(kind: str, bitext: Bitext, texts: Sequence[str]) -> int:
+def _faulty_side(kind: str, bitext: Bitext, texts: Sequence[str]) -> int:
     """The side to show a fault of the pair on."""
     source, target = texts
     match kind:

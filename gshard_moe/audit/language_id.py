@@ -17,10 +17,11 @@ _LEAST_BYTES, _MOST_CHARACTERS = 20, 400
 # Chosen on Tatoeba's dev split; benchmarks/language_id.py measures them on other text.
 _LEAST_PROBABILITY, _LEAST_ODDS = 0.8, 100
 _NO_LANGUAGE = "zxx"
-_LABELS = {"nb": "no", "fil": "tl", "ki": "kik", "gn": "gug"}  # where its codes are not ours
+_LABELS = {"nb": "no", "fil": "tl", "ki": "kik", "gn": "gug"}  # py3langid's own codes
 
 _VERSION = 1
-_PROBED, _LEAST_RECOGNISED = 50, 0.5  # lines in a script, and the share of them
+# The identifier knows a language in a script if it recognises this share of this many lines.
+_LEAST_RECOGNISED, _PROBED = 0.5, 50
 
 
 def is_known(language: str) -> bool:
@@ -33,7 +34,7 @@ def is_long_enough(text: str) -> bool:
     return len(text[:_MOST_CHARACTERS].encode()) >= _LEAST_BYTES
 
 
-def is_recognised(text: str, language: str) -> bool:
+def _is_recognised(text: str, language: str) -> bool:
     return _identifier().classify(text[:_MOST_CHARACTERS])[0] == _label(language)
 
 
@@ -102,7 +103,7 @@ def _is_familiar(file: TextFile, language: str, script: str) -> bool:
     def probe() -> bool:
         long = filter(is_long_enough, file.sample().values())
         texts = [text for text in long if script_of(text, scripts(language)) == script][:_PROBED]
-        recognised = sum(is_recognised(text, language) for text in texts)
+        recognised = sum(_is_recognised(text, language) for text in texts)
         return recognised > _LEAST_RECOGNISED * len(texts)
 
     return bool(cached_json("familiar", [_VERSION, file.digest, language, script], probe))

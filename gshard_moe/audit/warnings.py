@@ -28,7 +28,8 @@ _HELD_OUT = {
     "garbled": "were decoded twice, as in Ã¤ for ä",
 }
 _MOST_BYTES = 0.2
-_WRONG_LANGUAGE_SHARE, _WRONG_LANGUAGE_LINES = 0.05, 2  # added, so that a small sample is enough
+# A warning takes more lines than this share plus this number, so a small sample is enough.
+_WRONG_LANGUAGE_SHARE, _WRONG_LANGUAGE_LINES = 0.05, 2
 
 
 def of_direction(entry: Mapping[str, Any], translates: bool) -> Iterator[str]:

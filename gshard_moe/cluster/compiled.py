@@ -28,11 +28,11 @@ def keeping_compiled_programs() -> Iterator[None]:
     """Turns the cache on. For that, several processes open their devices after the block."""
     folder = _choose_folder()
     wanted = on_all(lambda: jax.config.values[_ENABLED])
-    is_in_doubt = len(wanted) > 1 and any(wanted)
-    if is_in_doubt:
+    needs_check = len(wanted) > 1 and any(wanted)
+    if needs_check:
         jax.config.update(_ENABLED, False)
     yield
-    if is_in_doubt:
+    if needs_check:
         jax.config.update(_ENABLED, all(wanted) and _serves_all(folder))
 
 

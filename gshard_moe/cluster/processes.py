@@ -5,7 +5,6 @@ out while one process is busy. JAX has no public name for that service's client.
 """
 
 import collections
-import hashlib
 import itertools
 import json
 import socket
@@ -20,6 +19,7 @@ from jax.experimental import multihost_utils
 from gshard_moe.cluster.deadline import deadline
 from gshard_moe.cluster.launchers import find_launch
 from gshard_moe.errors import Damaged, RunError, UserError
+from gshard_moe.storage.cache import json_digest
 
 _JOIN_SECONDS = 300
 
@@ -52,7 +52,7 @@ def join(
         f"check that each can reach process 0{f' at {address}' if address else ''}."
     )
     try:
-        with deadline(seconds, too_late):  # JAX's own ends in an abort
+        with deadline(seconds, too_late):  # JAX's own timeout would abort the process
             jax.distributed.initialize(
                 *launch[:3],
                 cluster_detection_method=launch.method,
@@ -102,7 +102,7 @@ def sigterm_agreed() -> bool:
 
 def require_same(what: str, value: Any) -> None:
     """Processes that differ would wait for each other at different places."""
-    digest = hashlib.sha256(json.dumps(value).encode()).hexdigest()
+    digest = json_digest(value)
     if on_all(lambda: digest, lambda digests: len(set(digests))) > 1:
         raise UserError(f"The processes differ in their {what}. Give all the same.")
 
@@ -151,9 +151,9 @@ def on_all(
         outcome = _receive(client, f"{name}/all")
     if "error" in outcome:
         kind, message = outcome["error"]
-        raise (
-            own_error if own_error and kind not in _ERRORS else _ERRORS.get(kind, RunError)(message)
-        )
+        if own_error and kind not in _ERRORS:
+            raise own_error  # a bug, whose traceback is wanted
+        raise _ERRORS.get(kind, RunError)(message)
     return outcome["value"]
 
 

@@ -10,7 +10,7 @@ from babel.core import get_global
 from gshard_moe.errors import UserError
 
 _TAG = re.compile(r"[A-Za-z]{2,3}([-_]([A-Za-z]{2}|[A-Za-z]{4}|\d{3}))*")
-_ALSO = {
+_FURTHER_SCRIPTS = {
     **{code: ["Latn", "Cyrl"] for code in ("sr", "bs", "uz", "az", "kk", "tk", "tt")},
     **{code: ["Latn", "Arab"] for code in ("ku", "ug")},
     "pa": ["Arab"],
@@ -21,7 +21,7 @@ REGIONAL_CODES = {"pob": "pt-BR"}  # of OPUS-MT
 _OWN_CODES = {"ns": "nso"}  # of M2M-100
 _PREFERRED = {"zh": "cmn"}  # OPUS-MT's models of Chinese have this code, and only some have zho
 _SERBO_CROATIAN = ("sh", "hbs")
-# The codes of those after which public models are named, and the members that CLDR keeps apart.
+# Macrolanguages that public models are named after, with the members that CLDR lists separately.
 _MACROLANGUAGES = {
     _SERBO_CROATIAN: ("bs", "hr", "sr"),
     ("ar", "ara"): ("acm", "acq", "aeb", "afb", "ajp", "apc", "arq", "ars", "ary", "arz"),
@@ -173,7 +173,9 @@ def scripts(language: str) -> tuple[str, ...]:
     """The Unicode scripts that a language is written in; none if it is unknown."""
     base, *rest = _shortest(spelled(language)).split("-")
     if not any(len(part) == 4 for part in rest):
-        rest = get_global("likely_subtags").get(base, "").split("_")[1:] + _ALSO.get(base, [])
+        rest = get_global("likely_subtags").get(base, "").split("_")[1:] + _FURTHER_SCRIPTS.get(
+            base, []
+        )
     codes = {part for part in rest if len(part) == 4}
     return tuple(sorted({script for code in codes for script in _SCRIPT_GROUPS.get(code, [code])}))
 

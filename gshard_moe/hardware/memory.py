@@ -14,10 +14,10 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 def require_memory(mesh: Mesh, size: float, what: str, remedy: str) -> None:
     """Refuses `what` if it needs `size` bytes on each device, and they are not there."""
-    if size > (at_hand := memory_at_hand(mesh)):
+    if size > (free := memory_at_hand(mesh)):
         raise UserError(
             f"{what} needs about {format_bytes(size)} on each device, and "
-            f"{format_bytes(at_hand)} is at hand. {remedy}"
+            f"{format_bytes(free)} is at hand. {remedy}"
         )
 
 
@@ -26,7 +26,7 @@ def memory_at_hand(mesh: Mesh) -> int:
     devices = mesh.local_devices
     if devices[0].platform != "cpu" and (stats := devices[0].memory_stats()):
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return max(min(_host_room()), 0) // len(devices)
+    return max(min(_host_limits()), 0) // len(devices)
 
 
 def format_bytes(size: float) -> str:
@@ -34,7 +34,7 @@ def format_bytes(size: float) -> str:
     return f"{size / 1024**unit:,.1f} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][unit]}"
 
 
-def _host_room() -> Iterator[int]:
+def _host_limits() -> Iterator[int]:
     """What the machine, the container and each `ulimit` leave."""
     swap, used = psutil.swap_memory().free, psutil.Process().memory_info()
     yield psutil.virtual_memory().available + swap

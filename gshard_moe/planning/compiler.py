@@ -41,7 +41,7 @@ def compile_for(
     except jax.errors.JaxRuntimeError as error:
         if not (excess := re.search(r"(?:Used|temporaries \() ?([\d.]+)([BKMGT])", str(error))):
             raise
-        # The compiler gives no program that it cannot fit, and so no collectives.
+        # A program that does not fit is not compiled, so its collectives are unknown.
         needed = round(float(excess[1]) * _UNITS[excess[2]])
         return {"bytes_per_device": needed, "fits": False, "collectives": {}}
     seconds, text = time.perf_counter() - start, compiled.as_text() or ""

@@ -26,6 +26,7 @@ def step_seconds(program: TrainStep, topology: Topology) -> dict[str, float]:
     flops *= sum(s.layers * s.repetition() for s in stacks) / sum(s.layers for s in stacks)
     if not topology.is_tpu and config.model.dtype == "float32":
         flops *= 2  # TF32 runs at half the rate; a TPU multiplies float32 in bfloat16
+    # The update reads and writes the weights and the optimizer's state, and reads the gradients.
     state = 3 * device_bytes(program.state_shapes.weights)
     state += 2 * device_bytes(program.state_shapes.optimizer)
 
@@ -37,13 +38,14 @@ def step_seconds(program: TrainStep, topology: Topology) -> dict[str, float]:
     side = min(max(topology.shape), spread ** (1 / chip.dimensions)) if chip.dimensions else 0
     crossing = chip.link_bandwidth / chip.devices / (side / 8 if side > 2 else 1)
     rings = chip.link_bandwidth * max(2 * chip.dimensions, 1)
-    return {
+    seconds = {
         "compute": flops / (topology.chips * chip.flops),
         "update": state * chip.devices / chip.memory_bandwidth,
-        **{
-            k: size / (crossing if k == "all-to-all" else rings) for k, size in sent.items() if size
-        },
     }
+    for collective, size in sent.items():
+        if size:
+            seconds[collective] = size / (crossing if collective == "all-to-all" else rings)
+    return seconds
 
 
 def _recomputed_flops(program: TrainStep) -> float:

@@ -15,7 +15,7 @@ from gshard_moe.planning.compiler import compile_for
 from gshard_moe.planning.ranking import abstract_program, ranking, smallest_slices
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.mesh import MeshSizes, format_mesh, mesh_sizes
-from gshard_moe.sharding.placement import default_spread, dotted
+from gshard_moe.sharding.placement import default_spread, device_bytes, dotted
 from gshard_moe.training import footprint
 from gshard_moe.training.step import TrainStep
 
@@ -36,11 +36,8 @@ def plan(
     summary = _summary(config, chips, mesh, compile)
     if config.train.objective != "cross_entropy":
         summary["warnings"].append("These figures are for cross-entropy, not for train.objective.")
-    if (
-        summary["fits"]
-        and not chips.is_tpu
-        and summary["bytes_per_device"] > 0.75 * chips.device_memory
-    ):
+    exceeds_default = summary["bytes_per_device"] > 0.75 * chips.device_memory
+    if summary["fits"] and not chips.is_tpu and exceeds_default:
         summary["warnings"].append(
             "JAX takes only 75% of a GPU's memory, which is too little for this step. Raise "
             "XLA_PYTHON_CLIENT_MEM_FRACTION, and leave NCCL a few GiB."
@@ -90,7 +87,7 @@ def _weights(program: TrainStep) -> dict[str, Any]:
             "mesh_axes": [
                 [axes] if isinstance(axes, str) else list(axes or ()) for axes in w.sharding.spec
             ],
-            "bytes_per_device": estimate.device_bytes(w),
+            "bytes_per_device": device_bytes(w),
         }
         for path, w in jax.tree.leaves_with_path(program.state_shapes.weights)
     }

@@ -41,7 +41,8 @@ def ranking(config: Config, topology: Topology) -> list[dict[str, Any]]:
     found: dict[Any, dict[str, Any]] = {}
     # The user's own rules go with the layout that they were written for.
     layouts = dict.fromkeys([config.sharding, *(ShardingConfig(layout=name) for name in LAYOUTS)])
-    for layout, sizes in ((x, s) for x in layouts for s in _meshes(config, x, topology.devices)):
+    options = [(own, sizes) for own in layouts for sizes in _meshes(config, own, topology.devices)]
+    for layout, sizes in options:
         program = abstract_program(config.updated(sharding=layout), sizes)
         size = sum(footprint.memory(program, topology.device).values())
         seconds = sum(estimate.step_seconds(program, topology).values())
@@ -50,11 +51,10 @@ def ranking(config: Config, topology: Topology) -> list[dict[str, Any]]:
             "mesh": sizes,
             "bytes_per_device": size,
             "seconds": seconds,
+            "fits": size <= topology.device_memory,
         }
         # On some meshes two layouts are the same.
-        found.setdefault(
-            (*sizes.items(), size, seconds), entry | {"fits": size <= topology.device_memory}
-        )
+        found.setdefault((*sizes.items(), size, seconds), entry)
     return sorted(
         found.values(),
         key=lambda e: (not e["fits"], e["seconds"] * e["fits"], e["bytes_per_device"]),

@@ -20,7 +20,7 @@ class Setting(NamedTuple):
 
     decode: DecodeConfig
     spelling: Spelling
-    room: int  # for a source's tokens
+    room: int  # the most tokens that a source may have
     sources: Collection[str]  # the languages that a line may be in
     target: str
 
@@ -30,7 +30,7 @@ class LineSteps:
 
     def __init__(self, number: int, text: str, prefix: str, setting: Setting) -> None:
         self.number = number
-        self.is_long = False  # so that a sentence had to be cut
+        self.is_long = False  # whether a sentence was too long, and had to be cut
         self._text, self._prefix = text, prefix
         self._setting, self._decode, self._spelling = setting, setting.decode, setting.spelling
 
@@ -61,7 +61,7 @@ class LineSteps:
     def _cased(self, text: str) -> Steps[Translations]:
         usual = self._spelling.recased(text) if is_in_capitals(text) else text
         found = yield from self._fitted(usual)
-        if usual == text:  # as an acronym is
+        if usual == text:  # not in capitals, or rightly so, as an acronym is
             return found
         return [one.with_text(in_capitals(one.text, self._setting.target)) for one in found]
 
@@ -76,7 +76,7 @@ class LineSteps:
         if not self._spelling.lacking("<>"):
             carrier = self._carrier(text)
             found = yield from self._attempt(carrier, carrier.written)
-            if nested := [one for one in found if tags.is_like(one.text, text)]:
+            if nested := [one for one in found if tags.keeps_nesting(one.text, text)]:
                 return nested
         plain, elements = tags.parse(text)
         phrases = list(dict.fromkeys(tags.phrases(elements)))

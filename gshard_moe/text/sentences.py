@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from gshard_moe.text.spans import BREAKS, CLOSING, EMOJI, MASKS, OPENING, Masked
+from gshard_moe.text.spans import BREAKS, CLOSING, EMOJI, MASK, MASKS, OPENING, Masked, is_opening
 
 _QUOTES = '"“”„«»「」『』'
 # sentencex never splits within quotation marks or brackets, so it is not shown them.
@@ -27,10 +27,8 @@ _CUTS = [
     re.compile(r"."),
 ]
 
-_MASK = re.compile(f"[{MASKS}]")
 _MARKUP = re.compile(f"[{BREAKS}{OPENING}{CLOSING}]")
 _BREAK = re.compile(f"[{BREAKS}]|[{OPENING}][{CLOSING}]")
-_IS_OPENING = re.compile(f"[{OPENING}]").match
 _START = re.compile(rf"[\s{EMOJI}]*")
 # After a sentence's end, a link is no part of it.
 _END = re.compile(
@@ -59,9 +57,8 @@ def split_sentences(text: str, languages: Collection[str]) -> list[str]:
         following = _FIRST_LETTER.search(text, end)
         if not (following and has_letters(sentence)):
             continue
-        if _ends(
-            sentence, shown[max(start, stop - _CONTEXT) : stop], text[end:][:_CONTEXT], languages
-        ):
+        before, after = shown[max(start, stop - _CONTEXT) : stop], text[end : end + _CONTEXT]
+        if _is_sentence_end(sentence, before, after, languages):
             sentences.append(sentence)
             start = end
     if sentences and not has_letters(text[start:]):
@@ -69,7 +66,7 @@ def split_sentences(text: str, languages: Collection[str]) -> list[str]:
     return [*sentences, text[start:]]
 
 
-def _ends(sentence: str, before: str, after: str, languages: Collection[str]) -> bool:
+def _is_sentence_end(sentence: str, before: str, after: str, languages: Collection[str]) -> bool:
     """Whether sentencex is right. `before` ends with the punctuation, and `after` follows all."""
     mark = before[-1:]
     if not mark or mark not in ".!?…":
@@ -83,7 +80,7 @@ def _ends(sentence: str, before: str, after: str, languages: Collection[str]) ->
         return not (sentence[-1] in _QUOTES and after[1:2].isalpha())  # as in "Why?" Tom asked.
     if _ORDINAL.search(before) and set(languages) != {"en"}:
         return False
-    # An abbreviation in any of the languages is taken for one.
+    # If any of the languages reads the word as an abbreviation, the sentence goes on.
     sample = before + _HIDDEN.sub(" ", after)
     others = filter(_has_full_stops, languages) if len(languages) > 1 else ()
     return all(len(before) in _stops(language, sample) for language in others)
@@ -131,7 +128,7 @@ class Segments(NamedTuple):
         texts, gaps = [], [""]
         for piece in (piece for part in parts for piece in _cut_at_markup(part, line)):
             before, text, after = _peeled(piece, line)
-            if has_letters(text) or (text and not keeps_symbols and not _MASK.search(text)):
+            if has_letters(text) or (text and not keeps_symbols and not MASK.search(text)):
                 gaps[-1] += before
                 texts.append(text)
                 gaps.append(after)
@@ -161,7 +158,7 @@ def _cut_at_markup(text: str, line: Masked) -> list[str]:
     closings: set[str] = set()
     for match in _MARKUP.finditer(text):
         mask, place = match[0], match.start()
-        if _IS_OPENING(mask):
+        if is_opening(mask):
             end = text.find(line.closing(mask), place)
             if end > place and not _BREAK.search(text, place, end + 1):
                 closings.add(line.closing(mask))
@@ -174,13 +171,13 @@ def _cut_at_markup(text: str, line: Masked) -> list[str]:
 
 def _peeled(text: str, line: Masked) -> tuple[str, str, str]:
     """What comes before the words, they, and what comes after."""
-    if not _MASK.search(text):
+    if not MASK.search(text):
         inner = text.strip()
         before, _, after = text.partition(inner) if inner else ("", "", text)
         return before, inner, after
     start = _START.match(text).end()  # type: ignore[union-attr]
     end = _END.search(text, start).start()  # type: ignore[union-attr]
-    if end > start + 1 and _IS_OPENING(text[start]) and text[end - 1] == line.closing(text[start]):
+    if end > start + 1 and is_opening(text[start]) and text[end - 1] == line.closing(text[start]):
         before, inner, after = _peeled(text[start + 1 : end - 1], line)
         return text[: start + 1] + before, inner, after + text[end - 1 :]
     return text[:start], text[start:end], text[end:]

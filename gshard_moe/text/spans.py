@@ -29,6 +29,9 @@ BREAKS = _masks(_BREAK, _BREAK)  # tags that part the text, such as <br>
 OPENING = _masks(_OPENING, _OPENING)
 CLOSING = _masks(_CLOSING, _CLOSING)
 
+MASK = re.compile(f"[{MASKS}]")
+is_opening = re.compile(f"[{OPENING}]").match
+
 _NAME = r"[A-Za-z_][\w:.-]*"
 _ATTRIBUTES = rf"""(?:\s+{_NAME}(?:\s*=\s*(?:"[^"]*"|'[^']*'|[^\s<>"']+))?)*+\s*"""
 _CONVERSION = r"[-+#0]?\d*(?:\.\d+|\.\*)?(?:hh?|ll?|z)?[sdifuxXeEgGcSpr@]"
@@ -54,13 +57,12 @@ _SPAN = regex.compile(
     """,
     regex.VERBOSE,
 )
-# Far quicker, and true of every line with a span or an entity.
+# A quick test that matches every line with a span or an entity, and some others.
 _MAY_HOLD = re.compile(
     r"[<{%$@&\\/\u20e3\u2139-\u2bff\u3030\u303d\u3297\u3299\ue000-\U0010ffff]|\.\w"
 )
 _ENTITY = re.compile(r"&(?:\w+|#\d+|#[xX][\da-fA-F]+);")
-_MASK = re.compile(f"[{MASKS}]")
-# Alone, these still are markup, where <name> or <img> stands for a word.
+# Without a closing tag these are still markup, whereas <name> or <img> stands for a word.
 _ELEMENTS = re.compile(r"(?i)[abipsu]|[bh]r|[dou]l|d[dt]|li|t[dhr]|h\d|div|em|font|span|strong")
 
 
@@ -79,7 +81,7 @@ class Masked:
         if self._entities:
             text = text.translate(self._entities)
         if self._spans:
-            text = _MASK.sub(lambda mask: self.span(mask[0]), text)
+            text = MASK.sub(lambda mask: self.span(mask[0]), text)
         return text
 
     def span(self, mask: str) -> str:
@@ -103,7 +105,7 @@ class Masked:
 
     def _unescaped(self, entity: re.Match[str]) -> str:
         character = html.unescape(entity[0])
-        if len(character) > 1 or _MASK.match(character):  # one that HTML does not define
+        if len(character) > 1 or MASK.match(character):  # one that HTML does not define
             self._spans.append(entity[0])
             return chr(_PLACEHOLDER + len(self._spans) - 1)
         if not character.isalnum():

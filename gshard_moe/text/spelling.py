@@ -7,7 +7,7 @@ from collections.abc import Callable
 import regex
 
 from gshard_moe.text.normalization import PLAIN_PUNCTUATION
-from gshard_moe.text.spans import MASKS
+from gshard_moe.text.spans import MASK
 
 _PLAIN = {
     **PLAIN_PUNCTUATION,
@@ -19,7 +19,6 @@ _PLAIN = {
 }
 # Ligatures, and wide or shaped letters. A superscript or a fraction means more than its parts.
 _FORMS = ("<compat>", "<wide>", "<narrow>", "<initial>", "<medial>", "<final>", "<isolated>")
-_MASK = regex.compile(f"[{MASKS}]")
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*(?:['’]\p{L}{1,2}\b)?")
 _SENTENCE_START = regex.compile(r"(^|[.!?]\s)\W*$")
 
@@ -37,7 +36,7 @@ class Spelling:
         """Masks aside."""
         if self._known.issuperset(text):
             return set()
-        new = {c for c in set(text) - self._known if not _MASK.match(c)}
+        new = {c for c in set(text) - self._known if not MASK.match(c)}
         self._known.update(filter(self._has, new))
         return new - self._known
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import regex
 
-from gshard_moe.text.spans import ARGUMENTS, MASKS
+from gshard_moe.text.spans import ARGUMENTS, MASK, MASKS
 
 # Of the scripts that put spaces between words. In the others, each character is a token.
 _WORD_CHARACTER = (
@@ -18,7 +18,6 @@ _WORD_CHARACTER = (
 )
 TOKEN = regex.compile(rf"{_WORD_CHARACTER}+|[{MASKS}]|\X", regex.VERSION1)
 _IS_WORD = regex.compile(_WORD_CHARACTER, regex.VERSION1).match
-_MASK = re.compile(f"[{MASKS}]")
 _ARGUMENT = re.compile(f"[{ARGUMENTS}]")
 _STOP = re.compile(r" [.,](?!\S)")  # as models write it after an address
 _SHORT = 2  # characters of a word that goes with the symbol beside it, as in ^C
@@ -32,9 +31,9 @@ class Carrier:
 
     def __init__(self, text: str, lacking: set[str], restored: Callable[[str], str]) -> None:
         self.text = text
-        self._places = list(_places(text, lacking)) if lacking or _MASK.search(text) else []
+        self._places = _places(text, lacking) if lacking or MASK.search(text) else []
         self.carried = [text[start:end] for start, end in self._places]
-        self.written = list(map(restored, self.carried))  # as the user has them
+        self.written = list(map(restored, self.carried))  # as the user wrote them
 
     def choices(self) -> Iterator[list[str]]:
         """Stand-ins, in the order to try them. Small models copy only the names that they know."""
@@ -106,9 +105,8 @@ class Carrier:
         start, end = self._places[i]
         if stand_in == self.written[i]:
             return False, False
-        return bool(_IS_WORD(self.text[start - 1 : start])), bool(
-            _IS_WORD(self.text[end : end + 1])
-        )
+        left, right = self.text[start - 1 : start], self.text[end : end + 1]
+        return bool(_IS_WORD(left)), bool(_IS_WORD(right))
 
 
 def _places(text: str, lacking: set[str]) -> list[tuple[int, int]]:
@@ -119,7 +117,7 @@ def _places(text: str, lacking: set[str]) -> list[tuple[int, int]]:
         word = token[0]
         is_code = _IS_WORD(word) and (len(word) <= _SHORT or word.isdigit())
         neighbours = "".join(other[0] for other in tokens[max(i - 1, 0) : i + 2])
-        if _MASK.match(word) or lacking.intersection(neighbours if is_code else word):
+        if MASK.match(word) or lacking.intersection(neighbours if is_code else word):
             start = token.start()
             if places and not text[places[-1][1] : start].strip(" /:-."):
                 start, _ = places.pop()

@@ -18,7 +18,7 @@ class Query(NamedTuple):
 class Translation(NamedTuple):
     text: str
     score: float = 0.0
-    readings: tuple[Any, ...] = ()  # the model's own account of each query that went into it
+    readings: tuple[Any, ...] = ()  # the decoder's result for each query that it was made from
 
     def with_text(self, text: str) -> "Translation":
         return Translation(text, self.score, self.readings)

@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gshard_moe.text.spans import CLOSING, OPENING
+from gshard_moe.text.spans import CLOSING, OPENING, is_opening
 from gshard_moe.text.stand_ins import TOKEN
 
 TAG = re.compile(f"([{OPENING}{CLOSING}])")
-_IS_OPENING = re.compile(f"[{OPENING}]").match
 _INNERMOST = re.compile(f"[{OPENING}][^{OPENING}{CLOSING}]*[{CLOSING}]")
 _SLACK = 20  # characters, as a short phrase may be part of a long word
 _DISTANCE = 0.3  # the cost of being a whole sentence away from the place in the source
@@ -30,7 +29,7 @@ def parse(text: str) -> tuple[str, list[Element]]:
     levels: list[list[Element]] = [[]]
     unclosed = []
     for part in TAG.split(text):
-        if _IS_OPENING(part):
+        if is_opening(part):
             unclosed.append((part, len(plain)))
             levels.append([])
         elif TAG.match(part):
@@ -48,7 +47,7 @@ def phrases(elements: Sequence[Element]) -> Iterator[str]:
         yield from phrases(element.children)
 
 
-def is_like(output: str, source: str) -> bool:
+def keeps_nesting(output: str, source: str) -> bool:
     """Whether the source's tags, which `output` has, still nest there and still hold something."""
     while match := _INNERMOST.search(source):
         opening, closing = match[0][0], match[0][-1]

@@ -2,9 +2,13 @@
 
 import json
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from etils import epath
 
 import gshard_moe
 from gshard_moe.cli import main
@@ -148,3 +152,45 @@ def test_clean_serves_a_language_model(write, config, tmp_path):
     loaded = gshard_moe.load_config(path, ["model.encoder_layers=0"])
     assert gshard_moe.clean(loaded, tmp_path / "out")["removed"] == 1
     assert [line[1] for line in kept(tmp_path / "out")] == ENGLISH
+
+
+# Runs a command, and sends it a signal just after the function that it is given has returned.
+KILLED = """
+import importlib, os, sys
+from gshard_moe.cli import main
+
+module, name, number = importlib.import_module(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+function = getattr(module, name)
+setattr(module, name, lambda *arguments: (function(*arguments), os.kill(os.getpid(), number)))
+main(sys.argv[4:])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("place", "after", "number"),
+    [
+        ("new folder", "gshard_moe.audit.clean._write", signal.SIGTERM),
+        ("empty folder", "gshard_moe.audit.clean._write", signal.SIGKILL),
+        ("bucket", "gshard_moe.storage.writes.upload", signal.SIGKILL),
+    ],
+)
+def test_clean_can_be_repeated_after_being_killed(faulty, tmp_path, request, place, after, number):
+    output = epath.Path(
+        request.getfixturevalue("bucket") if place == "bucket" else tmp_path / "out"
+    )
+    if place == "empty folder":
+        output.mkdir()
+    flags = ["clean", f"--config={faulty}", f"--output={output}"]
+    program = [sys.executable, "-c", KILLED, *after.rsplit(".", 1), str(int(number))]
+    killed = subprocess.run([*program, *flags], capture_output=True, text=True, timeout=300)
+    assert killed.returncode in (-number, 128 + number), killed.stderr
+    if place != "bucket":
+        assert not (output / "config.yaml").exists()
+
+    main(flags)
+    names = {path.name for path in output.iterdir()}
+    assert names == {"config.yaml", "removed.jsonl", "repaired.jsonl", "source-1"}
+    assert (output / "source-1/train.de-en.de").read_text() == text(GERMAN)
+    assert (output / "source-1/train.de-en.en").read_text() == text(ENGLISH)
+    assert not list(tmp_path.glob(".*.partial"))

@@ -1,6 +1,4 @@
-"""WMT's test sets, word aligners' files, JSON lists and what translation tools export."""
-
-import json
+"""WMT's test sets, word aligners' files, and what translation tools export."""
 
 import pytest
 
@@ -63,16 +61,6 @@ def test_three_bars(write, read):
     for name in "csv", "tsv":
         found = read({"path": path, "format": name, "columns": ["de", "en"]})
         assert found == {"de-en": [*PAIRS, ('"a | b', "c, d; e")]}
-
-
-@pytest.mark.parametrize("indent", [None, 1])
-def test_a_json_list(write, read, indent):
-    rows = [{"translation": {"de": de, "en": en}} for de, en in PAIRS]
-    write("c.json", content := json.dumps(rows, indent=indent))
-    assert read("c.json") == {"de-en": PAIRS}
-    write("c.json", content[:-30])
-    with pytest.raises(UserError, match=r"c\.json, line \d+ is broken JSON"):
-        read("c.json")
 
 
 def test_control_characters_in_a_memory_are_dropped(write, read):

@@ -54,7 +54,7 @@ def test_ntrex_references_survive_the_vocabulary(corpora):
         assert len(back) == 1997
         if changed:
             scorer = Bleu(language, {"ja": "char"}, raw)
-            assert scorer(*zip(*changed, strict=True)).bleu >= 99.5
+            assert scorer(*zip(*changed, strict=True)) >= 99.5
 
 
 @pytest.mark.parametrize("language", ["de", "fr", "cs"])

@@ -1,23 +1,28 @@
 import random
 
 import pytest
-from etils import epath
 
-from gshard_moe.config import DataConfig
+from gshard_moe.config import DataConfig, Direction
 from gshard_moe.data.corpus.discovery import training_corpus
-from gshard_moe.data.tokenizers.vocabulary import Vocabulary, build_vocabulary
+from gshard_moe.data.tokenizers.imported import read_vocabulary
+from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
 
 
 @pytest.fixture
 def build(write, tmp_path):
-    def build(german="ein Hund\nzwei Hunde", directions="de-en", tag=None, normalize=None, **vocab):
+    def build(german="ein Hund\nzwei Hunde", directions="de-en", tag=None, normalize=True, **vocab):
         write("t.de", german), write("t.en", "one dog\ntwo dogs")
         source = {"path": f"{tmp_path}/t.{{lang}}", "tag": tag}
         config = DataConfig(train=source, directions=directions, vocab=vocab, normalize=normalize)
         return build_vocabulary(config, training_corpus(config))
 
     return build
+
+
+def source_ids(vocabulary, text, target_language, tag=None):
+    [ids], _ = vocabulary.encode_pairs(Direction("fr", target_language), [text], [""], tag)
+    return ids
 
 
 @pytest.mark.parametrize(
@@ -34,7 +39,7 @@ def test_training_text_is_normalised_unless_the_config_says_not_to(build):
     marked, plain = "\u200eein\xa0Hu\xadnd la\u0308uft", "ein Hund läuft"
     vocabulary = build(f"{marked}\nzwei")
     assert vocabulary.digest == build(f"{plain}\nzwei").digest
-    assert vocabulary.encode_source([marked], "en") == vocabulary.encode_source([plain], "en")
+    assert source_ids(vocabulary, marked, "en") == source_ids(vocabulary, plain, "en")
     raw = build(f"{marked}\nzwei", normalize=False)
     assert raw.decode_target(raw.encode_target([marked])[0][:-1]) == marked
 
@@ -49,9 +54,8 @@ def test_size_is_an_upper_bound(build):
 
 def test_tags_tell_target_languages_and_sources_apart(build):
     vocabulary = build(directions=["de-en", "en-de"], tag="bt")
-    [plain], [german], [tagged] = (
-        vocabulary.encode_source(["dog"], *tags) for tags in [("en",), ("de",), ("en", "bt")]
-    )
+    plain, german = source_ids(vocabulary, "dog", "en"), source_ids(vocabulary, "dog", "de")
+    tagged = source_ids(vocabulary, "dog", "en", "bt")
     assert plain[0] != german[0] and plain[1:] == german[1:] == tagged[2:]
     assert vocabulary.start("en") != vocabulary.start("de")
     assert len({*tagged[:2], german[0], *vocabulary.ends}) == 4
@@ -62,7 +66,8 @@ def test_separate_vocabularies_are_stored_and_can_be_given(build, write, tmp_pat
     vocabulary = build(target_size=300)
     assert vocabulary.source.digest != vocabulary.target.digest
     paths = [write(name, content) for name, content in vocabulary.files().items()]
-    assert Vocabulary.load(epath.Path(tmp_path)).digest == vocabulary.digest
+    stored = read_vocabulary(lambda name: (tmp_path / name).read_bytes(), tmp_path)
+    assert stored.digest == vocabulary.digest
     assert build("x\ny", model=paths[0], target_model=paths[1]).digest == vocabulary.digest
     with pytest.raises(UserError, match="not a SentencePiece model"):
         build(model=paths[2])

@@ -16,7 +16,7 @@ from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 Batch = dict[str, np.ndarray]
-Label = tuple[int, int, int]  # of a row: the decoder's first input, and the ids of its languages
+Label = tuple[int, int, int]  # a row's first decoder input, source language and target language
 
 FIELDS = (
     "source",
@@ -129,13 +129,14 @@ def _labelled_batch(
 
 
 def _report_skipped(corpus: Corpus, parts: Sequence[CachedRows], length: int) -> None:
-    kept, empty, too_long = (
-        sum(p.counts[k] for p in parts) for k in ("pairs", "empty", "too_long")
-    )
+    def total(kind: str) -> str:
+        return f"{sum(part.counts[kind] for part in parts):,}"
+
     log.info(
         "Corpus: %s %s; skipped %s empty and %s longer than data.row_length (%d)",
-        f"{kept:,}",
+        total("pairs"),
         "pairs" if corpus.translates else "lines",
-        *(f"{count:,}" for count in (empty, too_long)),
+        total("empty"),
+        total("too_long"),
         length,
     )

@@ -30,11 +30,11 @@ _ESCAPED_IN_XML = frozenset("&<>\"'")
 _TAG = re.compile(r"""</[A-Za-z][\w:.-]*>|<[A-Za-z][\w:.-]*(\s*/>|\s+[\w:-]+=["'])""")
 _LEAST_TAGGED = 0.05  # of the lines of a file that is XML throughout
 
-_VERSION = 1
+_SCRIPTS_VERSION = 1
 _LATIN = "Latn"
 _NO_SCRIPT = ("Zyyy", "Zinh", "Zzzz")
 _KANA = ("Hira", "Kana")
-_LEAST_SHARE, _LEAST_LINES = 0.1, 3  # below either, the lines in a script are strays
+_LEAST_SHARE, _LEAST_LINES = 0.1, 3  # a script with fewer lines is not a main one
 
 
 class Fault(enum.IntFlag):
@@ -193,12 +193,12 @@ def main_scripts(file: TextFile, language: str) -> dict[str, float]:
         least = min(max(_LEAST_SHARE * counts.total(), _LEAST_LINES), most)
         return {script: n / counts.total() for script, n in counts.most_common() if n >= least}
 
-    return cached_json("scripts", [_VERSION, file.digest, usual], count) if usual else {}
+    return cached_json("scripts", [_SCRIPTS_VERSION, file.digest, usual], count) if usual else {}
 
 
 def script_of(text: str, usual: Collection[str]) -> str | None:
     """A usual script if the text has one. Latin comes last, as its names turn up in any text."""
-    found = set(filter(None, map(_of_letter, set(text))))
+    found = set(filter(None, map(_script_of_letter, set(text))))
     script = min(found & set(usual) or found, key=lambda own: (own == _LATIN, own), default=None)
     return "Hani" if script in _KANA and "Hani" in usual else script  # Japanese is one system
 
@@ -212,6 +212,6 @@ def _names_script(language: str) -> bool:
 
 
 @functools.cache
-def _of_letter(character: str) -> str | None:
+def _script_of_letter(character: str) -> str | None:
     script = unicodedata.script(character)
     return script if character.isalpha() and script not in _NO_SCRIPT else None

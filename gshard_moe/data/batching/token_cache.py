@@ -20,7 +20,7 @@ import joblib
 import numpy as np
 
 from gshard_moe.data.batching.faults import Fault, flag_duplicates, is_xml, right_scripts
-from gshard_moe.data.batching.tokenizing import Chunk, Job, process
+from gshard_moe.data.batching.tokenizing import Chunk, Job, tokenize_chunk
 from gshard_moe.data.corpus.alignment import misaligned_stretches
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.mixture import Corpus
@@ -31,7 +31,7 @@ from gshard_moe.storage.cache import cached, discard, entry_path, is_cached
 log = logging.getLogger(__name__)
 
 CHUNK_PAIRS = 25_000
-EXAMPLES = 3  # of each finding
+EXAMPLES = 3  # lines shown for each kind of fault
 
 _VERSION = 5
 _ROWS, _FLAGS = "rows.int32", "flags.uint8"
@@ -91,8 +91,8 @@ def cached_rows(corpus: Corpus, vocabulary: Vocabulary, length: int) -> list[Cac
         for bitext in missing:
             own = itertools.islice(chunks, math.ceil(bitext.size / CHUNK_PAIRS))
             cached("rows", key(bitext), functools.partial(_write, own))
-            collections.deque(own, 0)  # left over if another process was quicker
-        collections.deque(chunks, 0)
+            collections.deque(own, 0)  # skips the chunks if another process wrote them first
+        collections.deque(chunks, 0)  # lets the workers finish
     parts = [CachedRows(entry_path("rows", key(bitext)), length) for bitext in corpus]
     _require_usable(corpus, parts)
     return parts
@@ -118,15 +118,14 @@ def _chunks(corpus: Sequence[Bitext], vocabulary: Vocabulary, length: int) -> It
             sides = [file.read() for file in bitext.files[:2]]
             for _ in range(0, bitext.size, CHUNK_PAIRS):
                 texts = ("\n".join(itertools.islice(side, CHUNK_PAIRS)) for side in sides)
-                yield joblib.delayed(process)(job, *texts)
+                yield joblib.delayed(tokenize_chunk)(job, *texts)
 
     total, done = sum(bitext.size for bitext in corpus), 0
-    workers = (
-        min(joblib.cpu_count(), _MOST_WORKERS) if total > _PARALLEL_CHUNKS * CHUNK_PAIRS else 1
-    )
-    warnings.filterwarnings("ignore", r"\d+ tasks ", module="joblib")  # that Ctrl-C left undone
+    is_large = total > _PARALLEL_CHUNKS * CHUNK_PAIRS
+    workers = min(joblib.cpu_count(), _MOST_WORKERS) if is_large else 1
+    warnings.filterwarnings("ignore", r"\d+ tasks ", module="joblib")  # cancelled by Ctrl-C
     if workers > 1:
-        multiprocessing.resource_tracker.ensure_running()  # whose start would clear the mask
+        multiprocessing.resource_tracker.ensure_running()  # starting it later would unblock SIGINT
     with _holding_interrupts():
         results = joblib.Parallel(workers, return_as="generator", batch_size=1)(tasks())
     for chunk in results:

@@ -40,7 +40,7 @@ class Chunk(NamedTuple):
     flag_N: np.ndarray  # of `Fault`s
 
 
-def process(job: Job, source_text: str, target_text: str) -> Chunk:
+def tokenize_chunk(job: Job, source_text: str, target_text: str) -> Chunk:
     """The texts have their lines joined, which is quicker to send to a worker."""
     vocabulary, given = job.vocabulary, (source_text.split("\n"), target_text.split("\n"))
     sides = [vocabulary.normalized(texts) for texts in given]

@@ -15,7 +15,7 @@ from gshard_moe.data.corpus.source_report import SourceReport, require_few_skipp
 from gshard_moe.data.files.lines import BadRow
 from gshard_moe.data.files.patterns import fill
 from gshard_moe.data.files.text_file import TextFile
-from gshard_moe.data.formats.line_aligned import MonolingualFiles, TextFiles
+from gshard_moe.data.formats.line_aligned import AlignedFiles, MonolingualFiles
 from gshard_moe.data.formats.readers import OpenSource
 from gshard_moe.data.formats.record_files import RecordFiles
 from gshard_moe.data.languages import is_language, is_placeholder, variants
@@ -32,10 +32,10 @@ def training_corpus(config: DataConfig) -> Corpus:
             "data: {directions: [de-en], train: 'corpus/train.{lang}'}; "
             "for a language model, directions: [en]."
         )
-    opened = [open_source(config, source, "train") for source in config.train]
+    opened = [_open_source(config, source, "train") for source in config.train]
     patterns = [Direction.parse(text) for text in config.directions]
     is_guessed = any(ANY_LANGUAGE in pattern for pattern in patterns)
-    with _advising("train"):
+    with _advising_on_bad_rows("train"):
         found = _languages(opened, config.named_languages) if is_guessed else set()
         sides = [[found if name == ANY_LANGUAGE else [name] for name in p] for p in patterns]
         pairs = {Direction(a, b) for both in sides for a, b in itertools.product(*both) if a != b}
@@ -54,8 +54,8 @@ def training_corpus(config: DataConfig) -> Corpus:
 
 def held_out_corpus(config: DataConfig, split: str, trained: Iterable[Direction]) -> list[Bitext]:
     """The dev or test text, for those directions that have some."""
-    opened = [open_source(config, source, split) for source in getattr(config, split)]
-    with _advising(split):
+    opened = [_open_source(config, source, split) for source in getattr(config, split)]
+    with _advising_on_bad_rows(split):
         return _bitexts(config, opened, expand(config.directions, trained), split)
 
 
@@ -64,10 +64,7 @@ def narrowed(config: DataConfig, directions: Sequence[Direction]) -> DataConfig:
     config = config.updated(directions=list(map(str, directions)))
 
     def serves(source: Source, split: str) -> bool:
-        allowed = expand(source.directions, directions) if source.directions else directions
-        return bool(
-            open_source(config, source, split).files([d for d in directions if d in allowed])
-        )
+        return bool(_open_source(config, source, split).files(_served(source, directions)))
 
     kept = {
         split: [source for source in getattr(config, split) if serves(source, split)]
@@ -87,6 +84,12 @@ def expand(names: Sequence[str], known: Iterable[Direction]) -> list[Direction]:
     return list(dict.fromkeys(directions))
 
 
+def _served(source: Source, directions: Sequence[Direction]) -> list[Direction]:
+    """Those of `directions` that the source's own `directions` allow."""
+    allowed = set(expand(source.directions, directions) if source.directions else directions)
+    return [direction for direction in directions if direction in allowed]
+
+
 def _matches(pattern: Direction, direction: Direction) -> bool:
     return all(
         wanted in (ANY_LANGUAGE, got) for wanted, got in zip(pattern, direction, strict=True)
@@ -102,12 +105,15 @@ def _languages(opened: Sequence[OpenSource], named: set[str]) -> set[str]:
     bare = {tag for tags in own for tag in tags if "-" not in tag}
     found = set()
     for text, tags in zip(opened, own, strict=True):
+        if text.has_exact_names:
+            found |= tags
+            continue
         renamed = {}
-        for name in [] if text.has_exact_names else sorted(bare - tags):
+        for name in sorted(bare - tags):
             with contextlib.suppress(UserError):  # several scripts, which each keep their tag
                 if len(own_tags := variants(name, tags)) == 1:
                     renamed[own_tags[0]] = name
-        for name in [] if text.has_exact_names else sorted(named):
+        for name in sorted(named):
             with contextlib.suppress(UserError):
                 renamed |= dict.fromkeys(variants(name, tags, named), name)
         found |= {renamed.get(tag, tag) for tag in tags}
@@ -119,13 +125,13 @@ def _bitexts(
 ) -> list[Bitext]:
     corpus = []
     for i, (source, text) in enumerate(zip(getattr(config, split), opened, strict=True)):
-        allowed = set(expand(source.directions, directions) if source.directions else directions)
-        wanted = [direction for direction in directions if direction in allowed]
+        wanted = _served(source, directions)
         if not wanted:
             continue
         found = text.files(wanted)
         require_few_skipped(str(source), text.skipped)
-        text.left_out |= (unfit := not_sentences(found, config.named_languages, source))
+        unfit = _unfit_languages(found, config.named_languages, source)
+        text.left_out |= unfit
         found = {d: files for d, files in found.items() if unfit.keys().isdisjoint(d)}
         if not found:
             raise UserError(
@@ -158,7 +164,7 @@ def _why_not(text: OpenSource, direction: Direction) -> str:
 
 
 @contextlib.contextmanager
-def _advising(split: str) -> Iterator[None]:
+def _advising_on_bad_rows(split: str) -> Iterator[None]:
     try:
         yield
     except BadRow as error:
@@ -169,7 +175,7 @@ def _advising(split: str) -> Iterator[None]:
         ) from None
 
 
-def not_sentences(
+def _unfit_languages(
     found: Mapping[Direction, Sequence[TextFile]], named: Collection[str], source: Source
 ) -> dict[str, str]:
     """What each language holds that only `xx` asked for, and that is none. Others are an error."""
@@ -212,9 +218,9 @@ def _unfit_message(file: TextFile, language: str, kind: str) -> str:
     return f"{what} holds {kind}, such as '{file.contents.example}', and not sentences. {remedy}"
 
 
-def open_source(config: DataConfig, source: Source, split: str) -> OpenSource:
+def _open_source(config: DataConfig, source: Source, split: str) -> OpenSource:
     is_monolingual = any(not Direction.parse(name).source for name in config.directions)
-    if split != "train":  # a score on fewer lines would compare with nobody's
+    if split != "train":  # a score on fewer lines could not be compared with published ones
         source = source.updated(bad_rows="error")
     # Imported on demand: these libraries take a while to load.
     if source.kind == "cldr":
@@ -229,5 +235,5 @@ def open_source(config: DataConfig, source: Source, split: str) -> OpenSource:
     if is_monolingual:
         return MonolingualFiles(source, config.checksums)
     if source.kind == "aligned":
-        return TextFiles(source, config.checksums)
+        return AlignedFiles(source, config.checksums)
     return RecordFiles(source, config)

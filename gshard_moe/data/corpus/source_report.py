@@ -1,7 +1,5 @@
 """What a run says of its sources: which text they held, and what reading them left out."""
 
-import hashlib
-import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +8,7 @@ from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.files.lines import NOT_UNICODE, SkippedRows
 from gshard_moe.data.formats.readers import OpenSource
 from gshard_moe.errors import UserError
+from gshard_moe.storage.cache import json_digest
 
 # More than both of these are no accident: the format or the encoding is wrong.
 _MOST_SKIPPED_SHARE, _MOST_SKIPPED = 0.01, 10
@@ -94,4 +93,4 @@ def file_records(bitexts: Iterable[Bitext]) -> list[dict[str, Any]]:
 
 def text_digest(bitexts: Iterable[Bitext]) -> str:
     texts = sorted([bitext.direction, [text.digest for text in bitext.files]] for bitext in bitexts)
-    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()
+    return json_digest(texts)

@@ -31,8 +31,6 @@ Stamp = tuple[str, int, int, int]
 # Text shrinks about 4 times. A file may expand this many times, or else to the given size.
 MOST_EXPANSION, ALWAYS_ALLOWED_BYTES = 200, 256 << 20
 
-_STEP_BYTES = 1 << 20
-
 
 class File(NamedTuple):
     """A local file, or a member of a local archive."""
@@ -82,22 +80,22 @@ class File(NamedTuple):
         stream = stack.enter_context(self.path.open("rb"))
         if self.member or is_archive(self.path):
             stream = self._open_member(stream, size, stack)
-        stream = view(stream, self.name, size)
+        stream = _view(stream, self.name, size)
         if stream.peek(4).startswith(_ZIP):
             archive = stack.enter_context(zipfile.ZipFile(stream))
             inner = archive.open(_only(_without_clutter(archive.namelist()), self.name))
         else:
             inner = xopen(stream, "rb", threads=0)
-        return view(stack.enter_context(inner), self.name, size)
+        return _view(stack.enter_context(inner), self.name, size)
 
     def _open_member(
         self, file: io.BufferedReader, size: float, stack: contextlib.ExitStack
     ) -> io.BufferedReader:
         if file.peek(4).startswith(_ZIP):
             archive = stack.enter_context(zipfile.ZipFile(file))
-            return view(stack.enter_context(archive.open(self.inner_name())), self.name, size)
-        tar = stack.enter_context(xopen(view(file, self.name, size), "rb", threads=0))
-        return view(tar, self.name, size, *_contents(_stamp(self.path))[self.inner_name()])
+            return _view(stack.enter_context(archive.open(self.inner_name())), self.name, size)
+        tar = stack.enter_context(xopen(_view(file, self.name, size), "rb", threads=0))
+        return _view(tar, self.name, size, *_contents(_stamp(self.path))[self.inner_name()])
 
 
 def members(path: Path) -> list[str]:
@@ -162,8 +160,8 @@ def _tar_index(stream: io.BufferedReader) -> dict[str, list[int]]:
 def _decompressed(path: Path) -> Iterator[io.BufferedReader]:
     with explained(path), path.open("rb") as file:
         size = path.stat().st_size
-        with xopen(view(file, path, size), "rb", threads=0) as stream:
-            yield view(stream, path, size)
+        with xopen(_view(file, path, size), "rb", threads=0) as stream:
+            yield _view(stream, path, size)
 
 
 def _plain(name: str) -> str:
@@ -188,7 +186,7 @@ def _stamp(path: Path) -> Stamp:
     return str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def view(
+def _view(
     stream: IO[bytes], name: object, packed_bytes: float, start: int = 0, size: int | None = None
 ) -> io.BufferedReader:
     """Some or all of `stream`, which comes from a file of `packed_bytes`.
@@ -242,7 +240,7 @@ class _View(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END and self._size is None:
-            while self.read(_STEP_BYTES):
+            while self.read(CHUNK_BYTES):
                 pass
             self._size = self._position
         position = offset + (0, self._position, self._size or 0)[whence]

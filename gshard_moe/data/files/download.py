@@ -24,7 +24,7 @@ RETRIES = 3
 
 _IN_ARCHIVE = re.compile(f"{archives.ARCHIVE_SUFFIX}/", re.IGNORECASE)
 _WORTH_RETRYING = (408, 429)  # and the server's own errors
-_MISSING = (403, 404)  # a bucket says the first to whoever may not list it
+_MISSING = (403, 404)  # a bucket answers 403 to a client that may not list it
 _CACHED_ONLY = contextvars.ContextVar("cached_only", default=False)
 
 
@@ -144,7 +144,7 @@ def _fetch(url: str, folder: Path, name: str, expected: str | None) -> None:
         raise UserError(
             f"{url}: {reason}. If the file was meant to change, correct data.checksums."
         ) from None
-    with (folder / name).open("rb") as file:  # now, or the cache would keep an error page
+    with (folder / name).open("rb") as file:  # checked here, so that no error page is cached
         refuse_stand_in(url, file.read(8192))
 
 

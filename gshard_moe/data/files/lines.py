@@ -24,7 +24,7 @@ _LISTING = "bad_rows.jsonl"
 Skip = Callable[[str, int, str], object]  # (file, line, reason)
 
 LONGEST_LINE = 1 << 20  # characters
-# Where reading is lenient, this stands for what is not text. Unicode keeps it for such uses.
+# Replaces bytes that cannot be decoded when reading is lenient. It is a Unicode noncharacter.
 INVALID = "\ufdd0"
 INNER_RETURN = re.compile(r"[^\r\n]\r+(?=[^\r\n])")
 
@@ -35,7 +35,7 @@ _REMEDY = (
     "Save the file as UTF-8. A corpus in a config can also name its encoding, as in "
     "{path: FILE, encoding: cp1252}."
 )
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -51,8 +51,8 @@ class BadRow(UserError):
 
 
 class SkippedRows(NamedTuple):
-    rows: int  # all that were read, these included
-    number: int
+    rows: int  # all that were read, including the skipped ones
+    number: int  # of skipped rows
     folder: Path  # in the cache
 
     def read(self) -> Iterator[dict[str, Any]]:
@@ -89,7 +89,7 @@ def decode_text(
     """Pieces of text, in the encoding of any byte-order mark, else `encoding`, else UTF-8."""
     chunks = iter(chunks)
     first = _whole_mark(chunks)
-    marked = (name for mark, name in _MARKS.items() if first.startswith(mark))
+    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if first.startswith(mark))
     encoding = next(marked, encoding or "utf-8")
     decoder, line = codecs.getincrementaldecoder(encoding)(__name__ if lenient else "strict"), 1
     for i, chunk in enumerate(itertools.chain([first], chunks, [b""])):
@@ -151,7 +151,7 @@ def _whole_mark(chunks: Iterator[bytes]) -> bytes:
     first = b""
     for chunk in chunks:
         first += chunk
-        if not any(mark.startswith(first) for mark in _MARKS):
+        if not any(mark.startswith(first) for mark in _BYTE_ORDER_MARKS):
             break
     return first
 

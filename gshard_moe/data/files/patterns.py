@@ -14,7 +14,7 @@ from gshard_moe.storage import buckets
 
 PLACEHOLDER = re.compile(r"\{(lang|pair|src|tgt)\}")
 
-_GAP = "\0"  # no path holds one
+_GAP = "\0"  # stands for a wildcard, as no path can contain it
 _CODE = r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})*"
 # Suffixes that stand beside a corpus. Some are also the codes of languages.
 _EXTENSIONS = re.compile(

@@ -49,10 +49,16 @@ class Contents(NamedTuple):
         def count(test: Callable[[str], object]) -> int:
             return sum(map(bool, map(test, lines)))
 
-        kinds = [count(pattern.fullmatch) for pattern in (_NUMBER, _MARKUP, _LABEL, _WORD)]
-        sentences = count(lambda line: line.count(" ") >= 4 and not line[-1].isalnum())
-        example = lines[len(lines) // 2][:60] if lines else ""
-        return cls(len(lines), len(set(lines)), *kinds, sentences, example)  # type: ignore[call-arg, arg-type]
+        return cls(
+            sampled=len(lines),
+            distinct=len(set(lines)),
+            numbers=count(_NUMBER.fullmatch),
+            markup=count(_MARKUP.fullmatch),
+            labels=count(_LABEL.fullmatch),
+            words=count(_WORD.fullmatch),
+            sentences=count(lambda line: line.count(" ") >= 4 and not line[-1].isalnum()),
+            example=lines[len(lines) // 2][:60] if lines else "",
+        )
 
     @property
     def is_numbers(self) -> bool:
@@ -80,7 +86,7 @@ class Origin(NamedTuple):
 
     names: Sequence[str]
     table: Path  # [N,3] of uint32: a record's number, its file's place in `names`, and its line
-    advice: str = ""  # for when it turns out not to be sentences
+    advice: str = ""  # the remedy to show if the text turns out not to be sentences
     has_inline_markup: bool = False  # so that any tags belong to the sentences
 
 
@@ -182,7 +188,7 @@ def _scan(file: File, encoding: str | None, skipped: Sequence[int], entry: Path)
                 sample[count + i] = block[i][:_SAMPLED_CHARACTERS]
         count += len(block)
         while len(sample) > _MOST_SAMPLED:
-            stride *= 3  # odd, for text in which two kinds of line take turns
+            stride *= 3  # odd, so that both kinds are sampled where two kinds of line alternate
             sample = {i: text for i, text in sample.items() if i % stride == 0}
     if returns >= max(count, 1):
         raise UserError(

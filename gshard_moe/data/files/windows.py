@@ -19,9 +19,9 @@ from gshard_moe.errors import UserError
 from gshard_moe.storage.buckets import is_in_bucket
 from gshard_moe.storage.results import Window
 
-_LINE_COST = 16  # in characters, besides its own
-_PAUSE_SECONDS = 0.02  # of a writer, after which it is answered
-_PATIENCE_SECONDS = 0.5  # with one that trickles and never pauses
+_LINE_COST = 16  # characters that each line adds to a window, besides its length
+_PAUSE_SECONDS = 0.02  # a writer that pauses this long gets its answer
+_PATIENCE_SECONDS = 0.5  # the longest wait for a writer that trickles and never pauses
 
 
 class TextInput:

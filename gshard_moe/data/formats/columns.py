@@ -1,5 +1,6 @@
 """Finding the texts in a row of named columns, for tables, JSON, Parquet and TFDS alike."""
 
+import decimal
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -76,6 +77,8 @@ def as_text(value: Any) -> str:
         raise NoText(f"has {str(value)[:60]} in place of a text")
     if isinstance(value, bytes):
         return value.decode()
+    if isinstance(value, decimal.Decimal):  # from a JSON list; JSON Lines gives a float
+        value = float(value)
     is_missing = value is None or value != value  # pandas writes NaN
     return "" if is_missing else str(value)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import ijson
 
-from gshard_moe.data.files.lines import INVALID, NOT_UNICODE
+from gshard_moe.data.files.lines import INVALID, LONGEST_LINE, NOT_UNICODE
 from gshard_moe.data.formats.columns import (
     AMBIGUOUS_CODES,
     SAMPLE_ROWS,
@@ -26,8 +26,15 @@ from gshard_moe.data.languages import spelled
 from gshard_moe.errors import UserError
 
 _JSON_FORMS = "The file must have one object on each line, or be one list of objects."
-_PARSER = ijson.get_backend("python")  # the one in C would turn half a surrogate pair into "?"
-_NAN = re.compile(r'(?<!\\)":\s*NaN(?=\s*[,}]|$)')  # which Python writes for a missing value
+_DEEPEST = 100  # levels of lists and objects
+_LONGEST_STRING = 16 * LONGEST_LINE  # characters, of which an escaped one takes up to twelve
+
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_UP_TO_LAST_STRING = re.compile(rf'(?:[^"]*+{_STRING})*+', re.DOTALL)
+_STRING_OR_NAN = re.compile(rf"{_STRING}|NaN|-?Infinity", re.DOTALL)
+_CONTROL_ESCAPES = {code: f"\\u{code:04x}" for code in range(0x20)}
+# An escaped backslash, a surrogate pair, or (in the group) half of a pair.
+_ESCAPE = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
 
 Object = Mapping[str, Any]
 
@@ -39,34 +46,79 @@ _MOST_SHAPES = 100_000  # different sets of keys
 @register_reader("jsonl")
 def read_json(file: SourceFile) -> Iterator[Record]:
     is_list = next(filter(str.strip, file.text()), "").lstrip().startswith("[")
-    return read_objects(_list_items(file) if is_list else _json_lines(file), file.hints, file)
+    rows = _list_items(file) if is_list else _json_lines(file)
+    return read_objects(rows, file.hints, file)
 
 
 def _list_items(file: SourceFile) -> Iterator[Any]:
-    """Unlike a line, a broken item has no sure end, so it cannot be skipped."""
+    """A syntax error cannot be skipped, because nothing tells where the broken item ends."""
     file.unit, number = "item", 0
+    events = ijson.basic_parse(ijson.from_iter(_standard_json(file)))
     try:
-        for number, item in enumerate(_PARSER.items(ijson.from_iter(_strict(file)), "item"), 1):
+        for number, item in enumerate(_items(events), 1):
             file.line = number
             yield item
     except UserError:
         raise
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
-        reason = str(error).partition("\n")[0]
         raise UserError(
-            f"{file.name}, item {number + 1} is broken JSON ({reason}). {_JSON_FORMS}"
+            f"{file.name}, item {number + 1} is broken JSON ({_reason(error)}). {_JSON_FORMS}"
         ) from None
 
 
-def _strict(file: SourceFile) -> Iterator[bytes]:
-    """Its text, with null in the place of NaN."""
+def _reason(error: Exception) -> str:
+    if not isinstance(error, ijson.JSONError):
+        return "a number is too large"
+    message = error.args[0]
+    if isinstance(message, bytes):  # when its excerpt of the file cuts through a character
+        message = message.decode(errors="replace")
+    return message.partition("\n")[0].rstrip(".")
+
+
+def _items(events: Iterator[tuple[str, Any]]) -> Iterator[Any]:
+    """Like `ijson.items`, whose memory grows with the square of the depth and has no limit."""
+    next(events)  # the start of the list
+    builder, depth = ijson.ObjectBuilder(), 0
+    for event, value in events:
+        if event in ("start_map", "start_array"):
+            depth += 1
+        elif event in ("end_map", "end_array"):
+            depth -= 1
+        if depth > _DEEPEST:
+            raise ijson.JSONError("too deep")
+        if depth >= 0:  # otherwise the list has ended, and ijson checks that nothing follows
+            builder.event(event, value)
+        if depth == 0:
+            yield builder.value
+            builder = ijson.ObjectBuilder()
+
+
+def _standard_json(file: SourceFile) -> Iterator[bytes]:
+    """The file in pieces that end between strings, rewritten so that ijson accepts them."""
     rest = ""
-    for piece in itertools.chain(file.text(), [""]):
+    for piece in file.text():
         text = rest + piece
-        end = text.rfind(",") + 1 if piece else len(text)
+        end = _UP_TO_LAST_STRING.match(text).end()  # type: ignore[union-attr]
         if end:
-            yield _NAN.sub('":null', text[:end]).encode()
+            yield _STRING_OR_NAN.sub(_standard_token, text[:end]).encode()
         rest = text[end:]
+        if len(rest) > _LONGEST_STRING:
+            raise ijson.JSONError("too long")
+    tail, quote, _ = rest.partition('"')
+    yield f"{_STRING_OR_NAN.sub(_standard_token, tail)} ".encode()  # never empty, which means EOF
+    if quote:
+        raise ijson.JSONError("a string is not closed")
+
+
+def _standard_token(match: re.Match[str]) -> str:
+    """Real files hold Python's NaN for a missing value, and raw tabs and line ends in strings."""
+    token = match[0]
+    if not token.startswith('"'):
+        return "null"
+    if "\\ud" in token or "\\uD" in token:
+        # ijson would turn half a surrogate pair into "?". A NUL makes it a bad row instead.
+        token = _ESCAPE.sub(lambda escape: r"\u0000" if escape[1] else escape[0], token)
+    return token if token.isprintable() else token.translate(_CONTROL_ESCAPES)
 
 
 def _json_lines(file: SourceFile) -> Iterator[Any]:

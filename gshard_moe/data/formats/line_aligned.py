@@ -58,7 +58,7 @@ class LanguageFiles(OpenSource):
         return scanned
 
 
-class TextFiles(LanguageFiles):
+class AlignedFiles(LanguageFiles):
     def files(self, directions: Sequence[Direction]) -> dict[Direction, list[TextFile]]:
         return {d: self._scan(found) for d in directions if (found := self._find(d))}
 
@@ -110,7 +110,7 @@ def require_equal_lengths(names: Sequence[str], lines: Sequence[int]) -> None:
 
 def _list_invalid(texts: Sequence[Text], entry: Path) -> None:
     counts, invalid = zip(*(invalid_lines(text) for text in texts), strict=True)
-    if any(invalid):  # or else a missing line could pass for a skipped one
+    if any(invalid):  # otherwise a missing line could pass for a skipped one
         require_equal_lengths([text.file.name for text in texts], counts)
     culprits = {i: text for text, indices in zip(texts, invalid, strict=True) for i in indices}
     with listing_in(entry) as skip:

@@ -50,7 +50,7 @@ def _forms(unit: Any, singular: int) -> list[tuple[str, str]]:
         return [(str(unit.source), str(unit.target))]
     one, many = map(str, unit.source.strings)
     forms = list(map(str, unit.target.strings))
-    if len(forms) == 1:  # which serves every number
+    if len(forms) == 1:  # the language has one form for every number
         return [(many, forms[0])]
     form = forms.pop(singular) if singular < len(forms) else ""
     return [(one, form), (many, forms[-1])]

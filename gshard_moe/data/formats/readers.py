@@ -62,7 +62,7 @@ class Reading:
         self.is_lenient = skip is not None
         self.skipped = 0
         self.other_columns: set[str] = set()  # those that are not taken for languages
-        self.advice = ""  # for when a column turns out not to hold sentences
+        self.advice = ""  # the remedy to show if a column turns out not to hold sentences
         self.has_inline_markup = False  # its format tells the texts from the markup around them
         self._skip = skip
 

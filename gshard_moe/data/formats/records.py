@@ -57,7 +57,7 @@ class _Index(NamedTuple):
     pairs: list[list[str] | None]  # None for those without any text
     records: int
     skipped: int
-    unused: int
+    unused: int  # records without text in any wanted direction
     other_columns: list[str]
     advice: str
     has_inline_markup: bool
@@ -91,7 +91,10 @@ class RecordReader(OpenSource):
     def files(self, directions: Sequence[Direction]) -> dict[Direction, list[TextFile]]:
         tags, asked = self.languages(), set(itertools.chain(*directions))
         own = {name: variants(name, tags, asked) for name in asked}
-        found = {d: files for d in directions if (files := self._files(d, *map(own.get, d)))}
+        found = {}
+        for direction in directions:
+            if files := self._files(direction, own[direction.source], own[direction.target]):
+                found[direction] = files
         if found and (unused := self._index.unused):
             log.info(
                 "%s: %d records have no text in any direction that is used", self._name, unused
@@ -102,11 +105,9 @@ class RecordReader(OpenSource):
         if tags := sorted(self.languages()):
             return f"its languages are {', '.join(tags)}"
         first = next((row for rows in self.skipped for row in rows.read()), None)
-        return (
-            f"all its rows are bad, and the first {first['reason']}"
-            if first
-            else "it holds no text"
-        )
+        if first:
+            return f"all its rows are bad, and the first {first['reason']}"
+        return "it holds no text"
 
     @functools.cached_property
     def _folder(self) -> Path:
@@ -123,8 +124,12 @@ class RecordReader(OpenSource):
     def _numbers(self) -> dict[tuple[str, ...], int]:
         return {tuple(pair): i for i, pair in enumerate(self._index.pairs) if pair}
 
-    def _files(self, direction: Direction, *tags: Any) -> list[TextFile]:
-        pairs = [pair for pair in itertools.product(*tags) if tuple(sorted(pair)) in self._numbers]
+    def _files(
+        self, direction: Direction, sources: list[str], targets: list[str]
+    ) -> list[TextFile]:
+        """`sources` and `targets` are the tags that serve each language, as en-GB serves en."""
+        candidates = itertools.product(sources, targets)
+        pairs = [pair for pair in candidates if tuple(sorted(pair)) in self._numbers]
         if not pairs:
             return []
         found = [self._pair_files(direction, pair) for pair in pairs]
@@ -177,7 +182,8 @@ class _Writer:
 
     def __init__(self, patterns: Sequence[Direction], folder: Path) -> None:
         self.references: dict[str, int] = {}
-        self.buffers: dict[tuple[str, str], list[Any]] = {}  # five items for each pair
+        # Five items for each pair: its two texts, its record number, file number and line.
+        self.buffers: dict[tuple[str, str], list[Any]] = {}
         self.records = self.unused = self._buffered = 0
         self._patterns = {tuple(map(base_language, pattern)) for pattern in patterns}
         self._folder = folder
@@ -282,7 +288,7 @@ def _merge(variants: Sequence[_PairFiles], references: int, folder: Path) -> Non
         for place, of_record in itertools.groupby(pairs, lambda pair: pair.place):
             for source, target in _chosen(list(of_record)):
                 targets = target.split(_BETWEEN_REFERENCES)
-                targets += targets[:1] * (references - len(targets))  # which changes no score
+                targets += targets[:1] * (references - len(targets))  # repeats change no score
                 texts = [source.split(_BETWEEN_REFERENCES)[0], *targets]
                 for file, text in zip(files, texts, strict=True):
                     file.write(f"{text}\n".encode())

@@ -34,7 +34,7 @@ _QUOTED_FIELD = re.compile(rf"(?<![^\t\n]){_QUOTED.pattern}(?![^\t\r\n])")
 
 class _Layout(NamedTuple):
     skip: int  # the rows before the data
-    names: list[str]  # empty texts if there is no header
+    names: list[str]  # empty strings if there is no header
     reader: RowReader
 
 
@@ -65,7 +65,9 @@ def _records(file: SourceFile, delimiters: Sequence[str]) -> Iterator[Record]:
         return quoted_rows(lines, delimiter, (lambda *_: None) if is_trial else refuse)
 
     heads = {d: list(itertools.islice(rows(start, d, True), SAMPLE_ROWS)) for d in delimiters}
-    if 2 * _regularity(heads.get(_BARS, [])) > len(heads.get(_BARS, [])):  # which is never text
+    if 2 * _regularity(heads.get(_BARS, [])) > len(
+        heads.get(_BARS, [])
+    ):  # ||| is never part of a text
         delimiters = [_BARS]
     # The right delimiter cuts the most rows into equally many cells.
     for delimiter in sorted(delimiters, key=lambda d: -_regularity(heads[d])):

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 _SPLIT_NAMES = {"train": ["train"], "dev": ["validation", "dev"], "test": ["test"]}
-_TOKENIZED = ("ted_multi_translate", "ted_hrlr_translate")  # by Moses, for Qi et al. 2018
+_TOKENIZED = ("ted_multi_translate", "ted_hrlr_translate")  # tokenised with Moses (Qi et al. 2018)
 _NEEDS_TENSORFLOW = "needs TensorFlow. Install the extra: pip install '.[tensorflow]'"
 
 
@@ -52,8 +52,6 @@ class Tfds(RecordReader):
         self.hints = Hints(columns, sorted(config.named_languages))
         self._stamp = [str(self.builder.data_dir), self.split, stamps]
         self._is_tokenized = self.name.startswith(_TOKENIZED)
-        if self._is_tokenized:
-            self._stamp.append("detokenized")
         key = [self._stamp, self.hints]
         super().__init__(
             str(source), key, self._parts, config.directions, source.bad_rows == "skip"
@@ -69,7 +67,7 @@ class Tfds(RecordReader):
                 yield example
 
         records = read_objects(counted(), self.hints, reading)
-        yield reading, map(detokenized, records) if self._is_tokenized else records
+        yield reading, map(_detokenized_record, records) if self._is_tokenized else records
 
     def _examples(self) -> Iterable[Any]:
         log.info("Reading tfds:%s, split %s", self.name, self.split)
@@ -112,11 +110,11 @@ class MonolingualTfds(Tfds):
         def write(folder: Path) -> None:
             lines = (example[name].rstrip(b"\n") for example in self._examples())
             if self._is_tokenized:
-                lines = (detokenize(line.decode(), language).encode() for line in lines)
+                lines = (_detokenize(line.decode(), language).encode() for line in lines)
             with (folder / "text").open("wb") as file:
                 file.writelines(line + b"\n" for line in lines)
 
-        return File(str(self.source), cached("text", [self._stamp, name], write) / "text")
+        return File(str(self.source), cached("text", ["tfds", self._stamp, name], write) / "text")
 
 
 def _register(name: str) -> None:
@@ -162,13 +160,13 @@ def _prepared(name: str, data_dir: str | None) -> Any:
     return builder
 
 
-def detokenize(text: str, language: str) -> str:
+def _detokenize(text: str, language: str) -> str:
     return _detokenizer(language.partition("-")[0]).detokenize(text.split(), unescape=True)
 
 
-def detokenized(record: Record) -> Record:
+def _detokenized_record(record: Record) -> Record:
     return {
-        tag: detokenize(own, tag) if isinstance(own, str) else [detokenize(x, tag) for x in own]
+        tag: _detokenize(own, tag) if isinstance(own, str) else [_detokenize(x, tag) for x in own]
         for tag, own in record.items()
     }
 

@@ -154,7 +154,7 @@ def marked_up(element: Any, data: Mapping[str, str]) -> str:
     """The text in an XLIFF element. `data` is the unit's <originalData>, by id."""
     parts = [element.text or ""]
     for child in element:
-        if isinstance(child.tag, str):  # no comment
+        if isinstance(child.tag, str):  # comments and processing instructions have no name
             parts.append(_markup(child, data))
         parts.append(child.tail or "")
     return "".join(parts)

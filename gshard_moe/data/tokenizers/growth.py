@@ -12,8 +12,6 @@ import tokenizers
 
 from gshard_moe.config import Config, VocabConfig
 from gshard_moe.data.corpus.mixture import Corpus
-from gshard_moe.data.tokenizers.json_tokenizer import JsonTokenizer
-from gshard_moe.data.tokenizers.pieces import MappedPieces, Pieces
 from gshard_moe.data.tokenizers.protocol import SPACE, NewPiece, Tokenizer
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary, sample_text
 from gshard_moe.errors import UserError
@@ -33,7 +31,7 @@ class Drawn(NamedTuple):
     like: Sequence[int]
 
 
-Rows = Drawn | dict[int, list[int]]  # or else, for each new id, the old ones that it replaces
+Rows = Drawn | dict[int, list[int]]  # the dict has, for each new id, the old ids that it replaces
 Change = tuple[Rows, Rows]  # of the source's table and the target's
 
 
@@ -47,8 +45,8 @@ def vocabulary_for(
     if added := [name for name in vocabulary.target_languages if name not in old.target_languages]:
         log.info("New languages for this model: %s", ", ".join(added))
     changes: list[Change] = []
-    if config.train.objective != "distillation":  # which needs the teacher's very tokens
-        vocabulary, changes = completed(vocabulary, corpus)
+    if config.train.objective != "distillation":  # a student must keep its teacher's tokens
+        vocabulary, changes = _with_lost_characters(vocabulary, corpus)
     if sizes:
         vocabulary, more = grown(vocabulary, corpus, sizes, vocab.sample_sentences)
         changes += more
@@ -66,19 +64,21 @@ def new_ids(changes: Sequence[Change], side: int) -> set[int]:
     return found
 
 
-def completed(vocabulary: Vocabulary, corpus: Corpus) -> tuple[Vocabulary, list[Change]]:
+def _with_lost_characters(
+    vocabulary: Vocabulary, corpus: Corpus
+) -> tuple[Vocabulary, list[Change]]:
     """With a piece for each character of the whole corpus that would be lost."""
     changes = []
-    for sides in _turns(vocabulary, corpus):
+    for sides in _sides_by_tokenizer(vocabulary, corpus):
         side = sides[0]
         files = {bitext.files[i].digest: bitext.files[i] for bitext in corpus for i in sides}
         blocks = (block for file in files.values() for block in file.blocks())
-        lost = lost_characters(_tokenizer(vocabulary, side), map(vocabulary.normalized, blocks))
+        lost = _lost_characters(vocabulary.sides[side], map(vocabulary.normalized, blocks))
         if lost:
             vocabulary = vocabulary.sealed()
-            old = _tokenizer(vocabulary, side)
+            old = vocabulary.sides[side]
             vocabulary = vocabulary.with_pieces(side, list(map(NewPiece, lost)))
-            if ids := range(old.size, _tokenizer(vocabulary, side).size):
+            if ids := range(old.size, vocabulary.sides[side].size):
                 changes.append(_change(vocabulary, sides, Drawn(ids, _inner_pieces(old))))
     return vocabulary, changes
 
@@ -89,9 +89,9 @@ def grown(
     """With up to `sizes` ids for the source and for the target, as `Vocabulary.sizes` has them."""
     vocabulary, changes = vocabulary.sealed(), []
     shares_table = vocabulary.sizes[1] is None
-    for sides in _turns(vocabulary, corpus):
+    for sides in _sides_by_tokenizer(vocabulary, corpus):
         side = sides[0]
-        room = (sizes[0 if shares_table else side] or 0) - _tokenizer(vocabulary, side).size
+        room = (sizes[0 if shares_table else side] or 0) - vocabulary.sides[side].size
         if shares_table and sides == (0,):  # the target's turn is yet to come
             room //= 2
         if room > 0:
@@ -124,7 +124,7 @@ def _wanted_sizes(
     return (size, target_size) if changed else None
 
 
-def _turns(vocabulary: Vocabulary, corpus: Corpus) -> list[tuple[int, ...]]:
+def _sides_by_tokenizer(vocabulary: Vocabulary, corpus: Corpus) -> list[tuple[int, ...]]:
     """For each tokenizer, the sides of the text that it reads."""
     if vocabulary.source is vocabulary.target:
         return [(0, 1) if corpus.translates else (1,)]
@@ -134,10 +134,6 @@ def _turns(vocabulary: Vocabulary, corpus: Corpus) -> list[tuple[int, ...]]:
 def _change(vocabulary: Vocabulary, sides: Sequence[int], rows: Rows) -> Change:
     tables = (0, 1) if vocabulary.sizes[1] is None else sides
     return rows if 0 in tables else {}, rows if 1 in tables else {}
-
-
-def _tokenizer(vocabulary: Vocabulary, side: int) -> Tokenizer:
-    return vocabulary.target if side else vocabulary.source
 
 
 def _inner_pieces(tokenizer: Tokenizer) -> list[int]:
@@ -152,20 +148,20 @@ def _grow(
     vocabulary: Vocabulary, side: int, sentences: Sequence[str], room: int
 ) -> tuple[Vocabulary, list[Rows]]:
     """With the characters that are spelled in bytes, and then with merges."""
-    old = _tokenizer(vocabulary, side)
+    old = vocabulary.sides[side]
     replaced = {old.piece(i): [i] for i in range(old.size)}
-    characters = dict(list(byte_characters(old, sentences))[:room])
+    characters = dict(list(_byte_characters(old, sentences))[:room])
     replaced = characters | replaced
     vocabulary = vocabulary.with_pieces(side, list(map(NewPiece, characters)))
 
     merges = []
-    for piece in _merges(_tokenizer(vocabulary, side), sentences, room):
+    for piece in _merges(vocabulary.sides[side], sentences, room):
         if len(replaced) - old.size >= room:
             break
         merges.append(piece)
         replaced.setdefault(piece.text, [i for part in piece.parts for i in replaced[part]])
     vocabulary = vocabulary.with_pieces(side, merges)
-    new = _tokenizer(vocabulary, side)
+    new = vocabulary.sides[side]
     origins = {i: replaced[new.piece(i)] for i in range(old.size, new.size)}
 
     # Two characters may have the same bytes in another order, and so the same mean.
@@ -201,7 +197,7 @@ def _merges(tokenizer: Tokenizer, sentences: Sequence[str], room: int) -> Iterat
         yield NewPiece(text(left + right), (text(left), text(right)))
 
 
-def lost_characters(tokenizer: Tokenizer, blocks: Iterable[Sequence[str]]) -> list[str]:
+def _lost_characters(tokenizer: Tokenizer, blocks: Iterable[Sequence[str]]) -> list[str]:
     """Those that become the unknown piece or nothing, in the order of their code points."""
     if len(tokenizer.byte_ids()) >= 256:  # bytes lose nothing, so the text need not be read
         return []
@@ -209,7 +205,9 @@ def lost_characters(tokenizer: Tokenizer, blocks: Iterable[Sequence[str]]) -> li
     for block in blocks:
         written.update("".join(block))
     # Pieces are sought after the tokenizer's own cleaning, which may make three characters of ½.
-    read = {one for c in filter(_is_text, written) for one in _cleaned(tokenizer, c) or c}
+    read: set[str] = set()
+    for character in filter(_is_text, written):
+        read.update(tokenizer.cleaned(character) or character)
     characters = sorted(filter(_is_text, read))
     # Doubled, as Marian finds a lone character in the list of the other side's pieces.
     found = tokenizer.ragged([2 * character for character in characters])
@@ -221,7 +219,7 @@ def lost_characters(tokenizer: Tokenizer, blocks: Iterable[Sequence[str]]) -> li
     ]
 
 
-def byte_characters(
+def _byte_characters(
     tokenizer: Tokenizer, sentences: Sequence[str]
 ) -> Iterator[tuple[str, list[int]]]:
     """Those that are spelled in bytes, the most common first, with the ids of their bytes."""
@@ -236,11 +234,3 @@ def byte_characters(
 def _is_text(character: str) -> bool:
     is_space = character.isspace() or character == SPACE
     return not is_space and unicodedata.category(character) != "Cc"
-
-
-def _cleaned(tokenizer: Tokenizer, text: str) -> str:
-    assert isinstance(tokenizer, JsonTokenizer | MappedPieces | Pieces)
-    if isinstance(tokenizer, JsonTokenizer):
-        return tokenizer.cleaned(text)
-    pieces = tokenizer.pieces if isinstance(tokenizer, MappedPieces) else tokenizer
-    return "".join(pieces.spell([text])[0]).strip(SPACE)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -17,6 +16,7 @@ from gshard_moe.data.tokenizers.protocol import NewPiece
 from gshard_moe.data.tokenizers.tokenizer_files import NAMES, TokenizerFiles
 from gshard_moe.data.tokenizers.vocabulary import INDEX, Origins, Vocabulary, tag_mark
 from gshard_moe.errors import UserError
+from gshard_moe.storage.cache import json_digest
 from gshard_moe.text.normalization import with_plain_punctuation
 
 FOLDER = "imported_tokenizer"
@@ -54,9 +54,15 @@ class ImportedVocabulary(Vocabulary):
             rows=max(ids.rows, source.size, 0 if ids.target_rows else target.size),
             target_rows=ids.target_rows and max(ids.target_rows, target.size),
         )
-        parts: dict[str, Any] = {"tokenizer": tokenizer, "prompts": prompts, "ids": ids}
         return cls(
-            source, target, tuple(prompts.targets), tuple(tags), normalizes=normalizes, **parts
+            source,
+            target,
+            tuple(prompts.targets),
+            tuple(tags),
+            normalizes=normalizes,
+            tokenizer=tokenizer,
+            prompts=prompts,
+            ids=ids,
         )
 
     @classmethod
@@ -83,8 +89,7 @@ class ImportedVocabulary(Vocabulary):
 
     @functools.cached_property
     def digest(self) -> str:
-        parts = [self.source.digest, self.target.digest, self._index]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        return json_digest([self.source.digest, self.target.digest, self._index])
 
     @property
     def sizes(self) -> tuple[int, int | None]:

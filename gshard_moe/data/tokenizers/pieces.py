@@ -5,7 +5,6 @@ import collections
 import functools
 import hashlib
 import io
-import json
 import sys
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -16,9 +15,10 @@ from sentencepiece import sentencepiece_model_pb2
 
 from gshard_moe.data.tokenizers.protocol import MERGE_BONUS, SPACE, NewPiece, Ragged
 from gshard_moe.errors import UserError
+from gshard_moe.storage.cache import json_digest
 
-_MANY = 2000  # sentences
-_MOST_WORDS, _LONGEST_WORD = 300_000, 40  # that are remembered
+_MANY = 2000  # sentences, from which on it pays to encode word by word
+_MOST_WORDS, _LONGEST_WORD = 300_000, 40  # limits of the memo of encoded words
 _BETWEEN = "\n"
 _RESERVED = 256 + 2  # the bytes, the unknown piece and the word boundary
 
@@ -122,9 +122,8 @@ class Pieces:
         """Whether all the characters of the text that it was trained on got a piece."""
         model = self.proto()
         characters = sum(len(piece.piece) == 1 for piece in model.pieces)
-        return model.trainer_spec.character_coverage == 1 and characters < _character_room(
-            self.size
-        )
+        covers_all = model.trainer_spec.character_coverage == 1
+        return covers_all and characters < _character_room(self.size)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._processor.decode(list(ids))
@@ -132,6 +131,9 @@ class Pieces:
     def spell(self, sentences: Sequence[str]) -> list[list[str]]:
         """As pieces, in which unknown characters are still themselves."""
         return self._processor.encode(list(sentences), out_type=str)
+
+    def cleaned(self, text: str) -> str:
+        return "".join(self.spell([text])[0]).strip(SPACE)
 
     def join(self, pieces: Sequence[str]) -> str:
         return self._processor.decode_pieces(list(pieces)) if pieces else ""
@@ -196,7 +198,7 @@ class MappedPieces:
     def __init__(self, pieces: Pieces, tokens: Sequence[str], special: Collection[str]) -> None:
         """`tokens` are in the order of their ids."""
         self.pieces, self.tokens, self.size = pieces, tokens, len(tokens)
-        self.digest = hashlib.sha256(json.dumps([pieces.digest, tokens]).encode()).hexdigest()
+        self.digest = json_digest([pieces.digest, tokens])
         ids = {token: i for i, token in enumerate(tokens)}
         if UNKNOWN not in ids:
             raise UserError(f"The tokenizer's vocabulary lacks {UNKNOWN}.")
@@ -227,6 +229,9 @@ class MappedPieces:
     def textless(self) -> list[int]:
         return sorted(self._special)
 
+    def cleaned(self, text: str) -> str:
+        return self.pieces.cleaned(text)
+
     def model_with(self, pieces: Sequence[NewPiece]) -> bytes:
         """The SentencePiece model with more pieces, which the list must get too."""
         if not pieces:
@@ -235,7 +240,7 @@ class MappedPieces:
         for entry in model.pieces:
             text, is_listed = entry.piece, entry.piece in self._ordinary
             if text in new:
-                is_dropped = not "".join(self.pieces.spell([text])[0]).strip(SPACE)
+                is_dropped = not self.cleaned(text)
                 # The normalizer spares a piece that the user has defined.
                 entry.type = entry.USER_DEFINED if is_dropped else entry.NORMAL
             elif entry.type == entry.NORMAL and len(text) > 1 and not is_listed:

@@ -72,6 +72,9 @@ class Tokenizer(Protocol):
 
     def piece(self, number: int) -> str: ...
 
+    def cleaned(self, text: str) -> str:
+        """The text as the tokenizer's normalizer leaves it, without spaces around it."""
+
     def byte_ids(self) -> list[int]:
         """Those that stand in for a character without a piece: bytes, or the unknown piece."""
 

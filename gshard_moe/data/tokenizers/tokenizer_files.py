@@ -11,12 +11,8 @@ from gshard_moe.data.tokenizers.protocol import NewPiece
 from gshard_moe.data.tokenizers.to_json import json_files
 from gshard_moe.errors import UserError
 
-_JSON, _CONFIG, _T5, _M2M = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-)
+_JSON, _CONFIG = "tokenizer.json", "tokenizer_config.json"
+_T5, _M2M = "spiece.model", "sentencepiece.bpe.model"
 _MARIAN, _LISTS = ("source.spm", "target.spm"), ("vocab.json", "target_vocab.json")
 _EXTRAS = ("special_tokens_map.json", "added_tokens.json")
 NAMES = (_JSON, _CONFIG, _T5, _M2M, *_MARIAN, *_LISTS, *_EXTRAS)
@@ -86,7 +82,7 @@ class TokenizerFiles:
                 # A family's own class would build the old normalizer anew, which drops these.
                 kept[_CONFIG] = _as_json(self.config | {"tokenizer_class": self._class})
             return TokenizerFiles(kept | {_JSON: own.appended(marks, pieces)})
-        if not self._is_marian:  # these files have no room for more, so they take the other form
+        if not self._is_marian:  # these files cannot hold more tokens, so convert to tokenizer.json
             end, pad = (own.tokens.index(token) for token in ("</s>", "<pad>"))
             files = json_files(own.pieces, own.tokens, own.textless(), end, pad)
             return TokenizerFiles(files).appended(side, marks, pieces)
@@ -109,9 +105,8 @@ class TokenizerFiles:
         for token, number in sorted(self._added().items(), key=lambda item: item[1]):
             if token in known:
                 continue
-            if number != len(tokens) or not (
-                _SPECIAL.fullmatch(token) or token in self._added_special()
-            ):
+            is_special = _SPECIAL.fullmatch(token) or token in self._added_special()
+            if number != len(tokens) or not is_special:
                 raise UserError(
                     f"The tokenizer has the added token '{token}', which SentencePiece would not "
                     f"find in a text. Only a {_JSON} can have such tokens."
@@ -127,9 +122,8 @@ class TokenizerFiles:
         return older | {token["content"]: int(number) for number, token in newer.items()}
 
     def _added_special(self) -> list[str]:
-        listed = self.config.get("additional_special_tokens") or self.config.get(
-            "extra_special_tokens"
-        )
+        config = self.config
+        listed = config.get("additional_special_tokens") or config.get("extra_special_tokens")
         return [token for token in listed or () if isinstance(token, str)]
 
     def _listed(self, name: str) -> list[str]:

@@ -5,7 +5,6 @@ Keeping our ids outside SentencePiece lets any given model serve, and no text ca
 
 import dataclasses
 import functools
-import hashlib
 import json
 import logging
 import re
@@ -21,7 +20,7 @@ from gshard_moe.data.files.lines import one_line
 from gshard_moe.data.tokenizers.pieces import Pieces, train_pieces
 from gshard_moe.data.tokenizers.protocol import NewPiece, Ragged, Tokenizer
 from gshard_moe.errors import UserError, suggest
-from gshard_moe.storage.cache import cached
+from gshard_moe.storage.cache import cached, json_digest
 from gshard_moe.text.normalization import normalize
 
 log = logging.getLogger(__name__)
@@ -33,8 +32,9 @@ LANGUAGE_MARK = "<lang:{}>"
 _END = "</s>"
 _CONTROL_BYTE = re.compile("<0x([01].|7F)>")
 _VERSION = 1
-_BYTE_SAMPLE, _BYTE_SHARE = 10_000, 0.001  # sentences, and of their tokens: enough to learn bytes
-_SMALLEST = 300  # that can be trained, as 256 of the pieces are bytes
+# A model learns to read bytes if they are this share of the tokens in this many sampled sentences.
+_BYTE_SHARE, _BYTE_SAMPLE = 0.001, 10_000
+_SMALLEST = 300  # vocabulary that can be trained, since 256 of its pieces are bytes
 
 # For the source's table and the target's: the old rows whose mean a changed row starts from.
 Origins = tuple[dict[int, list[int]], dict[int, list[int]]]
@@ -47,7 +47,7 @@ class Vocabulary:
     source: Tokenizer
     target: Tokenizer  # the same object when shared
     target_languages: tuple[str, ...]
-    tags: tuple[str, ...] = ()  # of sources, as for back-translated text
+    tags: tuple[str, ...] = ()  # that mark a source's text, for example as back-translated
     # The source's and the target's id of each mark after which pieces were added.
     inner_marks: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     normalizes: bool = True
@@ -60,6 +60,10 @@ class Vocabulary:
         outer = enumerate(name for name in names if name not in self.inner_marks)
         ids = {name: (self.source.size + i, self.target.size + i) for i, name in outer}
         return {**self.inner_marks, **ids}
+
+    @property
+    def sides(self) -> tuple[Tokenizer, Tokenizer]:
+        return self.source, self.target
 
     @property
     def sizes(self) -> tuple[int, int | None]:
@@ -82,7 +86,7 @@ class Vocabulary:
     @functools.cached_property
     def digest(self) -> str:
         parts = [self.source.digest, self.target.digest, self.target_languages, self.tags]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        return json_digest(parts)
 
     @property
     def reads_bytes(self) -> bool:
@@ -101,7 +105,7 @@ class Vocabulary:
         """The ids before each source."""
         names = [_language_mark(self.choose_language(direction.target, "language"))]
         if len(self.target_languages) == 1:
-            names = []  # it would say nothing
+            names = []  # a model with one target language needs no tag
         if tag is not None:
             names.append(self._tag_mark(tag))
         return [self._marks[name][0] for name in names]
@@ -171,11 +175,11 @@ class Vocabulary:
         for name, ids in self._marks.items():
             if ids[own] == number:
                 return re.sub(r"^<\w+:", "<", name)
-        return (self.source, self.target)[own].piece(int(number))
+        return self.sides[own].piece(int(number))
 
     def tokens(self, side: int) -> list[str]:
         """Once it is `sealed`: one for each row of the source's (0) or the target's (1) table."""
-        tokenizer, rows = (self.source, self.target)[side], self.sizes[side] or self.sizes[0]
+        tokenizer, rows = self.sides[side], self.sizes[side] or self.sizes[0]
         return [tokenizer.piece(i) if i < tokenizer.size else f"<unused_{i}>" for i in range(rows)]
 
     def writable(self) -> np.ndarray:
@@ -190,7 +194,9 @@ class Vocabulary:
         byte_ids = self.target.byte_ids()
         # The unknown piece would be a hole in a word: T5 writes Öffnen as <unk>ffnen.
         ids = [] if decode.verbatim else sorted(set(byte_ids) & set(self.target.textless()))
-        if decode.samples:  # which draws every rare byte in the end, and a NUL spoils a corpus
+        if (
+            decode.samples
+        ):  # sampling hits every rare byte sooner or later, and a NUL spoils a corpus
             ids += [i for i in byte_ids if _CONTROL_BYTE.fullmatch(self.target.piece(i))]
         return ids
 
@@ -199,13 +205,13 @@ class Vocabulary:
         languages, tags = _tags_of(corpus)
         token_T = self.source.ragged(sample_text(corpus, (0,), _BYTE_SAMPLE)).token_T
         byte_count = np.isin(token_T, self.source.byte_ids()).sum()
+        has_many_bytes = bool(byte_count > _BYTE_SHARE * len(token_T))
         wider = dataclasses.replace(
             self,
             target_languages=tuple(dict.fromkeys([*self.target_languages, *languages])),
             tags=tuple(dict.fromkeys([*self.tags, *tags])),
             normalizes=corpus.normalizes,
-            is_tuned_on_bytes=self.is_tuned_on_bytes
-            or bool(byte_count > _BYTE_SHARE * len(token_T)),
+            is_tuned_on_bytes=self.is_tuned_on_bytes or has_many_bytes,
         )
         first = self._marks[_language_mark(self.target_languages[0])]
         pairs = [(ids, self._marks.get(name, first)) for name, ids in wider._marks.items()]
