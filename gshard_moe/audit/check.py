@@ -134,7 +134,7 @@ def _total(found: Sequence[Findings]) -> Mapping[str, Any]:
 
 
 def _stretches(found: Sequence[Findings]) -> list[dict[str, Any]]:
-    """`first` and `last` count pairs, and `start` and `end` give their file and line."""
+    """The misaligned stretches. `first` and `last` count pairs; `start` and `end` are places."""
     return [
         {
             "file": own.bitext.origin,

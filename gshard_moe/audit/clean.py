@@ -49,7 +49,7 @@ _PARALLEL_LINES = 20_000  # fewer are done before workers would have started
 
 
 class _Verdict(NamedTuple):
-    """On one bitext. Both arrays have a bit for each kind."""
+    """What happens to each pair of one bitext. Both arrays have a bit for each of `_KINDS`."""
 
     given: Bitext
     repaired: Bitext
@@ -121,7 +121,7 @@ def _verdicts(data: DataConfig, corpus: Corpus, kinds: Sequence[str]) -> Iterato
 
 
 def _pattern(bitext: Bitext) -> str:
-    """Relative, so that the folder can be moved."""
+    """The path of a bitext's cleaned files. It is relative, so that the folder can be moved."""
     name = "train.{pair}.{lang}" if bitext.direction.source else "train.{lang}"
     return f"source-{bitext.source + 1}/{name}"
 
@@ -162,6 +162,7 @@ def _log(listing: IO[str], entry: dict[str, Any]) -> None:
 
 
 def _counts(every: Sequence[np.ndarray]) -> dict[str, int]:
+    """How many pairs have each kind's bit set."""
     counts: collections.Counter[str] = collections.Counter()
     for reason_N in every:
         for reason, count in zip(*np.unique(reason_N, return_counts=True), strict=True):
@@ -170,7 +171,7 @@ def _counts(every: Sequence[np.ndarray]) -> dict[str, int]:
 
 
 def _repair(bitext: Bitext, faults: Fault) -> tuple[Bitext, np.ndarray]:
-    """The bitext without `faults`, and [N]: those that each pair had."""
+    """The bitext with `faults` repaired, and [N]: the faults that each pair had."""
     files, fault_N = [], np.zeros(bitext.size, np.uint8)
     in_xml = is_xml(bitext)
     for file in bitext.files[:2]:
@@ -198,7 +199,7 @@ def _write_repaired(file: TextFile, in_xml: bool, faults: Fault, entry: Path) ->
 
 
 def _checked_kinds(names: Iterable[str] | None) -> list[str]:
-    """By default, all."""
+    """The kinds that the user named, in their standard spelling and order. None means all."""
     names = [names] if isinstance(names, str) else names
     kinds = [name.lower().replace("-", "_").replace(" ", "_") for name in names or ()]
     for kind in kinds:
@@ -210,7 +211,7 @@ def _checked_kinds(names: Iterable[str] | None) -> list[str]:
 def _removal_reasons(
     bitext: Bitext, part: CachedRows, kinds: Collection[str], held_out_W: np.ndarray
 ) -> np.ndarray:
-    """[N]: a bit for each of `kinds` that removes a line. `held_out_W` is of `held_out_hashes`."""
+    """[N]: a bit for each of `kinds` that removes the line."""
     reason_N = part.flags().astype(np.uint16)
     for first, last in part.misaligned:
         reason_N[first - 1 : last] |= _bit("misaligned")

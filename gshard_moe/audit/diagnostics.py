@@ -45,6 +45,8 @@ _MARKS = {
 
 
 class Sampled(NamedTuple):
+    """What was found in a sample of one file's lines."""
+
     size: int  # how many lines had their language identified
     other_languages: list[tuple[int, str]]  # an index, and the language of that line
     marks: dict[str, list[int]]  # for each of `_MARKS` that is common: the lines that have it
@@ -57,6 +59,8 @@ class Sampled(NamedTuple):
 
 @dataclasses.dataclass
 class Findings:
+    """The counts and examples of one bitext's faults."""
+
     split: str
     bitext: Bitext
     counts: collections.Counter[str]
@@ -68,6 +72,7 @@ class Findings:
 def find_all(
     corpus: Corpus, parts: Sequence[CachedRows], held_out: Mapping[str, Sequence[Bitext]]
 ) -> list[Findings]:
+    """The findings of each training bitext, followed by those of the held-out ones."""
     found = [
         _of_training(bitext, part, _sampled(bitext, len(parts)))
         for bitext, part in zip(corpus, parts, strict=True)
@@ -157,7 +162,10 @@ def _lines_found_in_sample(sampled: Mapping[int, Sampled]) -> dict[str, Any]:
 
 
 def _examples(bitext: Bitext, wanted: Mapping[str, Any]) -> dict[str, list[Example]]:
-    """`wanted` has for each kind its lines: an index, the side if it is known, and details."""
+    """The first examples of each kind.
+
+    `wanted` lists each kind's lines as an index, the side if it is known, and details.
+    """
     firsts = {kind: sorted(own, key=lambda x: x[0])[:EXAMPLES] for kind, own in wanted.items()}
     texts = _texts(bitext, sorted({i for own in firsts.values() for i, _, _ in own}))
 
@@ -180,7 +188,7 @@ def _texts(bitext: Bitext, indices: list[int]) -> dict[int, list[str]]:
 
 
 def _faulty_side(kind: str, bitext: Bitext, texts: Sequence[str]) -> int:
-    """The side to show a fault of the pair on."""
+    """Which side of a pair has the fault: the source (0) or the target (1)."""
     source, target = texts
     match kind:
         case "empty":

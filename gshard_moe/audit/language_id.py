@@ -25,7 +25,7 @@ _LEAST_RECOGNISED, _PROBED = 0.5, 50
 
 
 def is_known(language: str) -> bool:
-    """It knows Hindi, say, but not Hindi in Latin letters."""
+    """Whether the identifier knows the language in this script: Hindi, but not hi-Latn."""
     has_usual_script = set(scripts(language)) <= set(scripts(base_language(language)))
     return bool(language) and has_usual_script and _label(language) in _identifier().labels
 
@@ -39,7 +39,7 @@ def _is_recognised(text: str, language: str) -> bool:
 
 
 def in_other_language(texts: Sequence[str], language: str) -> dict[int, str]:
-    """The places of the texts that are not in `language`, each with the language that it is in."""
+    """For each text that is not in `language`, by index: the language that it is in."""
     if not is_known(language):
         return {}
     identifier, expected = _identifier(), _label(language)
@@ -69,7 +69,7 @@ def _identifier() -> Any:
 
 
 class Expected(NamedTuple):
-    """Of one side."""
+    """The language that one side of a bitext should be in."""
 
     language: str
     partner: str  # the other side's language
@@ -84,7 +84,7 @@ class Expected(NamedTuple):
         return cls(language, bitext.direction[1 - side], unfamiliar)
 
     def others(self, texts: Sequence[str]) -> dict[int, str]:
-        """The places of the texts in another language, each with that language."""
+        """For each text in another language, by index: that language."""
         return {
             i: other
             for i, other in in_other_language(texts, self.language).items()
@@ -95,7 +95,7 @@ class Expected(NamedTuple):
 
 
 def _first_scripts(language: str) -> tuple[str, ...]:
-    """Those in which the identifier has learnt a language for certain: Cyrillic for Tatar."""
+    """The scripts in which the identifier surely knows a language: Cyrillic for Tatar."""
     return scripts(get_global("likely_subtags").get(base_language(language), language))
 
 

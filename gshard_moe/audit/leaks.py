@@ -16,7 +16,7 @@ _BLOCK = 1 << 19  # lines
 
 
 class Leaks(NamedTuple):
-    """Of one dev or test bitext."""
+    """How many lines of one dev or test bitext occur in training, and the first of them."""
 
     lines: int
     # A line's index and side; then the training bitext, index and side with the same sentence.
@@ -31,7 +31,7 @@ def find_leaks(parts: Sequence[CachedRows], held_out: Sequence[Bitext]) -> list[
 
 
 def held_out_hashes(held_out: Sequence[Bitext]) -> np.ndarray:
-    """Sorted, for `leaking_lines`."""
+    """The sorted hashes of all held-out sentences, as `leaking_lines` takes them."""
     parts = [_hashes(bitext).ravel() for bitext in held_out]
     return np.unique(np.concatenate([np.zeros(0, np.uint64), *parts]))
 
@@ -69,7 +69,7 @@ def _matches(part: CachedRows, wanted_W: np.ndarray) -> Iterator[tuple[np.ndarra
 
 
 def _hashes(bitext: Bitext) -> np.ndarray:
-    """[N,S] for S sides. A line without words gets a hash that no line of training has."""
+    """[N,S] hashes for S sides. A line without words gets one that no training line has."""
     in_xml = is_xml(bitext)
     sides = [wording_hashes(repaired(list(file.read()), in_xml)) for file in bitext.files]
     hash_NS = np.stack(sides, axis=1)

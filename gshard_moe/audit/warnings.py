@@ -1,4 +1,4 @@
-"""Which findings deserve a warning, and its words."""
+"""Deciding which findings deserve a warning, and wording it."""
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence

@@ -25,7 +25,11 @@ _ENABLED = "jax_enable_compilation_cache"
 
 @contextlib.contextmanager
 def keeping_compiled_programs() -> Iterator[None]:
-    """Turns the cache on. For that, several processes open their devices after the block."""
+    """Turns on JAX's compilation cache.
+
+    With several processes it is off during the block. Afterwards they open their devices, and turn
+    it on if all of them can share it.
+    """
     folder = _choose_folder()
     wanted = on_all(lambda: jax.config.values[_ENABLED])
     needs_check = len(wanted) > 1 and any(wanted)
@@ -37,7 +41,7 @@ def keeping_compiled_programs() -> Iterator[None]:
 
 
 def _choose_folder() -> epath.Path:
-    """The one that the user has set, or else one in our cache."""
+    """Uses the folder that the user has set, or else one in our cache."""
     chosen = jax.config.values["jax_compilation_cache_dir"]
     folder = as_path(chosen or cache_root() / "compiled")
     # cuDNN's attention would put an address into the key of each program on a mesh.
@@ -53,7 +57,10 @@ def _choose_folder() -> epath.Path:
 
 
 def _serves_all(folder: epath.Path) -> bool:
-    """Only the leader writes, and a run may hang if others compile what the leader does not."""
+    """Whether every process would find the programs that the leader writes.
+
+    If some compile what others load, the run may hang.
+    """
     if len(set(on_all(_devices_in_keys))) > 1:  # as on CPUs
         return False
     if not (is_shared := _all_see(folder)):
@@ -80,6 +87,7 @@ def _devices_in_keys() -> str:
 
 
 def _all_see(folder: epath.Path) -> bool:
+    """Whether every process sees a file that the leader writes into `folder`."""
     probe = folder / on_leader(lambda: f".{uuid.uuid4().hex}")
 
     def write() -> None:

@@ -12,9 +12,9 @@ from gshard_moe.errors import UserError
 
 
 def share_gpus() -> None:
-    """Processes that see the same GPUs divide them. It must come before JAX opens any.
+    """Divides GPUs among the processes that see them. Call it before JAX opens any.
 
-    Left to JAX, each would take all that it sees, or under a launcher just one.
+    Left to JAX, each process would take all that it sees, or under a launcher just one.
     """
     seen = on_all(visible_gpus)
 
@@ -27,7 +27,7 @@ def share_gpus() -> None:
 
 
 def own_share(seen: Sequence[Sequence[str]], index: int) -> range:
-    """The places, among the GPUs that process `index` sees, of those that it takes."""
+    """Which GPUs process `index` takes, as indices into those that it sees."""
     gpus = seen[index]
     sharers = [i for i, theirs in enumerate(seen) if set(theirs) == set(gpus)]
     if not (each := len(gpus) // len(sharers)):
@@ -40,7 +40,7 @@ def own_share(seen: Sequence[Sequence[str]], index: int) -> range:
 
 
 def idle_hardware() -> Iterator[str]:
-    """About what the job has and does not use. Every process must call it."""
+    """Warnings about GPUs and nodes that the job leaves idle. Every process must call it."""
     present = on_all(visible_gpus, lambda seen: len({gpu for own in seen for gpu in own}))
     if present and jax.default_backend() == "cpu":
         yield (
@@ -61,7 +61,10 @@ def idle_hardware() -> Iterator[str]:
 
 @functools.cache
 def visible_gpus() -> list[str]:
-    """Their UUIDs, in CUDA's order. Unlike a host's name, these tell containers apart."""
+    """The UUIDs of this process's GPUs, in CUDA's order.
+
+    Unlike host names, they show which containers share a GPU.
+    """
     platforms = jax.config.values["jax_platforms"] or "cuda"
     if "cuda" not in platforms and "gpu" not in platforms:
         return []

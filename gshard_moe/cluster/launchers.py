@@ -20,7 +20,10 @@ _TPU_HOSTS = ("TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES")
 
 
 class Launch(NamedTuple):
-    """JAX finds what is None by its `method`, or with a `method` of None by any that applies."""
+    """Arguments of `jax.distributed.initialize`.
+
+    JAX fills in those that are None by the detection `method`, or by any method if that is None.
+    """
 
     coordinator: str | None = None
     size: int | None = None
@@ -52,7 +55,7 @@ def _checked(launch: Launch) -> Launch:
 
 
 def _open_mpi(given: Launch) -> Launch | None:
-    """It comes before Slurm, whose variables describe `mpirun`'s daemons."""
+    """This is tried before Slurm, whose variables would describe `mpirun`'s daemons."""
     count = int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
     if count == 1:
         return None

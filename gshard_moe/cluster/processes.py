@@ -1,4 +1,4 @@
-"""Joining the processes of a run, and agreeing among them. Alone, a process agrees with itself.
+"""Joining the processes of a run, and agreeing among them. All of it also works in one process.
 
 Messages go through JAX's coordination service and not through the devices, whose collectives time
 out while one process is busy. JAX has no public name for that service's client.
@@ -36,9 +36,9 @@ _sigterm_seen = threading.Event()
 def join(
     coordinator: str | None, count: int | None, index: int | None, seconds: int = _JOIN_SECONDS
 ) -> bool:
-    """Waits this many `seconds` for all processes. False if this one runs alone.
+    """Connects to the other processes, waiting up to `seconds`. False if this one runs alone.
 
-    What is None comes from the launcher.
+    Arguments that are None come from the launcher.
     """
     if not (launch := find_launch(coordinator, count, index)):
         return False
@@ -70,7 +70,7 @@ def join(
 
 
 def _require_free_port(address: str) -> None:
-    """JAX's service would crash."""
+    """Refuses a port that is in use, on which JAX's service would crash."""
     port = int(address.rpartition(":")[2])
     try:
         socket.create_server(("127.0.0.1", port)).close()
@@ -82,7 +82,7 @@ def _require_free_port(address: str) -> None:
 
 
 def share_sigterm() -> None:
-    """From now on, SIGTERM ends no process, and `sigterm_agreed` reports it.
+    """Stops SIGTERM from ending the processes, so that `sigterm_agreed` can report it.
 
     JAX would start this on joining, and then lose a signal that came before the first step.
     """
@@ -93,7 +93,7 @@ def share_sigterm() -> None:
 
 
 def sigterm_agreed() -> bool:
-    """Turns true at the same call in all processes, and stays so."""
+    """Whether any process has had SIGTERM. It turns true at the same call in all of them."""
     # Calls are counted, and not steps, which begin again in each run of a sweep.
     if multihost_utils.reached_preemption_sync_point(next(_sigterm_check)):
         _sigterm_seen.set()
@@ -101,7 +101,7 @@ def sigterm_agreed() -> bool:
 
 
 def require_same(what: str, value: Any) -> None:
-    """Processes that differ would wait for each other at different places."""
+    """Refuses a `value` that differs among the processes, which would otherwise deadlock."""
     digest = json_digest(value)
     if on_all(lambda: digest, lambda digests: len(set(digests))) > 1:
         raise UserError(f"The processes differ in their {what}. Give all the same.")
@@ -113,7 +113,7 @@ def is_leader() -> bool:
 
 
 def own_index() -> int:
-    """As `on_all` orders its results. Unlike `jax.process_index`, it opens no device."""
+    """This process's place in `on_all`'s results. Unlike `jax.process_index`, opens no device."""
     return distributed.global_state.process_id if jax.distributed.is_initialized() else 0
 
 

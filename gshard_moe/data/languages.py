@@ -70,7 +70,7 @@ def english_name(language: str) -> str:
 
 @functools.cache
 def own_name(language: str) -> str | None:
-    """As in `deutsch`."""
+    """The language's name for itself in lower case, such as `deutsch`."""
     try:
         return (Locale.parse(spelled(language), sep="-").language_name or "").casefold() or None
     except (ValueError, UnknownLocaleError):
@@ -78,9 +78,9 @@ def own_name(language: str) -> str | None:
 
 
 def variants(wanted: str, tags: Collection[str], asked: Collection[str] = ()) -> list[str]:
-    """The tags that serve a language: its own, and its regional ones, as en-GB does for en.
+    """The `tags` that serve a language: its own, and regional ones, as en-GB serves en.
 
-    Of several, those that are also `asked` for by their own name stay apart.
+    If there are several, a regional tag that is itself `asked` for is left out.
     """
     short = _shortest(spelled(wanted))
     exact = [spelled(wanted)] if spelled(wanted) in tags else []
@@ -99,9 +99,10 @@ def variants(wanted: str, tags: Collection[str], asked: Collection[str] = ()) ->
 
 
 def closest(wanted: str, codes: Collection[str], *, writes: bool = False) -> str | None:
-    """The one of a public model's codes that serves a language, as deu_Latn does for de.
+    """The code of a public model that serves a language, as deu_Latn serves de.
 
-    A model reads more than it `writes`: zho takes both Chinese scripts in, and gives only one out.
+    The match is stricter if the model `writes` the language: zho reads both Chinese scripts, but
+    writes only one.
     """
     if wanted in codes:
         return wanted
@@ -111,7 +112,7 @@ def closest(wanted: str, codes: Collection[str], *, writes: bool = False) -> str
         raise UserError(f"'{wanted}' could be {' or '.join(near)}. Write one of these.")
 
     def distance(code: str) -> tuple[bool, bool, str]:
-        """Among codes that mean the same, such as pt_br and pt_BR, or cmn_Hans and zho_Hans."""
+        """Ranks codes that mean the same, such as pt_br and pt_BR, or cmn_Hans and zho_Hans."""
         base = tag.split("-")[0]
         is_as_typed = code.replace("_", "-") == wanted.replace("_", "-")
         return not is_as_typed, not code.startswith(_PREFERRED.get(base, base)), code
@@ -148,7 +149,7 @@ def _share_script(one: str, other: str) -> bool:
 
 @functools.lru_cache(4096)
 def _meant(code: str) -> tuple[str, str]:
-    """The language and the region, if any. Dari's prs is fa and AF."""
+    """The language that a code means, and any region. Dari's prs gives fa and AF."""
     base, *rest = _unabridged(spelled(code)).split("-")
     base, *implied = get_global("language_aliases").get(base, base).split("_")
     region = next((part for part in [*rest, *implied] if len(part) != 4), "")
@@ -164,7 +165,7 @@ def is_same_tag(first: str, second: str) -> bool:
 
 
 def base_language(tag: str) -> str:
-    """pt for pt-BR and for por."""
+    """The shortest code without region or script: pt for pt-BR and for por."""
     return _shortest(spelled(tag)).split("-")[0]
 
 
@@ -173,15 +174,14 @@ def scripts(language: str) -> tuple[str, ...]:
     """The Unicode scripts that a language is written in; none if it is unknown."""
     base, *rest = _shortest(spelled(language)).split("-")
     if not any(len(part) == 4 for part in rest):
-        rest = get_global("likely_subtags").get(base, "").split("_")[1:] + _FURTHER_SCRIPTS.get(
-            base, []
-        )
+        likely = get_global("likely_subtags").get(base, "").split("_")[1:]
+        rest = likely + _FURTHER_SCRIPTS.get(base, [])
     codes = {part for part in rest if len(part) == 4}
     return tuple(sorted({script for code in codes for script in _SCRIPT_GROUPS.get(code, [code])}))
 
 
 def _script(tag: str) -> str | None:
-    """The one that the tag names, or else implies, as zh-TW does."""
+    """The script that a tag names or implies, as zh-TW implies Hant."""
     base, *rest = _shortest(_unabridged(tag)).split("-")
     likely = get_global("likely_subtags")
     implied = likely.get("_".join([base, *rest[:1]]), likely.get(base, "")).split("_")[1:]
@@ -196,7 +196,7 @@ def _ambiguous(wanted: str, tags: list[str]) -> UserError:
 
 @functools.lru_cache(4096)
 def _shortest(tag: str) -> str:
-    """With a two-letter code for a three-letter one."""
+    """The tag with a two-letter language code in place of a three-letter one, if there is one."""
     base, hyphen, rest = tag.partition("-")
     alias = get_global("language_aliases").get(base, base) if len(base) == 3 else base
     return alias.split("_")[0] + hyphen + rest

@@ -1,4 +1,4 @@
-"""What the accelerators that we know can do."""
+"""Published figures for the accelerators that we know."""
 
 from typing import NamedTuple
 
@@ -12,9 +12,9 @@ class Chip(NamedTuple):
     devices: int  # that JAX sees
     dimensions: int  # of its network; 0 for a switch
     memory: int  # of a GPU, what its driver reports
-    flops: float  # a second, in bfloat16
-    memory_bandwidth: float  # bytes a second
-    link_bandwidth: float  # bytes a second, one way; of one link of a TPU, and of all NVLinks
+    flops: float  # per second, in bfloat16
+    memory_bandwidth: float  # bytes per second
+    link_bandwidth: float  # bytes per second, one way: one TPU link, or all of a GPU's NVLinks
 
 
 CHIPS = {
@@ -33,6 +33,6 @@ def chip_of(device_kind: str) -> Chip | None:
 
 
 def peak_flops(device_kind: str) -> float | None:
-    """Of one device in bfloat16, if its chip is known."""
+    """The bfloat16 FLOP/s of one device, if its chip is known."""
     chip = chip_of(device_kind)
     return chip.flops / chip.devices if chip else None

@@ -22,16 +22,17 @@ def keep_freed_memory() -> None:
 
 @functools.cache
 def multiplies_bfloat16() -> bool:
-    """Whether the processor has instructions for it, as Zen 4 and Sapphire Rapids do."""
+    """Whether the processor has bfloat16 instructions, as Zen 4 and Sapphire Rapids do."""
     info = Path("/proc/cpuinfo")
     return info.exists() and "avx512_bf16" in info.read_text()
 
 
 @functools.cache
 def library_options(native: bool) -> dict[str, str | bool]:
-    """Compiler options that limit XLA's use of the YNNPACK library, where this XLA knows them.
+    """Compiler options that limit XLA's use of the YNNPACK library, if this XLA has them.
 
-    Eigen's float32 products are faster. Beside the native kernels, so are XLA's own reductions.
+    Eigen's float32 products are faster than YNNPACK's. With the `native` kernels, XLA's own
+    reductions are faster too.
     """
     kinds = "" if native else "LIBRARY_FUSION_TYPE_REDUCE"
     options: dict[str, str | bool] = {"xla_cpu_experimental_ynn_fusion_type": kinds}

@@ -17,7 +17,7 @@ _ALWAYS: Options = {
     "xla_gpu_enable_triton_gemm": False,
 }
 _ON_A_MESH: Options = {
-    # It puts work between the start of a collective and its end.
+    # Overlaps collectives with computation.
     "xla_gpu_enable_latency_hiding_scheduler": True,
 }
 _ORDERED = "xla_gpu_deterministic_ops"
@@ -31,7 +31,7 @@ _DETERMINISTIC: Options = {
 
 
 def gpu_options(deterministic: bool = False) -> Options:
-    """For the current mesh. Those that `XLA_FLAGS` sets are left out, as ours would beat them."""
+    """Compiler options for the current mesh, except those that the user's `XLA_FLAGS` sets."""
     has_mesh = jax.sharding.get_abstract_mesh().size > 1
     wanted = _ALWAYS | (_ON_A_MESH if has_mesh else {}) | (_DETERMINISTIC if deterministic else {})
     theirs = _set_by_user()
@@ -53,7 +53,7 @@ def _set_by_user() -> set[str]:
 
 @functools.cache
 def _is_known(name: str, value: Any) -> bool:
-    """XLA adds and drops options between releases, and refuses those that it does not know."""
+    """Whether this XLA accepts an option. Releases add and drop them."""
     try:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             jax.jit(lambda: None).lower().compile({name: value})

@@ -1,4 +1,4 @@
-"""How much memory a device has at hand, for refusing what cannot fit before it is allocated."""
+"""Measuring free memory, to refuse what cannot fit before it is allocated."""
 
 import resource
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def format_bytes(size: float) -> str:
 
 
 def _host_limits() -> Iterator[int]:
-    """What the machine, the container and each `ulimit` leave."""
+    """The free bytes under each limit: the machine's, the container's and each `ulimit`."""
     swap, used = psutil.swap_memory().free, psutil.Process().memory_info()
     yield psutil.virtual_memory().available + swap
     for path in map(Path, _CONTAINER_LIMITS):

@@ -32,7 +32,7 @@ _KERNEL = re.compile(r'custom_call_target="[^"]*(?:cublas|cudnn\$fmha|triton|mos
 def compile_for(
     config: Config, vocab: VocabSizes, topology: Topology, mesh: dict[str, int]
 ) -> dict[str, Any]:
-    """The compiler's figures."""
+    """Compiles the step for `topology`, and returns its memory use and its collectives."""
     devices = _tpu_devices(topology) if topology.is_tpu else gpu_devices(topology)
     program = TrainStep(config, vocab, make_mesh(mesh, devices=devices))
     start = time.perf_counter()
@@ -84,7 +84,7 @@ class _Instruction(NamedTuple):
 
 
 def overlapped_all_to_alls(hlo: str) -> int:
-    """How many in `compiled.as_text()` have a matrix product between their start and their done.
+    """How many all-to-alls in the compiled text run at the same time as a matrix product.
 
     One inside a loop counts once.
     """

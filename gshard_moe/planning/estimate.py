@@ -19,7 +19,7 @@ def all_to_all_bytes(program: TrainStep) -> int:
 
 
 def step_seconds(program: TrainStep, topology: Topology) -> dict[str, float]:
-    """With every part at its published peak, and none overlapping another."""
+    """The time of each part of a step, at the chip's published peak and with no overlap."""
     config, chip, stacks = program.config, topology.chip, stack_shares(program)
     padded = program.row_AB.size / config.data.batch_rows
     flops = (step_flops(config, program.vocab) + _recomputed_flops(program)) * padded
@@ -49,7 +49,7 @@ def step_seconds(program: TrainStep, topology: Topology) -> dict[str, float]:
 
 
 def _recomputed_flops(program: TrainStep) -> float:
-    """Those of the forward pass that `model.remat` has the backward pass repeat."""
+    """The FLOPs of the forward pass that `model.remat` repeats in the backward pass."""
     model, data = program.config.model, program.config.data
     stacks, tokens = stack_shares(program), data.batch_rows * data.row_length
     if not model.remat:
@@ -67,7 +67,7 @@ def _recomputed_flops(program: TrainStep) -> float:
 
 
 def _weight_traffic(program: TrainStep) -> collections.Counter[str]:
-    """Gradients are summed over the devices that saw other tokens, and split weights gathered."""
+    """The bytes that one device sends to gather sharded weights and to sum their gradients."""
     config, sizes = program.config, program.mesh.shape
     uses = passes_over_weights(config.model) * config.train.microbatches
     sent: Any = collections.Counter()

@@ -1,4 +1,4 @@
-"""GPUs that are not there, described to XLA's compiler."""
+"""Describing GPUs to XLA, so that it compiles for them without one."""
 
 import importlib.util
 import pkgutil
@@ -10,7 +10,7 @@ from jax.experimental import topologies
 from gshard_moe.errors import UserError
 from gshard_moe.planning.topology import Topology
 
-_OLDEST_JAX = (0, 12, 1)  # that has been seen to compile without a GPU
+_OLDEST_JAX = (0, 12, 1)  # the oldest that is known to compile without a GPU
 
 
 class _Gpu(NamedTuple):

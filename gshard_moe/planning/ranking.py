@@ -24,6 +24,7 @@ _MOST_GPUS = 4096
 
 
 def abstract_program(config: Config, sizes: dict[str, int]) -> TrainStep:
+    """The training step on a mesh of these sizes, without any devices."""
     if config.model.dtype == "auto":  # as on every accelerator, whatever this machine has
         config = config.updated(model=config.model.updated(dtype="bfloat16"))
     mesh: Any = AbstractMesh(tuple(sizes.values()), tuple(sizes))
@@ -31,13 +32,13 @@ def abstract_program(config: Config, sizes: dict[str, int]) -> TrainStep:
 
 
 def largest_vocabulary(config: Config) -> VocabSizes:
-    """The upper bound, for which no corpus is read."""
+    """The largest vocabulary that the config allows, so that no corpus has to be read."""
     vocab = config.data.vocab
     return VocabSizes(vocab.size, None if vocab.shared else vocab.target_size or vocab.size)
 
 
 def ranking(config: Config, topology: Topology) -> list[dict[str, Any]]:
-    """Those that fit, the fastest first; then the others, the smallest first."""
+    """Every legal layout and mesh: those that fit, fastest first, then the rest by size."""
     found: dict[Any, dict[str, Any]] = {}
     # The user's own rules go with the layout that they were written for.
     layouts = dict.fromkeys([config.sharding, *(ShardingConfig(layout=name) for name in LAYOUTS)])
@@ -62,7 +63,7 @@ def ranking(config: Config, topology: Topology) -> list[dict[str, Any]]:
 
 
 def _meshes(config: Config, layout: ShardingConfig, devices: int) -> Iterator[dict[str, int]]:
-    """Those that have the layout's own axes, in sizes that divide the model's."""
+    """The meshes that have the axes that `layout` needs, in sizes that divide the model's."""
     limits, needed = divisors(config.model), layout.own_axes - {"expert"}
     options = {
         axis: [n for n in range(1 + (axis in needed), devices + 1) if limit % n == 0 == devices % n]
@@ -76,7 +77,7 @@ def _meshes(config: Config, layout: ShardingConfig, devices: int) -> Iterator[di
 
 
 def smallest_slices(config: Config) -> dict[str, str | None]:
-    """By chip, on the mesh that training would choose. None if even the largest is too small."""
+    """For each chip, the smallest slice that fits on the default mesh, or None."""
     return {name: next(map(str, _fitting(config, name)), None) for name in CHIPS}
 
 
@@ -90,7 +91,7 @@ def _fitting(config: Config, name: str) -> Iterator[Topology]:
 
 
 def _slices(name: str) -> Iterator[Topology]:
-    """From one host's TPUs, or one GPU, doubling the shortest side each time."""
+    """Ever larger slices from one TPU host or one GPU, doubling the shortest side each time."""
     shape = [2, 2, 1][: CHIPS[name].dimensions] or [1]
     while math.prod(shape) <= _MOST_CHIPS.get(name, _MOST_GPUS):
         yield Topology(name, tuple(shape))

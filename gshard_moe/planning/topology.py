@@ -1,4 +1,4 @@
-"""Slices of chips."""
+"""A number and arrangement of chips, written as in `v5e:4x4` or `h100:8`."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""The way of one line through the model, from its sentences down to stand-ins, and back."""
+"""The stages that take a line to the model and back: sentences, case, tags and stand-ins."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class Setting(NamedTuple):
 
 
 class LineSteps:
-    """Each stage deals with one thing, and leaves the rest to the next."""
+    """Translates one line. Each stage handles one concern, and passes the rest to the next."""
 
     def __init__(self, number: int, text: str, prefix: str, setting: Setting) -> None:
         self.number = number
@@ -49,16 +49,18 @@ class LineSteps:
         return [one.with_text(line.restored(one.text)) for one in found]
 
     def _sentences(self, text: str) -> list[str]:
-        """Nothing tells which sentences a prefix covers, so its line stays whole."""
+        """A line with a prefix stays whole, as nothing tells which sentences the prefix covers."""
         splits = self._decode.split_sentences and not self._prefix
         return split_sentences(text, self._setting.sources) if splits else [text]
 
     def _segmented(self, parts: Iterable[str], stage: Stage) -> Steps[Translations]:
+        """Translates the segments of `parts` with `stage`, and joins the results."""
         segments = Segments.of(parts, self._line, self._decode.keep_symbols)
         found = yield from together(map(stage, segments.texts))
         return combined(found, segments.join, self._decode.samples)
 
     def _cased(self, text: str) -> Steps[Translations]:
+        """Translates text in capitals in its usual casing, and puts the result into capitals."""
         usual = self._spelling.recased(text) if is_in_capitals(text) else text
         found = yield from self._fitted(usual)
         if usual == text:  # not in capitals, or rightly so, as an acronym is
@@ -66,11 +68,16 @@ class LineSteps:
         return [one.with_text(in_capitals(one.text, self._setting.target)) for one in found]
 
     def _fitted(self, text: str) -> Steps[Translations]:
+        """Cuts a sentence that is too long for the model."""
         parts = self._cut(text)
         return self._segmented(parts, self._tagged) if len(parts) > 1 else self._tagged(text)
 
     def _tagged(self, text: str) -> Steps[Translations]:
-        """A model that has not learnt tags gets the text without them, and each phrase alone."""
+        """Translates text with paired tags.
+
+        If the model does not keep them, the text is translated without them, and each tagged phrase
+        is translated alone to find where its tags belong.
+        """
         if not tags.TAG.search(text):
             return (yield from self._carried(text))
         if not self._spelling.lacking("<>"):
@@ -85,7 +92,7 @@ class LineSteps:
         return [one.with_text(tags.placed(one.text, elements, known)) for one in found]
 
     def _carried(self, text: str, prefix: str = "") -> Steps[Translations]:
-        """A model that keeps no stand-in gets the text without its spans."""
+        """Tries each kind of stand-in. If none survives, the spans are inserted afterwards."""
         carrier = self._carrier(text)
         if not carrier.carried:
             return (yield from self._ask(carrier.text, prefix))
@@ -106,6 +113,7 @@ class LineSteps:
     def _attempt(
         self, carrier: Carrier, stand_ins: list[str], prefix: str = ""
     ) -> Steps[Translations]:
+        """The translations that kept all these stand-ins, with the spans back. May be empty."""
         text = carrier.filled(stand_ins)
         if stand_ins == carrier.written and not self._fits(text):
             return []

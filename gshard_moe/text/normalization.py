@@ -34,14 +34,14 @@ _FRENCH_QUOTATION = re.compile("« ([^«»]*) »")
 
 
 def without_invisible(text: str) -> str:
-    """Without soft hyphens, zero-width and direction marks, controls, and idle joiners."""
+    """Removes soft hyphens, zero-width and direction marks, controls, and stray joiners."""
     if _is_visible(text):
         return text
     return _STRAY.sub("", _INVISIBLE.sub("", text)).strip()
 
 
 def normalize(text: str) -> str:
-    """In NFC, without invisible characters, and with plain spaces.
+    """Converts to NFC, removes invisible characters, and makes spaces plain.
 
     NFKC would also turn Chinese punctuation into ASCII, and 10² into 102.
     """
@@ -51,7 +51,7 @@ def normalize(text: str) -> str:
 
 
 def with_plain_punctuation(text: str) -> str:
-    """With ASCII for typographic quotes, dashes and ellipses."""
+    """Replaces typographic quotes, dashes and ellipses with ASCII."""
     text = _FRENCH_QUOTATION.sub(r'"\1"', text)
     return _TYPOGRAPHIC.sub(lambda match: PLAIN_PUNCTUATION[match[0]], text)
 

@@ -42,9 +42,9 @@ def has_letters(text: str) -> bool:
 
 
 def split_sentences(text: str, languages: Collection[str]) -> list[str]:
-    """Parts that add up to `text`, which is in one of `languages`, given as two-letter codes.
+    """Splits `text` into sentences that add up to it. Numbers and symbols join a neighbour.
 
-    Numbers and symbols stay with a neighbour.
+    The text is in one of `languages`, which are two-letter codes.
     """
     shown = _HIDDEN.sub(" ", text)
     segments = _sentencex(min(languages) if len(languages) == 1 else "en", shown)
@@ -67,7 +67,10 @@ def split_sentences(text: str, languages: Collection[str]) -> list[str]:
 
 
 def _is_sentence_end(sentence: str, before: str, after: str, languages: Collection[str]) -> bool:
-    """Whether sentencex is right. `before` ends with the punctuation, and `after` follows all."""
+    """Whether to accept a boundary that sentencex proposes.
+
+    `before` ends with the punctuation mark, and `after` starts after any closing quotes.
+    """
     mark = before[-1:]
     if not mark or mark not in ".!?…":
         return True
@@ -97,14 +100,14 @@ def _has_full_stops(language: str) -> bool:
 
 
 def _sentencex(language: str, text: str) -> list[str]:
-    """An unknown language gets the rules of English."""
+    """Splits as the library does. An unknown language gets the rules of English."""
     import sentencex
 
     return sentencex.segment(language, text)
 
 
 def cut_to_fit(text: str, fits: Callable[[str], bool], level: int = 0) -> list[str]:
-    """Parts that each fit, and that add up to `text`. Sentences stay apart."""
+    """Cuts `text` into parts that fit: at every sentence end, then nearest to the middle."""
     if len(text.strip()) <= 1 or fits(text):
         return [text]
     for i, pattern in enumerate(_CUTS[level:], level):
@@ -117,14 +120,17 @@ def cut_to_fit(text: str, fits: Callable[[str], bool], level: int = 0) -> list[s
 
 
 class Segments(NamedTuple):
-    """There is one more gap than texts. The tags of each text nest, and none is a break."""
+    """The `texts` to translate, and the `gaps` around them, which are kept as they are.
+
+    There is one more gap than texts. The tags within a text nest, and none is a break.
+    """
 
     texts: list[str]
     gaps: list[str]
 
     @classmethod
     def of(cls, parts: Iterable[str], line: Masked, keeps_symbols: bool) -> "Segments":
-        """From the sentences of `line`, or other parts that add up to it."""
+        """Segments `parts`, which add up to `line`, as its sentences do."""
         texts, gaps = [], [""]
         for piece in (piece for part in parts for piece in _cut_at_markup(part, line)):
             before, text, after = _peeled(piece, line)
@@ -137,7 +143,7 @@ class Segments(NamedTuple):
         return cls(texts, gaps)
 
     def join(self, translations: Sequence[str]) -> str:
-        """Sentences are spaced as the translation's script has it, and markup as it was."""
+        """Puts translations between the gaps, spacing sentences as their script requires."""
         result = self.gaps[0]
         for source, text, gap in zip(self.texts, translations, self.gaps[1:], strict=True):
             if not gap.strip():
@@ -153,7 +159,7 @@ def _ends_wide(text: str) -> bool:
 
 
 def _cut_at_markup(text: str, line: Masked) -> list[str]:
-    """At each break, and at each tag whose partner lies beyond one or beyond the text."""
+    """Cuts at each break, and at each tag whose partner is past a break or outside the text."""
     pieces, start = [], 0
     closings: set[str] = set()
     for match in _MARKUP.finditer(text):
@@ -170,7 +176,7 @@ def _cut_at_markup(text: str, line: Masked) -> list[str]:
 
 
 def _peeled(text: str, line: Masked) -> tuple[str, str, str]:
-    """What comes before the words, they, and what comes after."""
+    """Splits a text into its leading spaces and markup, its words, and what trails them."""
     if not MASK.search(text):
         inner = text.strip()
         before, _, after = text.partition(inner) if inner else ("", "", text)

@@ -18,7 +18,7 @@ _PLACEHOLDER, _ARGUMENT, _EMOJI, _BREAK, _OPENING, _CLOSING = range(0xF0000, 0x1
 
 
 def _masks(first: int, last: int) -> str:
-    """For a regular expression's character class."""
+    """The range of these kinds of mask, for a regular expression's character class."""
     return f"{chr(first)}-{chr(last + _MOST - 1)}"
 
 
@@ -67,7 +67,7 @@ _ELEMENTS = re.compile(r"(?i)[abipsu]|[bh]r|[dou]l|d[dt]|li|t[dhr]|h\d|div|em|fo
 
 
 class Masked:
-    """A line as normalised `text`, with masks for its spans and characters for its entities."""
+    """A line whose `text` is normalised, with its spans masked and its entities unescaped."""
 
     def __init__(self, line: str) -> None:
         self._spans: list[str] = []
@@ -77,7 +77,7 @@ class Masked:
         self.text = normalize(line)
 
     def restored(self, text: str) -> str:
-        """A translation of `text`, with the spans and the entities back."""
+        """Puts the spans and entities back into a translation of the masked text."""
         if self._entities:
             text = text.translate(self._entities)
         if self._spans:
@@ -114,7 +114,7 @@ class Masked:
 
 
 def _kind(match: regex.Match[str]) -> int:
-    """Unless it is a tag with a partner."""
+    """The kind of mask for a span. The caller overrides it for paired tags."""
     if match["break"] or match["slash"] or (match["name"] and _ELEMENTS.fullmatch(match["name"])):
         return _BREAK
     if match["argument"]:

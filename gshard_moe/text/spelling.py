@@ -33,7 +33,7 @@ class Spelling:
         self._casing = functools.lru_cache(1 << 16)(self._casing_of)
 
     def lacking(self, text: str) -> set[str]:
-        """Masks aside."""
+        """The characters of `text` that the model does not know, not counting masks."""
         if self._known.issuperset(text):
             return set()
         new = {c for c in set(text) - self._known if not MASK.match(c)}
@@ -41,7 +41,7 @@ class Spelling:
         return new - self._known
 
     def plain(self, text: str) -> str:
-        """With a plainer form that the model knows, where there is one, for what it lacks."""
+        """Replaces each unknown character with a plainer form that the model knows, if any."""
         for character in self.lacking(text):
             plain = _PLAIN.get(character, character)
             if unicodedata.decomposition(plain[:1] or " ").startswith(_FORMS):
@@ -51,7 +51,7 @@ class Spelling:
         return text
 
     def recased(self, capitals: str) -> str:
-        """Each word in the casing that takes the fewest pieces, and so is the usual one."""
+        """Gives each word the casing with the fewest pieces, which is likely its usual one."""
 
         def word(match: regex.Match[str]) -> str:
             usual = self._casing(match[0])
@@ -74,7 +74,7 @@ class Spelling:
 
 
 def is_in_capitals(text: str) -> bool:
-    """Not so a line of Chinese with a Latin acronym. German capitals may keep their ß."""
+    """Whether all letters are capitals, apart from ß. Chinese with an acronym is not."""
     text = text.replace("ß", "")
     return text.isupper() and all(c.isupper() for c in text if c.isalpha())
 

@@ -27,7 +27,7 @@ _GAP = re.compile(r"^|(?<=\w)(?=[\s.,;:!?]|$)|(?<=[\u3000-\u9fff])")  # where a 
 
 
 class Carrier:
-    """A text, of which the masks and whatever holds a `lacking` character are `carried`."""
+    """Swaps a text's masks and unspellable words, its `carried` spans, for stand-ins."""
 
     def __init__(self, text: str, lacking: set[str], restored: Callable[[str], str]) -> None:
         self.text = text
@@ -58,7 +58,7 @@ class Carrier:
         return prefix
 
     def emptied(self, output: str, stand_ins: Sequence[str]) -> str | None:
-        """With what each stand-in stands for, or None if the model lost or repeated one."""
+        """Swaps the stand-ins in `output` back. None if the model lost or repeated one."""
         waiting = collections.defaultdict(list)
         for i, stand_in in enumerate(stand_ins):
             waiting[stand_in].append(i)
@@ -80,7 +80,7 @@ class Carrier:
         return re.sub(r"^[,:] ?|[ ,:]+(?=[.,!?])", "", text)
 
     def inserted(self, output: str, prefix: str = "") -> str:
-        """A translation of `without_spans`, with each span about as far along as in the source."""
+        """Inserts each span into a translation of `without_spans`, near its place in the source."""
         between = self._between()
         total = max(sum(map(len, between)), 1)
         gaps = [gap.start() for gap in _GAP.finditer(output) if gap.start() >= len(prefix)]
@@ -110,7 +110,7 @@ class Carrier:
 
 
 def _places(text: str, lacking: set[str]) -> list[tuple[int, int]]:
-    """Neighbours, as in %d/%d, are joined."""
+    """The start and end of each span to carry. Neighbours, as in %d/%d, are joined."""
     tokens = list(TOKEN.finditer(text))
     places: list[tuple[int, int]] = []
     for i, token in enumerate(tokens):

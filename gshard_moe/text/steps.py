@@ -30,7 +30,7 @@ Steps = Generator[list[Query], list[Translations], Result]
 
 
 def together(stages: Iterable[Steps[Result]]) -> Steps[list[Result]]:
-    """Runs them side by side, and returns what each returned."""
+    """Runs stages side by side, merging their queries, and returns the result of each."""
     running = dict(enumerate(stages))
     results: dict[int, Result] = {}
     answers: dict[int, Any] = dict.fromkeys(running)
@@ -49,7 +49,10 @@ def together(stages: Iterable[Steps[Result]]) -> Steps[list[Result]]:
 def combined(
     parts: Sequence[Translations], join: Callable[[list[str]], str], are_samples: bool
 ) -> Translations:
-    """Translations of a whole, scored by the mean of their parts: the best ones, or samples."""
+    """Joins the translations of parts into those of the whole: the best ones, or samples.
+
+    The score of a whole is the mean of its parts' scores.
+    """
     if len(parts) == 1:
         return [one.with_text(join([one.text])) for one in parts[0]]
     count = max(map(len, parts), default=1)

@@ -1,4 +1,4 @@
-"""Putting paired tags around the words of a translation that stand for those which they marked."""
+"""Putting paired tags around the words of a translation that match the tagged source words."""
 
 import collections
 import re
@@ -48,7 +48,7 @@ def phrases(elements: Sequence[Element]) -> Iterator[str]:
 
 
 def keeps_nesting(output: str, source: str) -> bool:
-    """Whether the source's tags, which `output` has, still nest there and still hold something."""
+    """Whether the source's tags, which `output` has, still nest there and are not empty."""
     while match := _INNERMOST.search(source):
         opening, closing = match[0][0], match[0][-1]
         inner = output[output.index(opening) + 1 : output.index(closing)]
@@ -61,7 +61,7 @@ def keeps_nesting(output: str, source: str) -> bool:
 
 
 def placed(text: str, elements: Sequence[Element], translations: Mapping[str, str]) -> str:
-    """`text` with each element around the words most like its phrase, or that one's translation."""
+    """Puts each element's tags around the words most like its phrase or its translation."""
     tokens = [token.span() for token in TOKEN.finditer(text) if not token[0].isspace()]
 
     def ranked(element: Element, start: int, end: int) -> list[tuple[float, int, int]]:
@@ -101,5 +101,5 @@ def _grams(text: str) -> collections.Counter[str]:
 
 
 def _likeness(one: collections.Counter[str], other: collections.Counter[str]) -> float:
-    """Their F-score."""
+    """The F-score of two bags of character n-grams."""
     return 2 * (one & other).total() / (one.total() + other.total())

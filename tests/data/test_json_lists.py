@@ -59,6 +59,11 @@ def test_nan_is_an_empty_text(write, read):
     ]
 
 
+def test_an_integer_that_python_cannot_convert_is_a_missing_value(write, read):
+    content = LIST.replace("{", f'{{"n": {"9" * 5000}, "m": -{"9" * 5000},', 1)
+    assert read(write("c.json", content)) == {"de-en": PAIRS}
+
+
 def test_a_string_may_hold_raw_tabs_and_line_ends(write, read):
     content = LIST.replace("Der Zug", "Der\r\nZug").replace("The train", "The\ttrain")
     [first, *rest] = read(write("c.json", content))["de-en"]
@@ -104,14 +109,14 @@ def test_a_bad_item_is_named_by_its_number_and_can_be_skipped(write, read, item,
         ("[", 1),
         (f'[{{"de": "{"ä" * 40}" {"ä" * 40}}}]', 1),
         (f'[{{"de": "{"ä" * 40}"  {"ä" * 40}}}]', 1),
-        (f'[{{"n": {"9" * 5000}}}]', 1),
         (f'[{{"n": 1e{"9" * 30}}}]', 1),
     ],
     ids=lambda value: "" if isinstance(value, str) else str(value),
 )
 @pytest.mark.parametrize("bad_rows", ["error", "skip"])
 def test_broken_syntax_is_never_skipped(write, read, content, item, bad_rows):
-    with pytest.raises(UserError, match=rf"c\.json, item {item} is broken JSON \(\w\w.*\)\."):
+    in_words = r"[a-z]+ .+"  # and not the repr of ijson's bytes
+    with pytest.raises(UserError, match=rf"c\.json, item {item} is broken JSON \({in_words}\)\."):
         read({"path": write("c.json", content), "bad_rows": bad_rows})
 
 

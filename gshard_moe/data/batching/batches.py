@@ -58,7 +58,7 @@ def in_batches(
     vocabulary: Vocabulary,
     routing: RoutingConfig,
 ) -> list[Batch]:
-    """Each direction's packed rows, as batches of one shape."""
+    """Joins the packed rows of all directions into batches of `rows`, padding the last."""
     labels = [_label(d, vocabulary, routing) for d, own in packed.items() for _ in own]
     extra = -len(labels) % rows
     label_R3 = np.pad(labels, [(0, extra), (0, 0)])
@@ -98,7 +98,7 @@ class TrainingRows:
         self._ends = vocabulary.ends
 
     def load(self, numbers: np.ndarray) -> Batch:
-        """The rows with these numbers, in the same shape. Number -1 is a row of padding."""
+        """The rows with these numbers, shaped like `numbers`. Number -1 is a row of padding."""
         rows_B2L = np.zeros((numbers.size, 2, self._length), np.int32)
         label_B3 = np.zeros((numbers.size, 3), np.int32)
         for i, number in enumerate(numbers.ravel().tolist()):

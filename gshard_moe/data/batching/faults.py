@@ -38,7 +38,7 @@ _LEAST_SHARE, _LEAST_LINES = 0.1, 3  # a script with fewer lines is not a main o
 
 
 class Fault(enum.IntFlag):
-    """Named as in the output of `check`."""
+    """The names are those in the output of `check`."""
 
     empty = enum.auto()
     too_long = enum.auto()
@@ -54,7 +54,7 @@ REPAIRABLE = Fault.entities | Fault.garbled
 
 
 def in_wrong_script(texts: Sequence[str], scripts: Sequence[str]) -> list[int]:
-    """The places of the texts that have letters, but none in any of `scripts`."""
+    """The indices of the texts that have letters, but none in any of `scripts`."""
     try:
         expected = regex.compile("|".join(rf"\p{{Script={name}}}" for name in scripts)).search
     except regex.error:  # a script that Unicode does not name
@@ -67,14 +67,14 @@ def in_wrong_script(texts: Sequence[str], scripts: Sequence[str]) -> list[int]:
 
 
 def only_markup(texts: Sequence[str]) -> list[int]:
-    """The places of the texts that are nothing but tags, as between the speeches of Europarl."""
+    """The indices of the texts that are nothing but tags, as between Europarl's speeches."""
     if "<" not in "".join(texts):
         return []
     return [i for i, text in enumerate(texts) if _TAGS_ALONE.fullmatch(text)]
 
 
 def flag_duplicates(hash_N2: np.ndarray, flag_N: np.ndarray) -> None:
-    """Flags all but the first of equal pairs. It works in blocks, for the sake of memory."""
+    """Flags all but the first of equal pairs. It works in blocks to save memory."""
     blocks = [slice(start, start + _BLOCK) for start in range(0, len(flag_N), _BLOCK)]
 
     def pair_hashes(block: slice) -> np.ndarray:
@@ -110,7 +110,10 @@ def _characters(encoding: str, codes: bytes) -> str:
 
 
 def _misread_utf8() -> re.Pattern[str]:
-    """Two bytes of UTF-8 as another encoding shows them. ftfy is too slow to see every line."""
+    """A pattern for two bytes of UTF-8 that were decoded in another encoding.
+
+    It picks the lines to show to ftfy, which is too slow to see them all.
+    """
     rest = bytes(range(0x80, 0xC0))
     # In the last three most such pairs are sound, so only Latin, Cyrillic and quotes are sought.
     every, some = bytes(range(0xC2, 0xF5)), b"\xc3\xc4\xc5\xd0\xd1\x80"
@@ -127,7 +130,7 @@ _MISREAD = _misread_utf8()
 
 
 def is_xml(bitext: Bitext) -> bool:
-    """Whether so many lines have tags that `&lt;` is an escape in the others too."""
+    """Whether so many lines have tags that `&lt;` must stay escaped in all of them."""
     sample = [text for file in bitext.files[:2] for text in file.sample().values()]
     return sum(bool(_TAG.search(text)) for text in sample) > _LEAST_TAGGED * len(sample)
 
@@ -135,7 +138,10 @@ def is_xml(bitext: Bitext) -> bool:
 def repairs(
     texts: Sequence[str], in_xml: bool, faults: Fault = REPAIRABLE
 ) -> dict[int, tuple[str, Fault]]:
-    """The places of the texts with any of `faults`, each with its sound form and what it had."""
+    """For each text with any of `faults`, by index: the repaired text and the faults it had.
+
+    `entities` are HTML entities, and `garbled` is UTF-8 that was decoded twice.
+    """
     found = {}
     for i, text in enumerate(texts):
         if "&" not in text and (text.isascii() or not _MISREAD.search(text)):
@@ -170,7 +176,10 @@ def _decoded(text: str) -> str:
 
 
 def right_scripts(bitext: Bitext) -> list[tuple[str, ...]]:
-    """For the source and the target. An unknown language has none, and is not judged."""
+    """The acceptable scripts of each side: its language's usual ones, and its file's own.
+
+    An unknown language has none, and is not checked.
+    """
     languages = bitext.direction
     usual = [scripts(language) for language in languages]
     main = map(main_scripts, bitext.files, languages)
@@ -197,7 +206,10 @@ def main_scripts(file: TextFile, language: str) -> dict[str, float]:
 
 
 def script_of(text: str, usual: Collection[str]) -> str | None:
-    """A usual script if the text has one. Latin comes last, as its names turn up in any text."""
+    """The script of a text, preferring a `usual` one.
+
+    Latin comes last, because Latin names turn up in text of any script.
+    """
     found = set(filter(None, map(_script_of_letter, set(text))))
     script = min(found & set(usual) or found, key=lambda own: (own == _LATIN, own), default=None)
     return "Hani" if script in _KANA and "Hani" in usual else script  # Japanese is one system

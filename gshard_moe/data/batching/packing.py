@@ -14,10 +14,7 @@ Sentences = Sequence[Sequence[int]] | Ragged
 
 
 def pack(sources: Sentences, targets: Sentences, length: int) -> np.ndarray:
-    """[R,2,L]: each row's sources and targets, one after the other, then zeros.
-
-    So id 0, which is Marian's end mark, is written as -1.
-    """
+    """Packs pairs into [R,2,L]: each row's sources and targets end to end, then zeros."""
     sides = Ragged.of(sources), Ragged.of(targets)
     order_N, first_R = _plan(sides[0].length_N, sides[1].length_N, length)
     rows_R2L = np.zeros((len(first_R), 2, length), np.int32)
@@ -29,6 +26,7 @@ def pack(sources: Sentences, targets: Sentences, length: int) -> np.ndarray:
 
 
 def in_row(ids: ArrayLike) -> np.ndarray:
+    """The ids as a row stores them. Zero is padding, so id 0 (Marian's end mark) becomes -1."""
     return np.where(np.equal(ids, 0), -1, ids)
 
 
@@ -88,5 +86,5 @@ def _by_size(
 
 @functools.lru_cache(4)
 def _shuffled(count: int) -> np.ndarray:
-    """So that neighbours in the corpus do not become neighbours in a row."""
+    """A fixed permutation, so that neighbours in the corpus do not share a row."""
     return np.array(random.Random(0).sample(range(count), count), int)

@@ -41,7 +41,7 @@ _MOST_WORKERS = 16  # one reader cannot feed more
 
 
 class CachedRows:
-    """A sequence of [2,L] arrays, with what was found while making them."""
+    """A bitext's packed rows, each [2,L], and the faults that were found while packing."""
 
     def __init__(self, entry: Path, length: int) -> None:
         findings = json.loads((entry / "findings.json").read_text())
@@ -136,7 +136,10 @@ def _chunks(corpus: Sequence[Bitext], vocabulary: Vocabulary, length: int) -> It
 
 @contextlib.contextmanager
 def _holding_interrupts() -> Iterator[None]:
-    """Workers inherit the mask, and none is left half started. Either would print a traceback."""
+    """Delays Ctrl-C until the workers have started, and makes them ignore it.
+
+    They inherit the signal mask. A worker that is interrupted would print a traceback.
+    """
     received, handler = [], signal.getsignal(signal.SIGINT)
     can_hold = threading.current_thread() is threading.main_thread() and callable(handler)
     if can_hold:  # the mask alone would let another thread take the signal

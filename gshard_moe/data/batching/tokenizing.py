@@ -23,6 +23,8 @@ _OTHER_MARK = regex.compile(
 
 
 class Job(NamedTuple):
+    """What all the chunks of one bitext share."""
+
     vocabulary: Vocabulary
     direction: Direction
     tag: str | None
@@ -41,7 +43,7 @@ class Chunk(NamedTuple):
 
 
 def tokenize_chunk(job: Job, source_text: str, target_text: str) -> Chunk:
-    """The texts have their lines joined, which is quicker to send to a worker."""
+    """Each text is a chunk's lines joined by LF, which is quicker to send than a list."""
     vocabulary, given = job.vocabulary, (source_text.split("\n"), target_text.split("\n"))
     sides = [vocabulary.normalized(texts) for texts in given]
     length_N2 = np.stack([np.fromiter(map(len, texts), int) for texts in sides], axis=1)
@@ -88,13 +90,13 @@ def _token_counts(token_T: np.ndarray, tokenizer: Tokenizer) -> dict[str, int]:
 
 
 def hashes(texts: Sequence[str]) -> np.ndarray:
-    """64 bits for each text, whatever its letter case."""
+    """A 64-bit hash of each text, ignoring letter case."""
     encoded = map(str.encode, map(str.lower, texts))
     return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(texts))
 
 
 def wording_hashes(texts: Sequence[str]) -> np.ndarray:
-    """The same, and whatever its Unicode form, invisible characters, spacing and punctuation."""
+    """Like `hashes`, but also ignoring Unicode form, invisible marks, spaces and punctuation."""
     whole = "\n".join(texts)
     if not whole.isascii():
         lines = _without_other_marks(whole).split("\n")
@@ -104,7 +106,7 @@ def wording_hashes(texts: Sequence[str]) -> np.ndarray:
 
 
 def _without_other_marks(text: str) -> str:
-    """A long text has few distinct characters, so this is much quicker than a substitution."""
+    """Removes `_OTHER_MARK`. Testing each distinct character once beats a substitution."""
     code_T = np.frombuffer(text.encode("utf-32-le"), np.uint32)
     is_kept_U = np.bincount(code_T) > 0  # U counts code points
     for code in np.flatnonzero(is_kept_U).tolist():

@@ -72,7 +72,7 @@ def misaligned_stretches(length_N2: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _is_misaligned(x_N: np.ndarray, y_N: np.ndarray) -> bool:
-    """Whether the lengths match those some lines away, or else match nothing."""
+    """Whether the lengths match those a few lines away, or else match nothing."""
     dx_N, dy_N = x_N - _local_mean(x_N), y_N - _local_mean(y_N)
     link = _link(dx_N, dy_N)
     if min(x_N.mean(), y_N.mean()) > np.log(_SENTENCE_CHARACTERS):

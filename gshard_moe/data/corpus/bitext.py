@@ -16,7 +16,7 @@ class Bitext:
     files: tuple[TextFile, ...]  # the source, the target, and any further references
     weight: float = 1.0
     tag: str | None = None
-    origin: str = ""  # for messages: the files may be in the cache
+    origin: str = ""  # the user's path, for messages; `files` may be copies in the cache
     source: int = 0  # its place among the sources of its split
 
     def __post_init__(self) -> None:

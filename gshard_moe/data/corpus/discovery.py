@@ -60,7 +60,7 @@ def held_out_corpus(config: DataConfig, split: str, trained: Iterable[Direction]
 
 
 def narrowed(config: DataConfig, directions: Sequence[Direction]) -> DataConfig:
-    """For these directions alone, without the sources that have no text in them."""
+    """The config for these directions alone, without the sources that have no text in them."""
     config = config.updated(directions=list(map(str, directions)))
 
     def serves(source: Source, split: str) -> bool:
@@ -97,9 +97,10 @@ def _matches(pattern: Direction, direction: Direction) -> bool:
 
 
 def _languages(opened: Sequence[OpenSource], named: set[str]) -> set[str]:
-    """What `xx` may stand for.
+    """The languages that `xx` may stand for.
 
-    Regional tags go by a bare code that is named, and a lone one by a code that is used elsewhere.
+    A regional tag such as en-GB counts as en if the config names en, or if it is a source's only
+    English and another source has en.
     """
     own = [text.languages() for text in opened]
     bare = {tag for tags in own for tag in tags if "-" not in tag}
@@ -178,7 +179,10 @@ def _advising_on_bad_rows(split: str) -> Iterator[None]:
 def _unfit_languages(
     found: Mapping[Direction, Sequence[TextFile]], named: Collection[str], source: Source
 ) -> dict[str, str]:
-    """What each language holds that only `xx` asked for, and that is none. Others are an error."""
+    """The languages whose text is not sentences, each with what it holds instead.
+
+    Only those that `xx` picked are returned. One that the user named is an error.
+    """
     chosen = {*named, *source.files, *source.columns}
     unfit = {}
     for direction, files in found.items():

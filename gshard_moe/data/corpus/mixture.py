@@ -11,12 +11,12 @@ from gshard_moe.data.corpus.source_report import SourceReport
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Found once from a config. The later stages take this, and never read the sources again."""
+    """The training bitexts. It is found once, so later stages never open the sources again."""
 
     bitexts: tuple[Bitext, ...]
     temperature: float
     sources: tuple[SourceReport, ...] = ()
-    normalizes: bool = True  # whether a vocabulary that is made for it does
+    normalizes: bool = True  # `data.normalize`, for a vocabulary that is built from it
 
     def __iter__(self) -> Iterator[Bitext]:
         return iter(self.bitexts)
@@ -35,10 +35,10 @@ class Corpus:
         return dict(sizes)
 
     def shares(self, pairs: Sequence[int]) -> list[float]:
-        """The share of all drawn pairs that each bitext gives, if it holds this many.
+        """Each bitext's share of the sampled pairs, if the bitexts hold this many `pairs`.
 
-        A direction's share goes with its weighted size to the power 1/T, and is divided among its
-        sources by their weighted sizes.
+        A direction's share is proportional to its weighted size to the power 1/T, and is divided
+        among its sources by their weighted sizes.
         """
         sizes = [b.weight * count for b, count in zip(self.bitexts, pairs, strict=True)]
         totals: dict[Direction, float] = collections.defaultdict(float)

@@ -1,4 +1,4 @@
-"""What a run says of its sources: which text they held, and what reading them left out."""
+"""What a run records about its sources: which text they held, and what was left out."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -10,7 +10,7 @@ from gshard_moe.data.formats.readers import OpenSource
 from gshard_moe.errors import UserError
 from gshard_moe.storage.cache import json_digest
 
-# More than both of these are no accident: the format or the encoding is wrong.
+# If the bad rows exceed both limits, the format or the encoding is wrong.
 _MOST_SKIPPED_SHARE, _MOST_SKIPPED = 0.01, 10
 
 
@@ -35,6 +35,7 @@ class SourceReport(NamedTuple):
         return (row for rows in self.skipped for row in rows.read())
 
     def note(self) -> str | None:
+        """Tells the user which languages `xx` picked, if it picked any."""
         if not self.is_guessed or not self.languages:
             return None
         left_out = f"; left out {with_reasons(self.left_out)}" if self.left_out else ""
@@ -60,7 +61,7 @@ def with_reasons(left_out: Mapping[str, str]) -> str:
 def source_records(
     split: str, sources: Sequence[Source], bitexts: Iterable[Bitext]
 ) -> list[dict[str, Any]]:
-    """For each source that has text. A digest is of the text alone, wherever its files lie."""
+    """A record for each source that has text. Its digest depends on the text, not the paths."""
     by_source: dict[int, list[Bitext]] = {}
     for bitext in bitexts:
         by_source.setdefault(bitext.source, []).append(bitext)
@@ -76,7 +77,7 @@ def source_records(
 
 
 def file_records(bitexts: Iterable[Bitext]) -> list[dict[str, Any]]:
-    """For a file of clean UTF-8 lines, the digest is what `sha256sum` prints."""
+    """A record for each file. For clean UTF-8 lines, its digest is what `sha256sum` prints."""
     return [
         {
             "direction": str(bitext.direction),

@@ -1,4 +1,4 @@
-"""Reading plain files, compressed files and members of archives. The content names the kind."""
+"""Reading plain files, compressed files and members of archives, told apart by their content."""
 
 import contextlib
 import functools
@@ -45,12 +45,12 @@ class File(NamedTuple):
 
     @property
     def stamp(self) -> tuple[Stamp, str | None]:
-        """Changes when the content does."""
+        """A value that changes whenever the content does."""
         return _stamp(self.path), self.member
 
     @contextlib.contextmanager
     def open(self) -> Iterator[io.BufferedReader]:
-        """Decompressed. An archive with one file in it stands for that file."""
+        """Opens it decompressed. An archive with one file in it stands for that file."""
         with contextlib.ExitStack() as stack:
             with explained(self.name):
                 stream = self._open(stack)
@@ -62,7 +62,7 @@ class File(NamedTuple):
                 yield chunk
 
     def checked_start(self) -> bytes:
-        """Its first bytes, unless they show that it only stands in for the real file."""
+        """Its first bytes. Refuses a Git LFS pointer, an error page or the like."""
         with self.open() as stream:
             start = stream.read(8192)
         refuse_stand_in(self.name, start)
@@ -129,7 +129,7 @@ def _contents(stamp: Stamp) -> dict[str, list[int]]:
 
 
 class _Header(tarfile.TarInfo):
-    """`tarfile` would take a damaged header for the end of the archive."""
+    """Raises an error for a damaged header, which `tarfile` takes for the end of the archive."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
@@ -189,9 +189,9 @@ def _stamp(path: Path) -> Stamp:
 def _view(
     stream: IO[bytes], name: object, packed_bytes: float, start: int = 0, size: int | None = None
 ) -> io.BufferedReader:
-    """Some or all of `stream`, which comes from a file of `packed_bytes`.
+    """A seekable window on `stream` that refuses to expand far beyond `packed_bytes`.
 
-    It has no name, so xopen goes by the content: a browser may have unpacked `a.gz` already.
+    It has no file name, so xopen goes by the content: a browser may have unpacked `a.gz` already.
     """
     most = max(ALWAYS_ALLOWED_BYTES, MOST_EXPANSION * packed_bytes)
     return io.BufferedReader(_View(stream, name, most, start, size))
@@ -199,6 +199,7 @@ def _view(
 
 @contextlib.contextmanager
 def explained(name: object) -> Iterator[None]:
+    """Turns any failure to read `name` into a `UserError`."""
     try:
         yield
     except (UserError, MemoryError):

@@ -43,7 +43,7 @@ def is_downloaded(url: str, checksums: Mapping[str, str]) -> bool:
 
 @contextlib.contextmanager
 def cached_only() -> Iterator[None]:
-    """Inside, a URL that would have to be fetched counts as no file."""
+    """Within the block nothing is downloaded: a URL that is not cached counts as missing."""
     token = _CACHED_ONLY.set(True)
     try:
         yield
@@ -56,7 +56,7 @@ def _file_name(url: str) -> str:
 
 
 def split_archive(path: str) -> tuple[str, str | None]:
-    """`a.zip/b` is the file `b` in `a.zip`."""
+    """Splits `a.zip/b` into the archive `a.zip` and its member `b`."""
     # `.zip` is also a top-level domain.
     start = match.end() if (match := re.match(r"\w+://[^/]*", path)) else 0
     for found in _IN_ARCHIVE.finditer(path, start):
@@ -66,7 +66,7 @@ def split_archive(path: str) -> tuple[str, str | None]:
 
 
 def find_file(name: str, checksums: Mapping[str, str]) -> File | None:
-    """None if there is no such file. `checksums` go by file name."""
+    """The file at a path or URL, or None if there is none. `checksums` go by file name."""
     path, member = split_archive(name)
     if buckets.is_in_bucket(path):
         found = from_bucket(path)
@@ -86,7 +86,7 @@ def missing(name: str) -> str:
 
 
 def from_bucket(name: str) -> Path | None:
-    """A copy of the file as it is now, or None if there is none."""
+    """A local copy of the object's current version, or None if there is no such object."""
     path = buckets.bucket_path(name)
     with buckets.explaining_buckets():
         if not (version := buckets.version(path)):

@@ -47,7 +47,7 @@ codecs.register_error(__name__, lambda error: (INVALID, error.end))
 
 
 class BadRow(UserError):
-    """A fault of one row, after which reading could go on."""
+    """A fault in a single row, which `bad_rows: skip` would pass over."""
 
 
 class SkippedRows(NamedTuple):
@@ -56,14 +56,17 @@ class SkippedRows(NamedTuple):
     folder: Path  # in the cache
 
     def read(self) -> Iterator[dict[str, Any]]:
-        """The file, line and reason of each."""
+        """The file, line and reason of each skipped row."""
         with (self.folder / _LISTING).open(encoding="utf-8") as listing:
             yield from map(json.loads, listing)
 
 
 @contextlib.contextmanager
 def listing_in(folder: Path) -> Iterator[Skip]:
-    """Rows are listed on disk, as a file in the wrong format has millions."""
+    """Gives a function that lists a skipped row in `folder`.
+
+    The list is on disk because a file in the wrong format has millions of bad rows.
+    """
     with (folder / _LISTING).open("w", encoding="utf-8") as listing:
         yield lambda file, line, reason: print(
             json.dumps({"file": file, "line": line, "reason": reason}), file=listing
@@ -71,7 +74,7 @@ def listing_in(folder: Path) -> Iterator[Skip]:
 
 
 def one_line(text: str) -> str:
-    """`text` with a space for whatever any tool might take for a line end."""
+    """`text`, stripped, with a space for anything that some tool might take for a line end."""
     return (text if text.isprintable() else _ANY_BREAK.sub(" ", text).lstrip("\ufeff")).strip()
 
 
@@ -86,7 +89,7 @@ def one_line_each(texts: Iterable[str]) -> list[str]:
 def decode_text(
     chunks: Iterable[bytes], origin: object, encoding: str | None, lenient: bool = False
 ) -> Iterator[str]:
-    """Pieces of text, in the encoding of any byte-order mark, else `encoding`, else UTF-8."""
+    """Decodes the chunks by their byte-order mark, or else as `encoding`, or else as UTF-8."""
     chunks = iter(chunks)
     first = _whole_mark(chunks)
     marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if first.startswith(mark))
@@ -112,7 +115,7 @@ def decode_text(
 def raw_lines(
     chunks: Iterable[bytes], origin: object, encoding: str | None, lenient: bool = False
 ) -> Iterator[list[str]]:
-    """Lists of lines as they stand, without their ends."""
+    """Yields blocks of lines, without their line ends but otherwise unchanged."""
     rest, count = "", 0
     for text in _with_line_feeds(decode_text(chunks, origin, encoding, lenient)):
         text = rest + text
@@ -157,7 +160,7 @@ def _whole_mark(chunks: Iterator[bytes]) -> bytes:
 
 
 def _with_line_feeds(pieces: Iterator[str]) -> Iterator[str]:
-    """A file from an old Mac has carriage returns, and perhaps a last LF from an editor."""
+    """Converts the line ends of an old Mac file: CRs, and perhaps a last LF from an editor."""
     first = next(pieces)
     body = first.rstrip("\r\n")
     is_old_mac = "\n" not in body and (body.count("\r") > 1 or first.endswith("\r"))

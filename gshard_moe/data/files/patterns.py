@@ -34,13 +34,16 @@ def fill(pattern: str, pair: Direction, language: str = "") -> str:
 def both_orders(
     pattern: str, direction: Direction, checksums: Mapping[str, str]
 ) -> list[Direction]:
-    """Files named for de-en also serve en-de. What is already downloaded comes first."""
+    """The direction and its reverse, as files named for de-en also serve en-de.
+
+    The one whose files are already downloaded comes first.
+    """
     pairs = direction, Direction(direction.target, direction.source)
     return sorted(pairs, key=lambda p: not is_downloaded(fill(pattern, p, p.source), checksums))
 
 
 def values_found(pattern: str, name: str, checksums: Mapping[str, str]) -> dict[str, str]:
-    """What the placeholder `name` stands for in the files that there are, with a file for each."""
+    """The values that the placeholder `name` has in existing files, each with one such file."""
     parts = PLACEHOLDER.split(pattern)
     literals, names = parts[::2], parts[1::2]
     if name not in names:
@@ -60,21 +63,21 @@ def values_found(pattern: str, name: str, checksums: Mapping[str, str]) -> dict[
 
 
 def why_no_language(word: str) -> str | None:
-    """For a part of a file's name."""
+    """Why a part of a file's name is not taken for a language, or None if it is."""
     if not re.fullmatch(_CODE, word):
         return "no language code"
     return "a usual suffix; if it is a language, name it" if _EXTENSIONS.fullmatch(word) else None
 
 
 def files_named(name: str, checksums: Mapping[str, str]) -> list[File]:
-    """The files that a name stands for, where `*` is anything."""
+    """The files that match `name`, in which `*` is a wildcard."""
     is_plain = "*" not in name or Path(name).exists()
     names = [name] if is_plain else matching(_with_gaps(name).split(_GAP), checksums)
     return [file for name in names if (file := find_file(name, checksums))]
 
 
 def matching(literals: list[str], checksums: Mapping[str, str]) -> list[str]:
-    """The paths that have anything between these parts."""
+    """The paths that consist of these literal parts with a wildcard between each two."""
     outer, inner = split_archive(_GAP.join(literals))
     paths = _listed(outer.split(_GAP)) if _GAP in outer or inner is None else [outer]
     if inner is None:
@@ -90,7 +93,7 @@ def matching(literals: list[str], checksums: Mapping[str, str]) -> list[str]:
 
 
 def _with_gaps(name: str) -> str:
-    """With a gap for each `*`, except in a folder that really has one in its name."""
+    """Replaces each `*` with `_GAP`, except in a folder that really has a `*` in its name."""
     starred = (match.end() for match in re.finditer(r"\*[^/]*/", name))
     end = max((end for end in starred if os.path.isdir(name[:end])), default=0)
     return name[:end] + name[end:].replace("*", _GAP)

@@ -1,4 +1,4 @@
-"""Files that stand where a corpus should be, after a clone or a download went wrong."""
+"""Recognising the pointer files and error pages that a failed clone or download leaves."""
 
 import re
 
@@ -22,7 +22,7 @@ _STAND_INS = {
 
 
 def refuse_stand_in(name: object, start: bytes) -> None:
-    """`start` is the first few kilobytes of the file, or more."""
+    """Refuses a file whose `start`, at least a few kilobytes, is a pointer or an error page."""
     start = start[:8192].removeprefix(b"\xef\xbb\xbf").lstrip()
     for pattern, message in _STAND_INS.items():
         if re.match(pattern, start, re.IGNORECASE | re.DOTALL):

@@ -33,7 +33,7 @@ _MOST_SAMPLED, _SAMPLED_CHARACTERS = 900, 400
 
 
 class Contents(NamedTuple):
-    """Counts among the sampled lines, none of which is empty."""
+    """How many of the sampled lines look like each kind of content. None of them is empty."""
 
     sampled: int
     distinct: int
@@ -69,7 +69,10 @@ class Contents(NamedTuple):
         return self.markup > 0.5 * self.sampled
 
     def is_labels_for(self, other: "Contents") -> bool:
-        """Translations vary as much as their sources do, and are about as long."""
+        """Whether these lines look like class labels for `other`, and not translations.
+
+        Translations vary as much as their sources do, and are about as long.
+        """
         if self.sampled < 4:
             return False
         variety = min(other.distinct, self.sampled)
@@ -82,7 +85,7 @@ class Contents(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Of text that was taken out of other files, such as tables."""
+    """Where each line came from, for text that was extracted from tables or other files."""
 
     names: Sequence[str]
     table: Path  # [N,3] of uint32: a record's number, its file's place in `names`, and its line
@@ -107,6 +110,8 @@ class Text(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TextFile:
+    """A scanned file: its number of lines, its digest and a sample are known."""
+
     file: File
     encoding: str | None
     lines: int
@@ -124,7 +129,7 @@ class TextFile:
         origin: Origin | None = None,
         skipped: tuple[int, ...] = (),
     ) -> Self:
-        """Reads the file through, unless the cache knows its path, size and time of change."""
+        """Reads the whole file, unless the cache knows its path, size and modification time."""
         key = [_VERSION, file.stamp, encoding, skipped]
         entry = cached("scans", key, lambda new: _scan(file, encoding, skipped, new))
         lines, digest, contents = json.loads((entry / "scan.json").read_text())
@@ -149,10 +154,11 @@ class TextFile:
         return found
 
     def sample(self) -> dict[int, str]:
-        """The start of some hundred lines that are not empty, evenly spread, by their index."""
+        """The start of a few hundred non-empty lines, evenly spread, by their index."""
         return dict(json.loads((self.entry / "sample.json").read_text()))
 
     def place(self, index: int) -> dict[str, Any]:
+        """The user's file and line for the text at `index`, allowing for skipped lines."""
         skipped = self.skipped
         index += bisect.bisect_right(range(len(skipped)), index, key=lambda i: skipped[i] - i)
         return Text(self.file, self.encoding, self.origin).place(index)

@@ -33,7 +33,7 @@ class TextInput:
 
     @functools.cached_property
     def path(self) -> Path | None:
-        """A bucket's file is fetched into the cache, by the one process that reads it."""
+        """The local file. One in a bucket is first fetched, by the one process that reads it."""
         if not self.given:
             return None
         if not is_in_bucket(self.given):
@@ -43,7 +43,7 @@ class TextInput:
         return found
 
     def check(self) -> int | None:
-        """Finds a file's faults early, and counts its lines. A pipe can be read only once."""
+        """Finds a file's faults early and counts its lines. None for a pipe, which is read once."""
         if self.path and not self.path.exists():
             raise UserError(f"No file {self.name}; check {self._flag}.")
         if self.path and self.path.is_dir():
@@ -64,7 +64,7 @@ class TextInput:
             yield from itertools.chain.from_iterable(blocks)
 
     def windows(self, characters: int) -> Iterator[Window]:
-        """Each holds about this many `characters`, or what came before the writer paused."""
+        """Yields about `characters` of lines at a time, or fewer when the writer pauses."""
         window: Window = []
         size, begun = 0, 0.0
         with self._open() as (blocks, pipe):
@@ -108,7 +108,7 @@ def _is_live(file: Any) -> bool:
 
 
 def _is_worth_waiting(pipe: Any, begun: float) -> bool:
-    """Whether more is there, or comes very soon, for a window that was `begun` at this time."""
+    """Whether more input is ready, or comes very soon, for a window started at `begun`."""
     is_late = time.monotonic() - begun > _PATIENCE_SECONDS
     ready, _, _ = select.select([pipe], [], [], 0 if is_late else _PAUSE_SECONDS)
     return bool(ready)

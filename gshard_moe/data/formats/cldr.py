@@ -86,7 +86,7 @@ class Cldr(OpenSource):
 
 @functools.cache
 def _phrases() -> dict[str, list[Phrase]]:
-    """Split by a hash of the English, so that no language trains on a held-out phrase."""
+    """The phrases of each split. Hashing the English keeps held-out ones out of all training."""
     rng, english = random.Random(0), Locale("en")
     distinct: dict[str, Phrase] = {}
     while len(distinct) < _PHRASES:

@@ -54,7 +54,7 @@ def find_columns(
 
 
 def is_header(row: Sequence[str], hints: Hints) -> bool:
-    """Whether a row is plainly no text, in a table whose columns are given by number."""
+    """Whether a row is clearly a header, in a table whose columns are given by number."""
     own_names = set(map(own_name, hints.columns))
 
     def is_label(cell: str) -> bool:
@@ -66,6 +66,7 @@ def is_header(row: Sequence[str], hints: Hints) -> bool:
 
 
 def how_to_name(names: Sequence[str] = ()) -> str:
+    """The remedy for a file whose languages were not found."""
     example = f"{{de: '{names[0]}', en: '{names[1]}'}}" if len(names) > 1 else "[de, en]"
     return f"Set the source's columns, as in {{path: FILE, columns: {example}}}."
 
@@ -105,7 +106,7 @@ def _place_of(column: str | int, names: Sequence[str]) -> int | None:
 
 
 def _with_language_columns(names: Sequence[str]) -> RowReader | None:
-    """For rows that name their own languages, as in `sourceLang` beside `sourceString`."""
+    """Reads rows that name their own languages, as in `sourceLang` beside `sourceString`."""
     plain = [re.sub(r"[\W_]", "", name).casefold() for name in names]
 
     def first(pattern: str) -> int | None:
@@ -127,7 +128,7 @@ def _with_language_columns(names: Sequence[str]) -> RowReader | None:
 def _named_for_languages(
     names: Sequence[str], sample: Sequence[Sequence[Any]], hints: Hints
 ) -> RowReader | None:
-    """For columns such as `de` and `English`."""
+    """Reads columns that are named after their languages, such as `de` and `English`."""
     wanted = set(map(spelled, hints.languages))
     candidates = [i for i, name in enumerate(names) if is_language(name) or spelled(name) in wanted]
     columns = []
@@ -148,7 +149,11 @@ def _by_place(places: Mapping[str, int]) -> RowReader:
 
 
 def _is_identifier(tag: str, sample: Sequence[Any], candidates: int) -> bool:
-    """Sentences have spaces. Without a third column, only digits rule out a list of words."""
+    """Whether a column named like `id` or `no` holds identifiers, and not a language.
+
+    Values without spaces are identifiers. If only two columns could be languages, the values must
+    also have digits, because the file may be a word list.
+    """
     values = [str(value).strip() for value in sample if value not in ("", None)]
     pattern = r"\S+" if candidates > 2 else r"\S*\d\S*"
     return tag in AMBIGUOUS_CODES and all(re.fullmatch(pattern, value) for value in values)

@@ -31,7 +31,8 @@ _LONGEST_STRING = 16 * LONGEST_LINE  # characters, of which an escaped one takes
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _UP_TO_LAST_STRING = re.compile(rf'(?:[^"]*+{_STRING})*+', re.DOTALL)
-_STRING_OR_NAN = re.compile(rf"{_STRING}|NaN|-?Infinity", re.DOTALL)
+# ijson's parser crashes the process on an integer that has more digits than Python converts.
+_STRING_OR_NAN = re.compile(rf"{_STRING}|NaN|-?Infinity|-?\d{{640,}}", re.DOTALL)
 _CONTROL_ESCAPES = {code: f"\\u{code:04x}" for code in range(0x20)}
 # An escaped backslash, a surrogate pair, or (in the group) half of a pair.
 _ESCAPE = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
@@ -158,7 +159,7 @@ def _parquet_rows(batches: Iterator[Any], reading: Reading) -> Iterator[Any]:
 
 
 def _as_objects(batch: Any) -> list[Any]:
-    """With None for a row that is not valid Unicode."""
+    """The rows of a Parquet batch, with None for one that is not valid Unicode."""
     try:
         return batch.to_pylist()
     except UnicodeError:
@@ -169,7 +170,7 @@ def _as_objects(batch: Any) -> list[Any]:
 
 
 def read_objects(rows: Iterable[Any], hints: Hints, reading: Reading) -> Iterator[Record]:
-    """`rows` keeps `reading.line` up to date."""
+    """Turns objects into records. Iterating over `rows` must keep `reading.line` up to date."""
     objects = _objects(rows, reading)
     start = list(itertools.islice(objects, SAMPLE_ROWS))
     read = None
@@ -249,7 +250,7 @@ def _parts(row: Object) -> dict[str, Object]:
 
 
 def _has_parallel_lists(part: Object) -> bool:
-    """As in TFDS's `ted_multi_translate`."""
+    """Whether it has a list of languages and one of texts, as `ted_multi_translate` does."""
     return "translation" in part and not isinstance(part.get("language", ""), str)
 
 

@@ -89,6 +89,7 @@ class AlignedFiles(LanguageFiles):
 
 
 def scan_aligned(texts: Sequence[Text], lenient: bool) -> tuple[list[TextFile], set[SkippedRows]]:
+    """Scans the files. If `lenient`, a line that is invalid in any is skipped in all."""
     if not lenient:
         return [TextFile.scan(*text) for text in texts], set()
     in_order = sorted(texts, key=lambda text: text.file.name)  # as de-en and en-de share rows
@@ -146,7 +147,7 @@ def on_both_sides(
     find: Callable[[Direction], File | None],
     scan: Callable[[list[File]], list[TextFile]],
 ) -> dict[Direction, list[TextFile]]:
-    """Each language's file, as both sides of a bitext."""
+    """Finds and scans each language's file, and uses it as both sides of a bitext."""
     files = {direction: file for direction in directions if (file := find(direction))}
     if len(set(files.values())) < len(files):
         raise UserError(

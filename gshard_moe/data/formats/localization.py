@@ -90,7 +90,10 @@ def _xliff_units(file: SourceFile) -> list[Any]:
 
 
 def _is_finished(unit: Any, target: Any) -> bool:
-    """The toolkit's own test calls every unit fuzzy that lacks the optional approved="yes"."""
+    """Whether a translation is final.
+
+    The toolkit's own test calls every unit fuzzy that lacks the optional approved="yes".
+    """
     if _inherited(unit, "translate") == "no" or unit.get("restype") == "x-gettext-domain-header":
         return False
     if state := target.get("state") or unit.get("state"):
@@ -106,7 +109,10 @@ def _inherited(element: Any, *names: str) -> str | None:
 def _record(
     file: SourceFile, languages: tuple[str | None, str | None], texts: tuple[str, str]
 ) -> Record:
-    """Empty if there is no translation. The source's `columns` overrule the file's languages."""
+    """The record of a pair, or an empty one if it has no translation.
+
+    The source's `columns` overrule the languages that the file names.
+    """
     if not all(text.strip() for text in texts):
         return {}
     columns = {place: language for language, place in file.hints.columns.items()}

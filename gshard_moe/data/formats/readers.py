@@ -24,7 +24,7 @@ from gshard_moe.plugins import Registry
 
 
 class OpenSource(abc.ABC):
-    """For a language model's direction, the same file stands on both sides."""
+    """A config's source, opened. For a language model, one file is both sides of a pair."""
 
     has_exact_names = False  # whether a language must be asked for just as `languages` spells it
 
@@ -46,14 +46,14 @@ class OpenSource(abc.ABC):
         """Why `files` left out a direction."""
 
     def _languages_among(self, words: Mapping[str, str]) -> set[str]:
-        """`words` are parts of file names, each with its file."""
+        """The `words` of file names that are languages. The other files go into `left_out`."""
         reasons = {word: reason for word in words if (reason := why_no_language(word))}
         self.left_out |= {words[word]: reason for word, reason in reasons.items()}
         return words.keys() - reasons.keys()
 
 
 class Reading:
-    """One pass over some records."""
+    """The state of one pass over a file's records: where it is, and what it has skipped."""
 
     def __init__(self, name: str, skip: Skip | None, unit: str = "line") -> None:
         self.name = name
@@ -67,7 +67,10 @@ class Reading:
         self._skip = skip
 
     def bad_row(self, fault: str, remedy: str = "") -> None:
-        """Raises an error, or with `bad_rows: skip` counts the row. `fault` is as "has no text"."""
+        """Raises an error, or with `bad_rows: skip` counts the row.
+
+        `fault` completes a sentence about the row, as in "has no text".
+        """
         if not self._skip:
             raise BadRow(f"{self.name}, {self.unit} {self.line} {fault}. {remedy}".rstrip())
         self.skipped += 1
@@ -85,7 +88,7 @@ class SourceFile(Reading):
 
     @property
     def path(self) -> Path:
-        """Where it lies as it came, for a library that takes no stream."""
+        """The path of the file, still compressed, for a library that takes no stream."""
         if self._file.member:
             raise UserError(f"The reader of {self.name} needs a file of its own. Unpack it first.")
         return self._file.path
@@ -99,14 +102,14 @@ class SourceFile(Reading):
         return decode_text(self._file.chunks(), self.name, self.encoding, self.is_lenient)
 
     def lines(self) -> Iterator[str]:
-        """Its lines without their ends. `line` is the number of the latest."""
+        """Its lines without their ends. Meanwhile `line` is the number of the current one."""
         blocks = raw_lines(self._file.chunks(), self.name, self.encoding, self.is_lenient)
         for self.line, text in enumerate(itertools.chain.from_iterable(blocks), 1):
             yield text.removesuffix("\r")
 
 
 def use_declared_encoding(file: SourceFile, declaration: re.Pattern[bytes]) -> None:
-    """Takes the one that the file names near its start, unless the config names one."""
+    """Uses the encoding that the file declares near its start, unless the config names one."""
     with file.open() as stream:
         declared = declaration.search(stream.read(1 << 16))
     if declared and not file.encoding:
@@ -124,5 +127,5 @@ READERS: Registry[Reader] = Registry("reader")
 
 
 def register_reader(name: str) -> Callable[[Reader], Reader]:
-    """A function decorator, after which `name` is a source's `format`, and a file extension."""
+    """Decorates a reader, and makes `name` both a source's `format` and a file extension."""
     return READERS.register(name)

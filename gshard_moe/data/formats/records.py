@@ -50,7 +50,7 @@ _INDEX = "index.json"
 
 
 class _Index(NamedTuple):
-    """Pair i is in the files `i.0` and `i.1`, and the table of its `Origin` is `i.places`."""
+    """What the pass found. Pair i is in the files `i.0` and `i.1`, its `Origin` in `i.places`."""
 
     names: list[str]  # of the files that were read
     references: dict[str, int]  # for each language, the most texts that one record has
@@ -78,7 +78,7 @@ class RecordReader(OpenSource):
     def __init__(
         self, name: str, key: Any, parts: Parts, directions: Sequence[str], lenient: bool = False
     ) -> None:
-        """`key` must change with the records. `directions` are a config's, and may hold `xx`."""
+        """`key` must change whenever the records do. `directions` may contain `xx`."""
         super().__init__()
         self._name = name
         patterns = sorted({Direction(*sorted(Direction.parse(text))) for text in directions})
@@ -152,7 +152,7 @@ class RecordReader(OpenSource):
 
 
 def _write_pairs(parts: Parts, patterns: Sequence[Direction], lenient: bool, folder: Path) -> None:
-    """For every two languages that might serve one of `patterns`."""
+    """Writes aligned files for every two languages that might serve one of `patterns`."""
     writer = _Writer(patterns, folder)
     readings: list[Reading] = []
     with listing_in(folder) as skip:
@@ -219,7 +219,7 @@ class _Writer:
         self._buffered = 0
 
     def _texts(self, record: Any, reading: Reading) -> list[Any] | None:
-        """None for a bad row."""
+        """The record's texts, or None for a bad row that is skipped."""
         try:
             texts = list(record.values())
             whole = "".join(texts)
@@ -280,7 +280,10 @@ class _Pair(NamedTuple):
 
 
 def _merge(variants: Sequence[_PairFiles], references: int, folder: Path) -> None:
-    """Writes the sources to `0`, the references to `1`, `2`, ..., and their table to `places`."""
+    """Merges regional variants in record order, and splits the references into files.
+
+    The sources go to `0`, the references to `1`, `2`, ..., and their origins to `places`.
+    """
     with contextlib.ExitStack() as stack:
         names = [*map(str, range(1 + references)), "places"]
         *files, places = (stack.enter_context((folder / name).open("wb")) for name in names)
@@ -296,7 +299,7 @@ def _merge(variants: Sequence[_PairFiles], references: int, folder: Path) -> Non
 
 
 def _chosen(pairs: list[_Pair]) -> list[tuple[str, str]]:
-    """Of one record's pairs: the whole ones, and of those the ones with exact tags."""
+    """The best of one record's pairs: both sides must have text, and exact tags are preferred."""
     pairs = [pair for pair in pairs if pair.source and pair.target] or pairs[:1]
     best = max(pair.exact_sides for pair in pairs)
     return list(dict.fromkeys((p.source, p.target) for p in pairs if p.exact_sides == best))

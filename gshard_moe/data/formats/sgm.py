@@ -34,7 +34,7 @@ class _Segment(NamedTuple):
 
 
 def as_plain_text(files: Sequence[File], encoding: str | None, lenient: bool) -> list[Text]:
-    """A source's file and its references, of which any may be SGM. Others stay as they are."""
+    """Converts those of a source file and its references that are SGM to plain text."""
     is_sgm = [_is_sgm(file, encoding) for file in files]
     texts = []
     for i, file in enumerate(files):
@@ -60,7 +60,7 @@ def _is_sgm(file: File, encoding: str | None) -> bool:
 
 
 def _write(file: File, leader: File, encoding: str | None, lenient: bool, folder: Path) -> None:
-    """Each reference in `file`, in the order of the segments of `leader`."""
+    """Writes each reference in `file`, in the order of the segments of `leader`."""
     order = dict.fromkeys(segment.key for segment in _segments(leader, encoding, lenient))
     found = collections.defaultdict(list)
     for segment in _segments(file, encoding, lenient):

@@ -114,12 +114,13 @@ def _layout(head: list[Row], hints: Hints) -> _Layout | None:
 
 
 def _regularity(head: list[Row]) -> int:
+    """How many rows share the most common number of cells, if that is more than one."""
     widths = [len(row) for _, row in head if len(row) > 1]
     return max(map(widths.count, widths), default=0)
 
 
 def _advice(rows: list[list[str]], width: int, hints: Hints) -> str:
-    """The `columns` that would give the configured languages the columns with sentences."""
+    """Suggests a `columns` setting that puts the languages on the columns with sentences."""
     cells = ([row[i].strip() for row in rows if len(row) == width] for i in range(width))
     columns = [Contents.of(list(filter(None, column))) for column in cells]
     places = [
@@ -143,7 +144,7 @@ def plain_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
 def quoted_rows(
     lines: Iterable[str], delimiter: str, broken: Callable[[int, csv.Error], object]
 ) -> Iterator[Row]:
-    """After `broken` has been told of a line, reading goes on from the very next one."""
+    """The rows that are not empty. After reporting a `broken` row, it resumes a line later."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     unread = iter(lines)
     again: collections.deque[str] = collections.deque()
@@ -171,7 +172,7 @@ def quoted_rows(
 
 
 def quotes_fields(lines: Iterator[str]) -> bool:
-    """In a TSV a quote is text, unless a spreadsheet has plainly wrapped fields in all of them."""
+    """Whether a TSV quotes its fields, as a spreadsheet does. Otherwise a quote is text."""
     plainly, row = False, ""
     for i, line in enumerate(lines):
         if not row and '"' not in line:

@@ -79,7 +79,7 @@ class Tfds(RecordReader):
 
 
 class MonolingualTfds(Tfds):
-    """For a language model: the lines of one text feature, in the cache."""
+    """The lines of one text feature, for a language model."""
 
     def languages(self) -> set[str]:
         return set()
@@ -118,7 +118,7 @@ class MonolingualTfds(Tfds):
 
 
 def _register(name: str) -> None:
-    """TFDS does not find WMT and its other older sets by name until their module is imported."""
+    """Imports a set's module, without which TFDS does not find WMT and other older sets."""
     package = importlib.import_module("tensorflow_datasets.translate")
     for module in pkgutil.iter_modules(package.__path__):
         if name.startswith(module.name):
@@ -161,6 +161,7 @@ def _prepared(name: str, data_dir: str | None) -> Any:
 
 
 def _detokenize(text: str, language: str) -> str:
+    """Undoes Moses's tokenisation and escaping, which would inflate BLEU."""
     return _detokenizer(language.partition("-")[0]).detokenize(text.split(), unescape=True)
 
 

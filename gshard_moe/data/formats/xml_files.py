@@ -36,6 +36,8 @@ def read_xml(file: SourceFile, inline_codes: bool = True) -> Iterable[Record]:
 
 
 class _Memory:
+    """Makes a record of each <tu> of a TMX file."""
+
     def __init__(self) -> None:
         self._unit: dict[str, str] = {}
         self._language = ""
@@ -57,7 +59,7 @@ class _Memory:
 
 
 class _Part(NamedTuple):
-    """In the order in which a language's texts are listed."""
+    """A <src> or a <ref>. Its fields sort a language's texts: the source, then by translator."""
 
     is_reference: bool
     translator: str

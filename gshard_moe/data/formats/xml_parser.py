@@ -20,14 +20,14 @@ _REFERENCE = re.compile(r"&#(?:x([\da-fA-F]{1,8})|(\d{1,8}));")
 _UNFINISHED_REFERENCE = re.compile(r"&(#\w{0,9})?\Z")
 
 # These hold the original's markup as their text, if at all.
-CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}
+_CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}
 
 _PAIRS = {"g", "pc"}  # these enclose text
 _STARTS, _ENDS = {"bpt", "bx", "sc"}, {"ept", "ex", "ec"}
 
 
 class Elements(Protocol):
-    """Makes records of one kind of XML. A `UserError` gets the file and line put before it."""
+    """Makes records from one kind of XML. The parser adds the file and line to a `UserError`."""
 
     def start(self, name: str, attributes: dict[str, str], line: int) -> None: ...
 
@@ -47,7 +47,10 @@ def read_elements(file: SourceFile, elements: Elements, keep_codes: bool) -> Ite
 
 
 def checked_xml(file: SourceFile) -> tuple[str, dict[str, str]]:
-    """For another parser: the text without its declared encoding, and the root's attributes."""
+    """Checks a file for another parser: returns its text and the root's attributes.
+
+    The XML declaration is removed, because the text is already decoded.
+    """
     parser, root = expat.ParserCreate(), {}
 
     def start(name: str, attributes: dict[str, str]) -> None:
@@ -60,7 +63,7 @@ def checked_xml(file: SourceFile) -> tuple[str, dict[str, str]]:
 
 
 def _parsed(file: SourceFile, parser: expat.XMLParserType) -> Iterator[str]:
-    """The file's text in pieces, each after `parser` has taken it."""
+    """Feeds the file to `parser`, and yields each piece of text once it has been parsed."""
     use_declared_encoding(file, _DECLARED)
     file.has_inline_markup = True
     parser.EntityDeclHandler = parser.SkippedEntityHandler = _refuse_entity
@@ -79,7 +82,10 @@ def _refuse_entity(name: str, *_: Any) -> None:
 
 
 def _allowed_text(file: SourceFile) -> Iterator[tuple[str, bool]]:
-    """Without the control characters that XML forbids, and that translation tools still export."""
+    """Yields pieces of text, and whether each is the last.
+
+    It drops the control characters that XML forbids but translation tools still export.
+    """
 
     def allowed(reference: re.Match[str]) -> str:
         code = int(reference[1], 16) if reference[1] else int(reference[2])
@@ -116,14 +122,14 @@ class _Parser:
         self._elements.start(name, attributes, self.expat.CurrentLineNumber)
         if name == "seg":
             self._segment = ""
-        elif name in CODES:
-            self._open_codes.append((len(self._segment or ""), neutral_tag(name, attributes)))
+        elif name in _CODES:
+            self._open_codes.append((len(self._segment or ""), _neutral_tag(name, attributes)))
 
     def _end(self, name: str) -> None:
         if name == "seg":
             self._elements.segment(self._segment or "")
             self._segment = None
-        elif name in CODES:
+        elif name in _CODES:
             start, tag = self._open_codes[-1]
             if start == len(self._segment or ""):
                 self._characters(tag)
@@ -138,10 +144,11 @@ class _Parser:
 
 
 def unwrapped(text: str) -> str:
+    """Joins the lines of a text that was wrapped or indented in its file."""
     return re.sub(r"\s*\n\s*", " ", text) if "\n" in text else text
 
 
-def neutral_tag(name: str, attributes: Mapping[str, str]) -> str:
+def _neutral_tag(name: str, attributes: Mapping[str, str]) -> str:
     if name in _ENDS:
         return "</g>"
     # In TMX it is `x` that matches a code across languages, and `i` may differ.
@@ -170,8 +177,8 @@ def _markup(element: Any, data: Mapping[str, str]) -> str:
     if name in _PAIRS:
         start, end = original("Start"), original("End")
         if not (start and end):
-            start, end = neutral_tag("bpt", attributes), neutral_tag("ept", attributes)
+            start, end = _neutral_tag("bpt", attributes), _neutral_tag("ept", attributes)
         return start + inner + end
-    if name in CODES:
-        return inner or original() or attributes.get("equiv-text") or neutral_tag(name, attributes)
+    if name in _CODES:
+        return inner or original() or attributes.get("equiv-text") or _neutral_tag(name, attributes)
     return inner  # an annotation, such as <mrk>

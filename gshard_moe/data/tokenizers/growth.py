@@ -1,4 +1,4 @@
-"""A vocabulary for fine-tuning: new tags, the characters that it would lose, and more pieces."""
+"""Growing a vocabulary for fine-tuning: new tags, missing characters and more pieces."""
 
 import collections
 import json
@@ -25,7 +25,7 @@ _MOST_LIKE = 1024  # old pieces from which new ones are drawn
 
 
 class Drawn(NamedTuple):
-    """New ids that no old ones can tell apart, and some old ids that they should resemble."""
+    """New ids whose embeddings are drawn at random, to resemble those of the old ids `like`."""
 
     ids: Sequence[int]
     like: Sequence[int]
@@ -38,7 +38,7 @@ Change = tuple[Rows, Rows]  # of the source's table and the target's
 def vocabulary_for(
     config: Config, parent_config: Config, old: Vocabulary, corpus: Corpus
 ) -> tuple[Vocabulary, list[Change]]:
-    """The parent's, with what `corpus` needs and any more pieces that `config` asks for."""
+    """The parent's vocabulary, grown as `corpus` and `config` need, and what changed."""
     vocab = config.data.vocab
     sizes = _wanted_sizes(vocab, parent_config.data.vocab, old)
     vocabulary, tag_origins = old.extended(corpus)
@@ -57,7 +57,7 @@ def vocabulary_for(
 
 
 def new_ids(changes: Sequence[Change], side: int) -> set[int]:
-    """The rows of the source's (0) or the target's (1) table that do not stay as they were."""
+    """The rows of the source's (0) or the target's (1) table that are new or have moved."""
     found: set[int] = set()
     for rows in (change[side] for change in changes):
         found.update(rows.ids if isinstance(rows, Drawn) else (i for i in rows if rows[i] != [i]))
@@ -67,7 +67,7 @@ def new_ids(changes: Sequence[Change], side: int) -> set[int]:
 def _with_lost_characters(
     vocabulary: Vocabulary, corpus: Corpus
 ) -> tuple[Vocabulary, list[Change]]:
-    """With a piece for each character of the whole corpus that would be lost."""
+    """Adds a piece for each character of the corpus that the tokenizer would lose."""
     changes = []
     for sides in _sides_by_tokenizer(vocabulary, corpus):
         side = sides[0]
@@ -86,7 +86,7 @@ def _with_lost_characters(
 def grown(
     vocabulary: Vocabulary, corpus: Corpus, sizes: Sequence[int | None], sample: int
 ) -> tuple[Vocabulary, list[Change]]:
-    """With up to `sizes` ids for the source and for the target, as `Vocabulary.sizes` has them."""
+    """Adds pieces up to `sizes`, the source's and the target's as in `Vocabulary.sizes`."""
     vocabulary, changes = vocabulary.sealed(), []
     shares_table = vocabulary.sizes[1] is None
     for sides in _sides_by_tokenizer(vocabulary, corpus):
@@ -104,7 +104,7 @@ def grown(
 def _wanted_sizes(
     new: VocabConfig, old: VocabConfig, vocabulary: Vocabulary
 ) -> tuple[int | None, int | None] | None:
-    """Those to which the parent's vocabulary should grow, if any. Refuses all other changes."""
+    """The sizes to which the parent's vocabulary should grow, if any. Refuses other changes."""
     changed = [key for key, value in new if value != getattr(old, key)]
     sizes = dict(zip(("size", "target_size"), vocabulary.sizes, strict=True))
     for key in changed:
@@ -137,7 +137,7 @@ def _change(vocabulary: Vocabulary, sides: Sequence[int], rows: Rows) -> Change:
 
 
 def _inner_pieces(tokenizer: Tokenizer) -> list[int]:
-    """Some that start no word, as a character does not."""
+    """A sample of the pieces that do not start a word, and so resemble a new character."""
     others = {*tokenizer.textless(), *tokenizer.byte_ids()}
     ids = [i for i in range(tokenizer.size) if i not in others]
     ids = [i for i in ids if not tokenizer.piece(i).startswith(SPACE)]
@@ -147,7 +147,7 @@ def _inner_pieces(tokenizer: Tokenizer) -> list[int]:
 def _grow(
     vocabulary: Vocabulary, side: int, sentences: Sequence[str], room: int
 ) -> tuple[Vocabulary, list[Rows]]:
-    """With the characters that are spelled in bytes, and then with merges."""
+    """Adds up to `room` pieces: first the characters that are spelled in bytes, then merges."""
     old = vocabulary.sides[side]
     replaced = {old.piece(i): [i] for i in range(old.size)}
     characters = dict(list(_byte_characters(old, sentences))[:room])
@@ -171,7 +171,7 @@ def _grow(
 
 
 def _merges(tokenizer: Tokenizer, sentences: Sequence[str], room: int) -> Iterator[NewPiece]:
-    """Goes on with BPE where the tokenizer stops: each of its pieces stands as one symbol."""
+    """Learns further BPE merges, treating each existing piece as one symbol."""
 
     def symbol(number: int) -> str:
         piece = tokenizer.piece(number)
@@ -198,7 +198,7 @@ def _merges(tokenizer: Tokenizer, sentences: Sequence[str], room: int) -> Iterat
 
 
 def _lost_characters(tokenizer: Tokenizer, blocks: Iterable[Sequence[str]]) -> list[str]:
-    """Those that become the unknown piece or nothing, in the order of their code points."""
+    """The characters that become the unknown piece or nothing, in code point order."""
     if len(tokenizer.byte_ids()) >= 256:  # bytes lose nothing, so the text need not be read
         return []
     written: set[str] = set()
@@ -222,7 +222,7 @@ def _lost_characters(tokenizer: Tokenizer, blocks: Iterable[Sequence[str]]) -> l
 def _byte_characters(
     tokenizer: Tokenizer, sentences: Sequence[str]
 ) -> Iterator[tuple[str, list[int]]]:
-    """Those that are spelled in bytes, the most common first, with the ids of their bytes."""
+    """The characters that are spelled in bytes, the most common first, with those bytes' ids."""
     counts = collections.Counter("".join(sentences))
     characters = [c for c, _ in counts.most_common() if not c.isspace()]
     byte_ids = set(tokenizer.byte_ids()) - set(tokenizer.textless())

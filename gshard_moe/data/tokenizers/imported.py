@@ -48,7 +48,7 @@ class ImportedVocabulary(Vocabulary):
         tags: Sequence[str] = (),
         normalizes: bool = True,
     ) -> Self:
-        """The tables get rows for any ids that the tokenizer has gained."""
+        """Builds one. The embedding tables get rows for any ids that the tokenizer has gained."""
         source, target = tokenizer.source, tokenizer.target
         ids = ids._replace(
             rows=max(ids.rows, source.size, 0 if ids.target_rows else target.size),
@@ -108,7 +108,7 @@ class ImportedVocabulary(Vocabulary):
         return True
 
     def normalized(self, texts: Sequence[str]) -> list[str]:
-        """NLLB's vocabulary was made from text with Moses's punctuation, and lacks any other."""
+        """Also makes punctuation plain for NLLB, whose vocabulary has only Moses's marks."""
         texts = super().normalized(texts)
         is_nllb = self.prompts.style == "forced" and self.prompts.pattern == "{}"
         return list(map(with_plain_punctuation, texts)) if is_nllb and self.normalizes else texts
@@ -151,7 +151,7 @@ class ImportedVocabulary(Vocabulary):
         return ""
 
     def is_zero_shot(self, direction: Direction, trained: Collection[Direction]) -> bool:
-        """Most public models name only their languages, so any pair of them may be known."""
+        """False if the model lists only languages, since it may know any pair of them."""
         prompts = self.prompts
         if not (direction.source and prompts.directions()):
             return False
@@ -166,7 +166,7 @@ class ImportedVocabulary(Vocabulary):
         return pieces.piece(int(number)) if number < pieces.size else f"<unused_{number}>"
 
     def writable(self) -> np.ndarray:
-        """As in Transformers, so that both give the same text."""
+        """Bans only what Transformers bans, so that both write the same text."""
         allowed_V = np.ones(self.ids.target_rows or self.ids.rows, bool)
         allowed_V[list(self.ids.banned)] = False
         return allowed_V
@@ -190,7 +190,7 @@ class ImportedVocabulary(Vocabulary):
         return self
 
     def _relatives(self, corpus: Corpus) -> list[int]:
-        """What a new language's token starts from: the other targets' tokens, or else all."""
+        """The ids that a new language token starts from: the corpus's other targets, or all."""
         tokens = self.prompts.tokens()
         codes = (closest(d.target, self.prompts.targets) for d in corpus.sizes)
         near = {self.prompts.token(code) for code in codes if code}.intersection(tokens)
@@ -202,7 +202,7 @@ class ImportedVocabulary(Vocabulary):
 
 
 def read_vocabulary(read: Callable[[str], bytes], folder: object) -> Vocabulary:
-    """An imported one or one of ours, from the `files` that `read` gives by their names."""
+    """Loads what `Vocabulary.files` stored, imported or ours. `read` gives a file by name."""
     index = json.loads(read(INDEX))
     kind = ImportedVocabulary if "prompts" in index else Vocabulary
     return kind.from_index(index, read, folder)

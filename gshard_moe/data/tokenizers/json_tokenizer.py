@@ -51,7 +51,6 @@ class JsonTokenizer:
         return self._tokens.get(number, f"<unused_{number}>")
 
     def cleaned(self, text: str) -> str:
-        """As its normalizer leaves it, without spaces around it."""
         normalizer = self._whole.normalizer
         return (normalizer.normalize_str(text) if normalizer else text).strip(f" {SPACE}")
 
@@ -89,7 +88,10 @@ class JsonTokenizer:
 
 
 def _sparing(normalizer: dict[str, Any], characters: Sequence[str]) -> dict[str, Any]:
-    """One that lets `characters` through, such as Persian's joiner, by hiding them meanwhile."""
+    """Wraps a normalizer so that it keeps `characters`, such as Persian's joiner.
+
+    They are swapped for private-use characters before it runs, and swapped back afterwards.
+    """
 
     def replace(old: str, new: str) -> dict[str, Any]:
         return {"type": "Replace", "pattern": {"String": old}, "content": new}

@@ -26,7 +26,7 @@ UNKNOWN = "<unk>"
 
 
 def train_pieces(sentences: Sequence[str], size: int, algorithm: str = "bpe") -> bytes:
-    """A model of at most `size` pieces that can spell any text, unnormalised."""
+    """Trains a model of at most `size` pieces, with byte fallback and no normalisation."""
     if size <= _RESERVED + 1:
         raise UserError("data.vocab.size leaves no room beside the bytes and tags; raise it.")
     # SentencePiece aborts unless every character gets a piece. So it sees only those that fit
@@ -59,7 +59,7 @@ def _character_room(size: int) -> int:
 
 
 class _Words(dict[str, bytes]):
-    """The ids of words, as the bytes of int32s. Between sentences stands a -1."""
+    """A memo of each word's ids, as the bytes of int32s. The sentence separator gives -1."""
 
     def __init__(self, processor: Any) -> None:
         self._processor = processor
@@ -129,7 +129,7 @@ class Pieces:
         return self._processor.decode(list(ids))
 
     def spell(self, sentences: Sequence[str]) -> list[list[str]]:
-        """As pieces, in which unknown characters are still themselves."""
+        """The pieces as strings. An unknown character stays itself, and does not become <unk>."""
         return self._processor.encode(list(sentences), out_type=str)
 
     def cleaned(self, text: str) -> str:
@@ -146,7 +146,6 @@ class Pieces:
         return [i for i in ids if self._processor.is_byte(i)] or [self.unknown]
 
     def textless(self) -> list[int]:
-        """The ids that stand for no text."""
         return self._textless
 
     @functools.cached_property
@@ -159,7 +158,7 @@ class Pieces:
         return messages.ModelProto.FromString(self.model)
 
     def appended(self, marks: Sequence[str], pieces: Sequence[NewPiece]) -> "Pieces":
-        """With `marks`, which no text gives, and then those of `pieces` that are new."""
+        """A model with `marks` as control pieces, followed by those `pieces` that it lacks."""
         model = self.proto()
         scores = {piece.piece: piece.score for piece in model.pieces}
         lowest = min(scores.values())
@@ -179,6 +178,7 @@ class Pieces:
 
 @functools.lru_cache(2)
 def _shared(model: bytes) -> Pieces:
+    """Loads a model once in each worker."""
     return Pieces(model)
 
 
@@ -195,6 +195,8 @@ def _rare_characters(sentences: Sequence[str], room: int) -> list[int]:
 
 
 class MappedPieces:
+    """A SentencePiece model whose pieces get their ids from a list, as in Marian and M2M-100."""
+
     def __init__(self, pieces: Pieces, tokens: Sequence[str], special: Collection[str]) -> None:
         """`tokens` are in the order of their ids."""
         self.pieces, self.tokens, self.size = pieces, tokens, len(tokens)
@@ -233,7 +235,7 @@ class MappedPieces:
         return self.pieces.cleaned(text)
 
     def model_with(self, pieces: Sequence[NewPiece]) -> bytes:
-        """The SentencePiece model with more pieces, which the list must get too."""
+        """The SentencePiece model with more pieces. The caller must add them to the list too."""
         if not pieces:
             return self.pieces.model
         model, new = self.pieces.appended([], pieces).proto(), {piece.text for piece in pieces}

@@ -22,16 +22,16 @@ _TOKENS: tuple[tuple[Literal["forced", "tag"], str, str], ...] = (
 
 @dataclasses.dataclass(frozen=True)
 class Prompts:
-    """Languages go by the model's own codes. Where none are listed, any is accepted.
+    """A model's way to name languages, in its own codes. If it lists none, any is accepted.
 
     Attributes:
-      style: a `sentence` or a `tag` before the source; or a token there that names the source's
-        language, and the target's as the `forced` first token of the output.
+      style: `sentence` and `tag` put that before the source. `forced` puts the source language's
+        token there, and forces the target language's token to start the output.
       pattern: makes a token of a code.
       untagged: the language of a model that was made to write only one, and needs no tag for it.
-      sentences: by direction, any that the model's config spells out. A model with tags has here
-        the languages that its regional codes stand for. A run that was stored without them was
-        trained with the general code, por and not pob for pt-BR, and keeps to that.
+      sentences: the prompt of each direction, if the model's config spells it out. A model with
+        tags lists its regional codes here, such as pob for pt-BR. A stored run without them was
+        trained with the general code, por, and keeps using it.
       tag_starts: the tag is also the decoder's first input, as in our own vocabularies.
     """
 
@@ -47,7 +47,7 @@ class Prompts:
     def find(
         cls, architecture: str, tokens: Collection[str], config: Mapping[str, Any]
     ) -> "Prompts":
-        """From the source side's tokens, and the configs of the model and its tokenizer."""
+        """Infers the style from the source's tokens and the model's and tokenizer's configs."""
         named = [config.get(f"{side}_lang") or "" for side in ("source", "target")]
         source, target = ([code] if is_language(code) and code != "mul" else [] for code in named)
         for style, pattern, code in _TOKENS:
@@ -69,7 +69,7 @@ class Prompts:
         return cls("sentence", "", sources, targets, sentences=sentences)
 
     def directions(self) -> list[Direction]:
-        """Those that the model says it knows, unless it names languages alone."""
+        """The directions that the model says it knows. Empty if it lists only languages."""
         if self.style == "sentence":
             return list(map(Direction.parse, self.sentences))
         if len(self.sources) == 1 and self.untagged and self.untagged not in self.sources:
@@ -86,7 +86,7 @@ class Prompts:
         return self._code(language, self.targets, writes=True)
 
     def source_prefix(self, direction: Direction) -> str:
-        """A sentence, a token or nothing."""
+        """The text before each source: a sentence, a token or nothing."""
         target = self.target_code(direction.target)
         if self.style == "tag":
             return self.token(target) if self.targets and target != self.untagged else ""
@@ -100,12 +100,12 @@ class Prompts:
         return self.token(self.target_code(target)) if self.style == "forced" else None
 
     def tokens(self) -> list[str]:
-        """All that name a language."""
+        """All the tokens that name a language."""
         codes = [code for code in self.targets if code != self.untagged]
         return [] if self.style == "sentence" else list(map(self.token, codes))
 
     def extended(self, directions: Collection[Direction]) -> Self:
-        """With the languages of `directions`. A model that named none is taken to know these."""
+        """Adds the languages of `directions`. A model that listed none now lists these."""
         sources, targets = ({direction[side] for direction in directions} for side in (0, 1))
         if self.style == "forced":
             codes = self._with(self.targets, sources | targets, writes=True)
@@ -129,7 +129,10 @@ class Prompts:
         )
 
     def _with(self, codes: Sequence[str], languages: Iterable[str], writes: bool) -> list[str]:
-        """Of two languages that would share a code, as pt and pt-BR might, one gets its own."""
+        """`codes` and those of new `languages`.
+
+        If two languages would share a code, as pt and pt-BR might, one gets its own.
+        """
         codes, taken = list(codes), set()
         for language in sorted(languages, key=lambda name: (name not in codes, name)):
             code = self._closest(language, codes, writes)

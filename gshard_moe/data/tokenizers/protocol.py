@@ -34,14 +34,14 @@ class Ragged:
         return (tokens[start : start + length] for start, length in spans)
 
     def take(self, index_K: np.ndarray) -> "Ragged":
-        """These sentences, in this order."""
+        """The sentences at these indices, in this order."""
         length_K = self.length_N[index_K]
         shift_K = self.start_N[index_K] - (length_K.cumsum() - length_K)
         place_T = np.repeat(shift_K, length_K) + np.arange(length_K.sum())
         return Ragged(self.token_T[place_T], length_K)
 
     def framed(self, prefix: Sequence[int], end: int) -> "Ragged":
-        """With `prefix` before each sentence, and `end` after it."""
+        """Puts `prefix` before each sentence, and `end` after it."""
         length_N = self.length_N + len(prefix) + 1
         framed = Ragged(np.full(length_N.sum(), end, np.int32), length_N)
         for i, token in enumerate(prefix):
@@ -52,7 +52,7 @@ class Ragged:
         return framed
 
     def cut(self, longest: int) -> "Ragged":
-        """With each longer sentence cut into several."""
+        """Cuts each sentence into parts of at most `longest` tokens."""
         parts_N = -(-self.length_N // longest)
         length_K = np.full(parts_N.sum(), longest)
         length_K[parts_N.cumsum() - 1] = self.length_N - (parts_N - 1) * longest
@@ -60,7 +60,7 @@ class Ragged:
 
 
 class Tokenizer(Protocol):
-    """For one side. No text gives the id of an end mark, a language or any other special token."""
+    """The tokenizer of one side. No input text can produce the id of a special token."""
 
     size: int
     digest: str
@@ -76,14 +76,14 @@ class Tokenizer(Protocol):
         """The text as the tokenizer's normalizer leaves it, without spaces around it."""
 
     def byte_ids(self) -> list[int]:
-        """Those that stand in for a character without a piece: bytes, or the unknown piece."""
+        """The ids that stand for a character without a piece: bytes, or the unknown piece."""
 
     def textless(self) -> list[int]:
         """The ids that stand for no text."""
 
 
 class NewPiece(NamedTuple):
-    """A character, or else two pieces joined."""
+    """A piece to add: a single character, or the merge of two `parts`."""
 
     text: str
     parts: tuple[str, ...] = ()

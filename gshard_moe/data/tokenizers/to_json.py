@@ -1,4 +1,4 @@
-"""A SentencePiece model as the files that `AutoTokenizer` reads with no class of its own."""
+"""Converting a SentencePiece model to a `tokenizer.json` that `AutoTokenizer` can load."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -64,7 +64,7 @@ def json_files(
 
 
 def _merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
-    """SentencePiece joins any two pieces that make a third, and the best one first."""
+    """The BPE merges of a SentencePiece model: any two pieces that make a third, best first."""
     return [
         (piece[:cut], piece[cut:])
         for piece in sorted(scores, key=lambda piece: -scores[piece])

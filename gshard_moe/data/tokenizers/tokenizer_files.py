@@ -66,14 +66,14 @@ class TokenizerFiles:
             )
 
     def for_export(self) -> dict[str, bytes]:
-        """The files, with a class for `AutoTokenizer`, which may have no model to go by."""
+        """The files, naming a tokenizer class so that `AutoTokenizer` needs no model config."""
         config = {"tokenizer_class": self._class, "eos_token": "</s>", "pad_token": "<pad>"}
         return {**self.files, _CONFIG: _as_json(config | self.config)}
 
     def appended(
         self, side: int, marks: Sequence[str], pieces: Sequence[NewPiece]
     ) -> "TokenizerFiles":
-        """With more special tokens, and more pieces for the source (0) or the target (1)."""
+        """Adds special tokens, and pieces for the source (0) or the target (1)."""
         own = (self.source, self.target)[side]
         if isinstance(own, JsonTokenizer):
             # Transformers would prefer the other files, which lack the new tokens.

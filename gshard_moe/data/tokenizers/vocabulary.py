@@ -55,7 +55,7 @@ class Vocabulary:
 
     @functools.cached_property
     def _marks(self) -> dict[str, Sequence[int]]:
-        """The source's and the target's id of each."""
+        """The source's and the target's id of the end mark and of each tag."""
         names = [_END, *map(_language_mark, self.target_languages), *map(tag_mark, self.tags)]
         outer = enumerate(name for name in names if name not in self.inner_marks)
         ids = {name: (self.source.size + i, self.target.size + i) for i, name in outer}
@@ -67,7 +67,7 @@ class Vocabulary:
 
     @property
     def sizes(self) -> tuple[int, int | None]:
-        """Of the source, and of the target if it has its own."""
+        """The number of source ids, and of target ids if the target has its own table."""
         extra = len(self._marks) - len(self.inner_marks)
         shared = self.source is self.target
         return self.source.size + extra, None if shared else self.target.size + extra
@@ -94,7 +94,7 @@ class Vocabulary:
         return self.is_tuned_on_bytes or not self.models()[0].has_every_character()
 
     def normalized(self, texts: Sequence[str]) -> list[str]:
-        """As training reads them."""
+        """The texts as training reads them: normalised, unless `data.normalize` is off."""
         return list(map(normalize, texts) if self.normalizes else texts)
 
     def start(self, language: str) -> int:
@@ -115,7 +115,7 @@ class Vocabulary:
         return []
 
     def choose_language(self, language: str | None, argument: str) -> str:
-        """One of the target languages; by default the only one."""
+        """Checks a target language, or picks the only one. `argument` is named in errors."""
         names = self.target_languages
         if language is None and len(names) > 1:
             raise UserError(
@@ -127,7 +127,7 @@ class Vocabulary:
         return language or names[0]
 
     def choose_source(self, language: str | None, trained: Collection[str]) -> str:
-        """One of the `trained` source languages; by default the only one, or else none."""
+        """Checks a source language. The default is the only `trained` one, or else ""."""
         if language is not None and language not in trained:
             hint = suggest(language, trained)
             raise UserError(f"This model does not translate from '{language}'. {hint}")
@@ -145,7 +145,7 @@ class Vocabulary:
         row_length: int,
         tag: str | None = None,
     ) -> tuple[Ragged, Ragged]:
-        """Both sides. For a language model the sources are empty, and long lines fill many rows."""
+        """The ids of both sides. A language model has empty sources, and its long lines are cut."""
         if direction.source:
             return self.encode_pairs(direction, sources, targets, tag)
         parts = self._framed_targets(direction.target, targets).cut(row_length)
@@ -178,12 +178,12 @@ class Vocabulary:
         return self.sides[own].piece(int(number))
 
     def tokens(self, side: int) -> list[str]:
-        """Once it is `sealed`: one for each row of the source's (0) or the target's (1) table."""
+        """The token of each row of the source's (0) or the target's (1) table, once `sealed`."""
         tokenizer, rows = self.sides[side], self.sizes[side] or self.sizes[0]
         return [tokenizer.piece(i) if i < tokenizer.size else f"<unused_{i}>" for i in range(rows)]
 
     def writable(self) -> np.ndarray:
-        """For each id up to the last that a translation may hold, whether it may."""
+        """A mask of the ids that a translation may contain. Ids beyond its end may not occur."""
         allowed_V = np.ones(max(self.target.size, self.ends[1] + 1), bool)
         allowed_V[self.target.textless()] = False
         allowed_V[self.ends[1]] = True
@@ -201,7 +201,10 @@ class Vocabulary:
         return ids
 
     def extended(self, corpus: Corpus) -> tuple[Self, Origins]:
-        """With the languages and tags of `corpus`. New ones start from the first language's."""
+        """Adds the languages and tags of `corpus`.
+
+        Their embeddings start from that of the first target language.
+        """
         languages, tags = _tags_of(corpus)
         token_T = self.source.ragged(sample_text(corpus, (0,), _BYTE_SAMPLE)).token_T
         byte_count = np.isin(token_T, self.source.byte_ids()).sum()
@@ -219,12 +222,12 @@ class Vocabulary:
         return wider, (source, target)
 
     def sealed(self) -> Self:
-        """With the marks inside the SentencePiece models, under the ids that they have."""
+        """Moves the marks into the SentencePiece models, so that adding pieces keeps their ids."""
         outer = [name for name in self._marks if name not in self.inner_marks]
         return self._appended((0, 1), outer, [], inner_marks=self._marks)
 
     def with_pieces(self, side: int, pieces: Sequence[NewPiece]) -> Self:
-        """With more for the source (0) or the target (1). Once it is `sealed`, all ids stay."""
+        """Adds pieces for the source (0) or the target (1). Call `sealed` first to keep all ids."""
         return self._appended((side,), [], pieces)
 
     def _appended(
@@ -247,7 +250,7 @@ class Vocabulary:
         return [side for side in sides if isinstance(side, Pieces)]
 
     def files(self) -> dict[str, bytes]:
-        """What a run folder holds of it."""
+        """The files that store it in a run folder, by name."""
         named = zip((_MODEL, _TARGET_MODEL), self.models(), strict=False)
         models = {name: pieces.model for name, pieces in named}
         index = {
