@@ -139,14 +139,12 @@ def raw_lines(
         yield [rest]
 
 
-def decode_lines(
-    chunks: Iterable[bytes], origin: object, encoding: str | None = None
-) -> Iterator[str]:
-    return itertools.chain.from_iterable(map(one_line_each, raw_lines(chunks, origin, encoding)))
+def decode_lines(chunks: Iterable[bytes], origin: object) -> Iterator[str]:
+    return itertools.chain.from_iterable(map(one_line_each, raw_lines(chunks, origin, None)))
 
 
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    return decode_lines(File.at(path).chunks(), path, encoding)
+def read_lines(path: Path) -> Iterator[str]:
+    return decode_lines(File.at(path).chunks(), path)
 
 
 def _whole_mark(chunks: Iterator[bytes]) -> bytes:
