@@ -26,7 +26,8 @@ test-jax: $(VENV)/installed-dev
 		tests/evaluation/test_scores.py::test_mecab_is_used_or_asked_for \
 		tests/planning/test_tpu_presets.py::test_fused_attention_is_a_kernel_that_one_must_ask_for \
 		tests/training/test_layouts.py::test_own_rules_for_each_part_without_a_capacity \
-		'tests/released/test_runs.py::test_on_one_device[muon]' \
+		'tests/released/test_runs.py::test_on_one_device[c5eb914-muon-decode]' \
+		'tests/released/test_runs.py::test_on_one_device[c5eb914-muon-resume_and_score]' \
 		'tests/released/test_runs.py::test_on_eight_devices[adamw-resume_and_score]'
 
 test-tpu: $(VENV)/installed-tpu

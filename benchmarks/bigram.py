@@ -45,11 +45,11 @@ def perplexity(train: Counts, held_out: Counts, discount: float, size: int) -> f
 
 
 def main() -> None:
-    run = Record(sys.argv[1])
-    data, vocabulary = run.config().data, Vocabulary.load(run.path)
+    run = Record.open(sys.argv[1])
+    data, vocabulary = run.config.data, run.vocabulary
     train, size = bigrams(training_corpus(data), vocabulary), vocabulary.target.size + 1
     dev, test = (
-        bigrams(held_out_corpus(data, split, run.directions()), vocabulary)
+        bigrams(held_out_corpus(data, split, run.directions), vocabulary)
         for split in ("dev", "test")
     )
     discount = min((n / 20 for n in range(1, 21)), key=lambda d: perplexity(train, dev, d, size))

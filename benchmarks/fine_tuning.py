@@ -23,8 +23,8 @@ def main() -> None:
     parser.add_argument("--parent", required=True)
     parser.add_argument("--ntrex", required=True, type=Path)
     flags = parser.parse_args()
-    parent = Record(flags.parent)
-    peak = parent.config().train.optimizer.learning_rate
+    parent = Record.open(flags.parent)
+    peak = parent.config.train.optimizer.learning_rate
     with tempfile.TemporaryDirectory() as scratch:
         for language, name in FILES.items():
             lines = (flags.ntrex / name).read_bytes().splitlines(keepends=True)
@@ -34,8 +34,8 @@ def main() -> None:
         news += ["data.directions=de-en", "train.steps=100", "train.optimizer.warmup_steps=10"]
         print("rate", *COLUMNS, sep="\t")
         for divisor in DIVISORS:
-            config = parent.config([*news, f"train.optimizer.learning_rate={peak / divisor}"])
-            run = Record(Path(scratch, str(divisor)))
+            config = parent.config_with([*news, f"train.optimizer.learning_rate={peak / divisor}"])
+            run = Path(scratch, str(divisor))
             with gshard_moe.Trainer(config, run, init_from=parent) as trainer:
                 if divisor == DIVISORS[0]:
                     show("before", trainer.validate())

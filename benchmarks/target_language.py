@@ -23,8 +23,8 @@ def words(text: str) -> list[str]:
 
 
 def main() -> None:
-    run, scores = Record(sys.argv[1]), json.loads(Path(sys.argv[2]).read_text())
-    data = run.config().data
+    run, scores = Record.open(sys.argv[1]), json.loads(Path(sys.argv[2]).read_text())
+    data = run.config.data
     counts = {
         language: collections.Counter(w for line in bitext.lines() for w in words(line[1]))
         for language, bitext in {b.direction.target: b for b in training_corpus(data)}.items()
@@ -41,7 +41,7 @@ def main() -> None:
 
         return sum(is_wanted(words(line)) for line in lines) / len(lines)
 
-    references = {b.direction: b for b in held_out_corpus(data, scores["split"], run.directions())}
+    references = {b.direction: b for b in held_out_corpus(data, scores["split"], run.directions)}
     for name, entry in scores["directions"].items():
         direction = Direction.parse(name)
         ours = share(Path(entry["hypotheses"]).read_text().split("\n")[:-1], direction.target)

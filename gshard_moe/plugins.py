@@ -25,8 +25,9 @@ Part = TypeVar("Part", bound=Callable[..., Any])
 class Registry(Generic[Part]):
     """The parts of one kind. A part is a class or a function, and its options are keywords."""
 
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
+    def __init__(self, kind: str, ours_give_way: bool = False) -> None:
+        """With `ours_give_way`, a plug-in may take the name of a part that is built in."""
+        self._kind, self._ours_give_way = kind, ours_give_way
         self._parts: dict[str, Part] = {}
         self._versions: dict[str, str] = {}
 
@@ -37,7 +38,10 @@ class Registry(Generic[Part]):
 
         def add(part: Part) -> Part:
             owner = _full_name(self._parts.get(name, part))
-            if owner != _full_name(part):
+            if self._ours_give_way and _is_ours(part) and name in self._parts:
+                return part
+            gives_way = self._ours_give_way and _is_ours(self._parts.get(name))
+            if owner != _full_name(part) and not gives_way:
                 raise UserError(f"The {self._kind} '{name}' is {owner}. Choose another name.")
             self._parts[name] = part
             self._versions[name] = _source_digest(part)  # now, as its file may be edited later
@@ -110,6 +114,10 @@ def _source_digest(part: Any) -> str:
     except (OSError, TypeError):  # as under `python -c`
         return uuid.uuid4().hex
     return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
+def _is_ours(part: object) -> bool:
+    return getattr(part, "__module__", "").startswith("gshard_moe.")
 
 
 def _full_name(part: Any) -> str:

@@ -1,22 +1,33 @@
-"""Tests see 8 virtual devices, and share one cache and one trained run among all workers."""
+"""Tests share one cache and one trained run among all workers. Most see one device."""
 
+import bz2
+import contextlib
 import fcntl
 import gc
+import gzip
+import io
 import logging
+import lzma
 import os
 import shutil
+import signal
 import threading
 import uuid
+import zipfile
 from pathlib import Path
 
 import hypothesis
 import jax
 import pytest
 
-from gshard_moe.cli import main
+from gshard_moe.config import DataConfig
+from gshard_moe.data.corpus.discovery import training_corpus
+from gshard_moe.storage import paths
+from gshard_moe.storage.cache import cache_root
 from tests.bucket import Store
 from tests.commands import command
 from tests.compiling import QUICK, as_for_users
+from tests.stored import call
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
@@ -24,6 +35,10 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.update(QUICK)  # for XLA, and for the processes that tests start
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+# A suite that runs in the background inherits SIG_IGN, and would hand it to its processes.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Tracing makes millions of objects that stay in JAX's caches, and each collection visits them all.
 gc.set_threshold(100_000, 20, 100)
@@ -34,14 +49,14 @@ hypothesis.settings.load_profile("quick")
 # A worker takes whole files, so a slow one that starts late would leave the other worker idle.
 SLOWEST_FIRST = (
     "tests/cluster/",
-    "tests/released/test_runs.py",
+    "tests/released/",
     "tests/training/test_layouts.py",
     "tests/convert/test_imported_runs.py",
     "tests/convert/test_families.py",
     "tests/convert/test_real_models.py",
     "tests/cli/test_eval.py",  # makes `trained`; its other users come later, and need not wait
-    "tests/sweep/",
-    "tests/diagnosis/",
+    "tests/experiments/",
+    "tests/doctor/",
     "tests/planning/",
     "tests/layers/",
     "tests/training/",
@@ -63,14 +78,29 @@ def pytest_collection_modifyitems(items):
     items.sort(key=rank)
 
 
+_ALL_DEVICES = jax.devices
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """One device needs no partitioning and has the native kernels. A test may ask for all."""
+    count = 8 if item.get_closest_marker("eight_devices") else 1
+    jax.devices = lambda *backend: _ALL_DEVICES(*backend)[:count]
+    jax.device_count = lambda: count
+
+
 @pytest.fixture(scope="session", autouse=True)
 def common(tmp_path_factory):
     """A folder that all workers see."""
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    (built := cache_root() / "kernels").mkdir(parents=True, exist_ok=True)
+    (base / "cache").mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError):  # collecting the tests has built the kernels there
+        (base / "cache" / "kernels").symlink_to(built)
     os.environ["GSHARD_MOE_CACHE"] = str(base / "cache")
     os.environ["TFDS_DATA_DIR"] = str(base / "tfds")
-    jax.config.update("jax_compilation_cache_dir", str(base / "compiled"))
+    jax.config.update("jax_compilation_cache_dir", str(base / "cache" / "compiled"))
     return base
 
 
@@ -127,9 +157,49 @@ def refusal(capsys):
 
     def run(*arguments):
         with pytest.raises(SystemExit) as stopped:
-            main([str(argument) for argument in arguments])
+            call(*arguments)
         output = capsys.readouterr()
         assert (stopped.value.code, output.out) == (2, ""), output.err
         return output.err
 
     return run
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        content = content.encode() if isinstance(content, str) else content
+        stem, _, suffix = name.rpartition(".")
+        if suffix == "zip":
+            with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+                archive.writestr(stem, content)
+                archive.writestr(f"__MACOSX/._{stem}", "")
+            content = buffer.getvalue()
+        elif module := {"gz": gzip, "bz2": bz2, "xz": lzma}.get(suffix):
+            content = module.compress(content)
+        (tmp_path / name).write_bytes(content)
+        return str(tmp_path / name)
+
+    return write
+
+
+@pytest.fixture
+def read(tmp_path):
+    """The pairs of each direction in a source. A string is taken as a name in `tmp_path`."""
+
+    def read(source, directions="de-en", **data):
+        source = str(tmp_path / source) if isinstance(source, str) else source
+        corpus = training_corpus(DataConfig(train=source, directions=directions, **data))
+        return {str(bitext.direction): list(bitext.lines()) for bitext in corpus}
+
+    return read
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def storage(request, tmp_path, monkeypatch):
+    """Treats `tmp_path` as a disk, or as a bucket."""
+    if request.param == "bucket":
+        monkeypatch.setattr(
+            paths, "is_remote", lambda path: os.fspath(path).startswith(str(tmp_path))
+        )
+    return request.param

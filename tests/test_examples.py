@@ -11,6 +11,7 @@ import pytest
 
 import gshard_moe
 from gshard_moe import Translator, UserError
+from gshard_moe.data.formats.readers import READERS
 from tests.commands import command, metrics, settings
 from tests.compiling import as_for_users
 from tests.stored import call, weights
@@ -40,6 +41,7 @@ def test_the_model_learns_with_one_expert_on_each_device():
 
 
 @pytest.mark.slow
+@pytest.mark.eight_devices
 def test_the_router_trains_on_a_mesh_resumes_and_translates(tmp_path, caplog, refusal):
     run, plugin = tmp_path / "run", f"--plugin={EXAMPLES / 'own_router.py'}"
     router = "model.routing={router: by_language, options: {penalty: 0.5}}"
@@ -107,7 +109,9 @@ def test_the_objective_adds_a_teachers_term(trained, tmp_path):
         gshard_moe.train(other, tmp_path / "other")
 
 
-def test_the_reader_feeds_check(tmp_path, capsys, refusal):
+def test_the_reader_feeds_check(tmp_path, capsys, refusal, monkeypatch):
+    for table in "_parts", "_versions":  # it takes the place of our own reader
+        monkeypatch.setattr(READERS, table, dict(getattr(READERS, table)))
     path = tmp_path / "de.po.gz"
     catalogue = (
         'msgid ""\nmsgstr "Language: de\\n"\n\nmsgid "Greetings"\nmsgstr "Grüße"\n\n'

@@ -40,6 +40,7 @@ class ExpertForTarget(Router):
 
 
 @pytest.mark.parametrize(("factor", "served"), [(None, 7), (2.0, 4)])
+@pytest.mark.eight_devices
 def test_a_router_makes_its_own_choices_on_a_mesh(factor, served):
     config = RoutingConfig(
         router="expert_for_target", top_k=1, group_size=8, capacity_factor=factor
@@ -55,8 +56,7 @@ def test_a_router_makes_its_own_choices_on_a_mesh(factor, served):
     wi, wo = (np.asarray(w[...])[target_B] for w in (layer.wi, layer.wo))
     expected_BLM = np.maximum(x_BLM @ wi, 0) @ wo * (np.arange(8) < served)[:, None]
     np.testing.assert_allclose(y_BLM, expected_BLM, atol=1e-5)
-    tokens, _, _, load_E, dropped = stats
-    assert (tokens, load_E.tolist(), dropped) == (56, [14] * 4, 8 * (7 - served))
+    assert (stats.tokens, stats.load.tolist(), stats.dropped) == (56, [14] * 4, 8 * (7 - served))
     assert stats.loss_sums == {"one": 56}
 
 

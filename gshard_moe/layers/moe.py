@@ -135,7 +135,7 @@ class MoE(Matrices):
 
 def _with_losses(stats: RouterStats, losses: Losses, padding_GS: jax.Array) -> RouterStats:
     sums = {name: jnp.where(padding_GS, 0, loss_GS).sum() for name, loss_GS in losses.items()}
-    return stats._replace(loss_sums=sums)
+    return stats._replace(loss_sums=sums) if sums else stats
 
 
 def _draws(key: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:

@@ -202,7 +202,7 @@ class Record:
         tree["decode"]["precision"] = "float32"
         if self.config.train.objective == "distillation":
             tree["train"] |= {"objective": "cross_entropy", "objective_options": {}}
-        if self.teacher and self.teacher.method == "translations":
+        if self.teacher and self.teacher.text:
             tree["data"]["train"] = self.teacher.text
         return tree
 

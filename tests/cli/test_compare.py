@@ -4,9 +4,8 @@ import shutil
 import pytest
 
 import gshard_moe
-from tests.commands import command
-from tests.released.observe import STORED
-from tests.stored import call
+from tests.released.observe import FIRST
+from tests.stored import call, in_process
 
 
 @pytest.fixture
@@ -21,7 +20,7 @@ def edit_config(folder, *overrides):
 
 def test_gains_are_of_the_second_over_the_first(run_copy, other, capsys):
     early = run_copy / "checkpoints/200"
-    found = json.loads(command("compare", early, "--split", "dev", other, "--json").stdout)
+    found = json.loads(in_process("compare", early, "--split", "dev", other, "--json").stdout)
     a, b = found["runs"]
     assert (a["step"], b["step"], found["name"]) == (200, 600, "dev")
     assert found["gain"] == pytest.approx(b["mean_bleu"] - a["mean_bleu"]) and found["gain"] > 0
@@ -75,7 +74,7 @@ def test_directions_that_both_have_can_be_compared(run_copy, other):
         (["b", "--step=1,2,3"], "one for each run"),
         (["b", "--step=7"], "200, 400, 600"),
         (["b", "--workdir=c"], "Unknown flag --workdir"),
-        ([STORED / "adafactor"], "holds a language model"),
+        ([FIRST / "adafactor"], "holds a language model"),
     ],
 )
 def test_mistakes(trained, refusal, arguments, words):

@@ -10,7 +10,7 @@ from gshard_moe.config import load_config
 from gshard_moe.data.corpus.discovery import held_out_corpus
 from tests.commands import command, metrics
 from tests.compiling import as_for_users
-from tests.stored import call
+from tests.stored import call, in_process
 
 ROOT = Path(__file__).parents[2]
 
@@ -85,7 +85,7 @@ def test_an_untrained_direction_is_zero_shot(run_copy, capsys):
 
 def test_translate_writes_nbest_to_a_file(trained, tmp_path):
     (tmp_path / "in").write_text("vor 12 Tagen\n\n")
-    command(
+    in_process(
         "translate", f"--workdir={trained}", "--input=in", "--output=out", "--nbest=2", cwd=tmp_path
     )
     rows = [line.split("\t") for line in (tmp_path / "out").read_text().splitlines()]

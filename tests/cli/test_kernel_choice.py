@@ -1,13 +1,16 @@
 """What `train` picks on this machine, and what it says and stores of that."""
 
+import functools
 import json
 import os
 
 import pytest
 
 from gshard_moe.kernels.choice import fastest_dtype
+from gshard_moe.kernels.native import library
 from gshard_moe.runs.record import Record
 from tests.commands import command, metrics, settings
+from tests.stored import in_process
 
 pytestmark = pytest.mark.slow
 
@@ -15,7 +18,8 @@ pytestmark = pytest.mark.slow
 def train(folder, *flags, **variables):
     """Returns the log, and the kernels that the run folder records."""
     flags = "--config=tiny", f"--workdir={folder}", *settings("data.dev=[]"), *flags
-    done = command("train", *flags, env=os.environ | variables)
+    run = functools.partial(command, env=os.environ | variables) if variables else in_process
+    done = run("train", *flags)
     return done.stderr, json.loads((folder / "run.json").read_text())["kernels"]
 
 
@@ -29,6 +33,12 @@ def test_auto_is_recorded_and_a_resumed_run_keeps_its_dtype(tmp_path):
     train(tmp_path / "old", "--steps=1", f"--set=model.dtype={other}")
     log, kernels = train(tmp_path / "old", "--steps=2", auto)
     assert kernels["dtype"] == other and "model.dtype" not in log
+
+
+@pytest.mark.parametrize("compiler", ["missing", "g++ '", " "])
+def test_an_odd_compiler_is_no_crash(compiler, monkeypatch, caplog):
+    monkeypatch.setenv("CXX", compiler)
+    assert library._library.__wrapped__() is None and "Install a C++ compiler" in caplog.text
 
 
 def test_without_a_compiler_it_says_so_and_learns_the_same(trained, tmp_path):

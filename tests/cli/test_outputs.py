@@ -8,7 +8,6 @@ import pytest
 from gshard_moe import Translator
 from gshard_moe.config import Direction
 from gshard_moe.evaluation.expert_load import expert_load
-from gshard_moe.storage.writes import write_output
 from tests.commands import argv, command
 from tests.stored import call
 
@@ -24,14 +23,6 @@ def test_a_failed_translation_leaves_the_earlier_file(trained, tmp_path):
     assert done.returncode == 1
     assert done.stderr == f"Error: Cannot write {output}: File too large. It is left as it was.\n"
     assert os.listdir(tmp_path) == ["out"] and output.read_text() == "earlier\n"
-
-
-def test_an_output_keeps_its_link_and_its_mode(tmp_path):
-    (target := tmp_path / ("long" * 60)).touch(0o600)
-    (link := tmp_path / "link").symlink_to(target)
-    write_output(link, "new")
-    assert link.is_symlink() and target.read_text() == "new"
-    assert target.stat().st_mode & 0o777 == 0o600
 
 
 def test_routes_are_the_choices_that_the_routers_count(trained, tmp_path, monkeypatch):

@@ -1,15 +1,18 @@
 """What cannot work is refused at once, and Ctrl-C works at any moment."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import time
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from gshard_moe import UserError, load_config
-from gshard_moe.cli import flags
+from gshard_moe.cli import flags, main
 from tests.commands import argv
 
 LOST_INTERRUPT = """
@@ -63,7 +66,7 @@ def test_ctrl_c_while_training_starts(seconds, tmp_path):
         ("--num_experts=100000000", "Lower model.num_experts"),
         ("--set=model.width=1e7", "model.width"),
         ("--set=data.batch_rows=1e9", "data.batch_rows"),
-        ("--set=data.row_length=1e6 --set=model.routing.group_size=1e6", "Lower data.row_length"),
+        ("--set=data.row_length=1e6", "Lower data.row_length"),
     ],
 )
 def test_training_that_cannot_fit_is_refused(flag, advice, tmp_path, refusal):
@@ -117,3 +120,33 @@ def test_a_decimal_comma_is_named_and_a_list_is_left_alone(tmp_path):
         load_config(tmp_path / "a.yaml")
     config = load_config("tiny", ["model.routing.options={a: [1,2], b: '1,2', c: 1,d: 2}"])
     assert config.model.routing.options == {"a": [1, 2], "b": "1,2", "c": 1, "d": 2}
+
+
+@pytest.mark.parametrize(
+    "twice", ["--workdir=a --workdir=b", "--steps 1 --steps=2", "--profile --noprofile"]
+)
+def test_a_flag_that_is_given_twice_is_refused(twice, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "--config=tiny", *twice.split()])
+    assert "is given more than once" in capsys.readouterr().err
+
+
+def test_a_closed_standard_output_is_named():
+    program = f"{shlex.join(argv('plan', '--config=tiny'))} >&-"
+    done = subprocess.run(program, shell=True, capture_output=True, text=True)
+    assert done.returncode == 2 and done.stderr.startswith("Error: Standard output is closed.")
+
+
+@pytest.mark.parametrize("library", [jnp, np])
+def test_running_out_of_memory_is_explained(library, monkeypatch, capsys):
+    monkeypatch.setattr("gshard_moe.cli.train.run", lambda _: library.ones(2**50).sum().item())
+    with pytest.raises(SystemExit, match="1"):
+        main(["train"])
+    assert capsys.readouterr().err.startswith("Error: Out of memory.")
+
+
+def test_a_longer_row_needs_no_other_change():
+    config = load_config("tiny", ["data.row_length=200"])
+    assert config.model.routing.group_size % 200 == 0
+    with pytest.raises(UserError, match="group_size to 200"):
+        load_config("tiny", ["data.row_length=200", "model.routing.group_size=128"])

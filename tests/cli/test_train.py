@@ -10,6 +10,7 @@ import pytest
 from gshard_moe.cli import COMMANDS
 from tests.commands import argv, command, metrics, settings
 from tests.compiling import as_for_users
+from tests.stored import in_process
 
 ROOT = Path(__file__).parents[2]
 
@@ -77,7 +78,7 @@ def test_many_to_many_on_a_mesh_answers_in_the_language_asked_for(tmp_path, refu
     workdir = tmp_path / "runs/tiny"
     assert json.loads((workdir / "run.json").read_text())["collectives"]["all-to-all"] == 8
     for language, expected in ("de", "eins\nzwei\n"), ("fr", "un\ndeux\n"):
-        done = command(
+        done = in_process(
             "translate", f"--workdir={workdir}", f"--target_lang={language}", input="one\ntwo\n"
         )
         assert done.stdout == expected
@@ -102,6 +103,7 @@ def test_many_to_many_on_a_mesh_answers_in_the_language_asked_for(tmp_path, refu
         (["--steps=many"], ["--steps=many"]),
     ],
 )
+@pytest.mark.eight_devices
 def test_a_mistake_gets_one_message_and_writes_nothing(
     flags, words, tmp_path, monkeypatch, refusal
 ):

@@ -1,16 +1,21 @@
 """`translate` and `score`, as commands."""
 
+import bz2
 import contextlib
+import gzip
 import json
+import lzma
 import os
+import shlex
 import subprocess
 import time
 
 import pytest
 
+import gshard_moe
 from gshard_moe import Translator
 from tests.commands import argv, command, settings
-from tests.stored import call
+from tests.stored import call, in_process
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
@@ -101,15 +106,6 @@ def test_only_the_same_settings_resume(translate, tmp_path, monkeypatch, capsys,
     assert "after line 2" in log and (tmp_path / "out").read_text() == "1\n2\n3\n"
 
 
-@pytest.mark.slow
-def test_results_are_not_added_to_their_own_input(trained, tmp_path):
-    (path := tmp_path / "in").write_text("1\n")
-    with path.open("a") as stdout, path.open() as stdin:
-        arguments = argv("translate", f"--workdir={trained}")
-        done = subprocess.run(arguments, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE)
-    assert (done.returncode, path.read_text()) == (2, "1\n") and b"the input" in done.stderr
-
-
 def test_wild_samples_can_be_read_as_a_corpus(translate):
     lines, _ = translate(["vor 12 Tagen"] * 60, "--temperature=50")
     text = "".join(lines)
@@ -137,6 +133,7 @@ def test_flags_against_repetition(translate):
 def test_sampling_from_one_token_is_greedy(translate):
     lines = ["vor 12 Tagen", "3 Meter"]
     assert translate(lines, "--top_k=1", "--temperature=9")[0] == translate(lines)[0]
+    assert translate(lines, "--top_p=0.001", "--temperature=9")[0] == translate(lines)[0]
     assert translate(lines, "--top_k=50", "--temperature=9")[0] != translate(lines)[0]
 
 
@@ -152,7 +149,7 @@ def test_tags_pivots_and_directions_never_trained(translate, tmp_path):
         "model.num_experts=1",
         "data.batch_rows=8",
     )
-    command("train", "--config=tiny", "--steps=150", *overrides, cwd=tmp_path)
+    in_process("train", "--config=tiny", "--steps=150", *overrides, cwd=tmp_path)
 
     def german(*flags):
         return translate(["eins", "zwei"], "--source_lang=de", *flags, workdir=run)
@@ -186,7 +183,7 @@ def test_mistakes_in_translating(trained, refusal, tmp_path, monkeypatch, flags,
 
 
 def test_score_prints_a_number_for_each_pair(trained, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("gshard_moe.cli.score._WINDOW_CHARACTERS", 30)
+    monkeypatch.setattr("gshard_moe.decoding.files._SCORED_CHARACTERS", 30)
     sources, targets = ["3 Meter", "", "3 Meter", "1 " * 2000], ["3 meters", "", "today", "1"]
     (tmp_path / "s").write_text("\r\n".join(sources), "utf-16")
     (tmp_path / "t").write_text("\n".join(targets) + "\n")
@@ -209,3 +206,31 @@ def test_score_refuses_unequal_sides(trained, tmp_path, refusal, capsys, text, w
     ):
         call(*flags, f"--target=/dev/fd/{writer.stdout.fileno()}")
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "< f >> f",
+        "--output=f < f",
+        "--routes=f < f",
+        "--routes=f --input=/dev/null >> f",
+        "--input=f --output=link",
+    ],
+)
+@pytest.mark.slow
+def test_no_result_destroys_the_input_or_another_result(trained, tmp_path, line):
+    (tmp_path / "f").write_text("1\n")
+    (tmp_path / "link").hardlink_to(tmp_path / "f")
+    program = f"{shlex.join(argv('translate', f'--workdir={trained}'))} {line}"
+    done = subprocess.run(program, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, (tmp_path / "f").read_text()) == (2, "1\n")
+    assert "would overwrite" in done.stderr
+
+
+def test_python_translates_a_file_and_compresses_it_by_its_name(trained, tmp_path):
+    (tmp_path / "in").write_text("vor 12 Tagen\n42\n")
+    expected = Translator.load(trained).translate(["vor 12 Tagen", "42"])
+    for suffix, module in {"gz": gzip, "bz2": bz2, "xz": lzma}.items():
+        gshard_moe.translate_file(trained, tmp_path / "in", output := tmp_path / f"out.{suffix}")
+        assert module.decompress(output.read_bytes()).decode().splitlines() == expected

@@ -42,7 +42,7 @@ def test_a_killed_and_interrupted_run_ends_bit_identical(launch, unbroken, tmp_p
     [process] = launch(*train(tmp_path, STEPS))
     await_steps(process, 1)
     process.send_signal(signal.SIGSTOP)
-    assert "Another trainer" in refusal(*train(tmp_path, STEPS))
+    assert "Another process" in refusal(*train(tmp_path, STEPS))
     process.send_signal(signal.SIGINT)
     process.send_signal(signal.SIGCONT)
     [(_, log)] = finish([process], 130)

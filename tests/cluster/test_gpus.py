@@ -58,6 +58,7 @@ def test_too_many_processes_are_refused():
         gpus.own_share(["ab"] * 3, 0)
 
 
+@pytest.mark.eight_devices
 def test_idle_gpus_and_nodes_are_named(monkeypatch):
     assert not list(gpus.idle_hardware())
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

@@ -2,16 +2,14 @@
 
 import json
 
-import jax
 import pytest
 
 import gshard_moe
-from gshard_moe import TrainedModel, Translator, UserError
+from gshard_moe import Translator, UserError
 from gshard_moe.runs.record import Record
-from gshard_moe.sharding import make_mesh
-from tests.commands import command, metrics, settings
+from tests.commands import metrics, settings
 from tests.convert.public_models import ENGLISH, GERMAN, readme_program
-from tests.stored import call
+from tests.stored import call, in_process
 
 GREEK = ["Το σπίτι είναι μικρό.", "Το σπίτι τρέχει.", "Είναι μικρό!", "Το μικρό σπίτι."]
 
@@ -46,11 +44,11 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     model = {"dropout": 0, "routing": {"group_size": 96}}
     config = {"data": data, "train": train, "model": model, "decode": {"beam_size": 1}}
     (path := tmp_path / "my.yaml").write_text(json.dumps(config))
-    command("train", f"--init_from={parent}", f"--config={path}", f"--workdir={run}")
+    in_process("train", f"--init_from={parent}", f"--config={path}", f"--workdir={run}")
 
     new = Record.open(run).vocabulary
     assert all(new.source.piece(i) == old.source.piece(i) for i in range(old.source.size))
-    translator = Translator(TrainedModel.load(run, mesh=make_mesh(devices=jax.devices()[:1])))
+    translator = Translator.load(run)
     assert translator.translate(ENGLISH, "pnt", "en") == GREEK, metrics(run)[-1]
     gshard_moe.export(run, tmp_path / "out", format="transformers")
     translate = readme_program(tmp_path / "out")["translate"]
@@ -63,7 +61,7 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     )
     assert list(map(list, ids)) == list(map(list, again))
     if name == "nllb_moe":
-        found = json.loads(command("report", f"--workdir={run}", "--json").stdout)
+        found = json.loads(in_process("report", f"--workdir={run}", "--json").stdout)
         assert found["scores"][0]["directions"]["en-de"]["chrf"] == 100 and found["expert_load"]
         [(_, routes)] = translator.nbest_with_routes(ENGLISH[:1], 1, "de", "en")
         assert [token["token"] for token in routes["target"][:2]] == ["</s>", "deu_Latn"]
@@ -85,7 +83,7 @@ def test_a_model_that_was_trained_here(format, changes, tmp_path):
     short = settings(
         "train={steps: 200, eval_every: 0, checkpoint_every: 190}", "decode.beam_size=1"
     )
-    command(
+    in_process(
         "train", "--config=tiny", "--num_experts=1", f"--workdir={run}", *short, *settings(*changes)
     )
     gshard_moe.export(run, tmp_path / "mean", average_last=2)

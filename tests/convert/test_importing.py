@@ -10,9 +10,7 @@ import pytest
 import safetensors.numpy
 
 import gshard_moe
-from gshard_moe.runs import piecewise
 from gshard_moe.runs.record import Record
-from gshard_moe.training import Vocabulary
 from tests.commands import command
 from tests.convert.public_models import load, torch
 from tests.stored import weights
@@ -90,14 +88,14 @@ def test_nllb_moe_as_it_was_published_without_an_output_layer(public, tmp_path, 
 
 def test_tokens_that_were_added_beside_a_sentencepiece_model(public, tmp_path, refusal):
     folder = shutil.copytree(public("m2m100")[0], tmp_path / "more")
-    number = Vocabulary.load(Record.open(public("m2m100")[1]).path).source.size
+    number = Record.open(public("m2m100")[1]).vocabulary.source.size
     (folder / "added_tokens.json").write_text(json.dumps({"covid": number}))
     assert "added token 'covid'" in refusal(
         "import", f"--source={folder}", f"--output={tmp_path / 'out'}"
     )
     (folder / "added_tokens.json").write_text(json.dumps({"__gsw__": number}))
     gshard_moe.import_model(folder, tmp_path / "out")
-    assert Vocabulary.load(Record.open(tmp_path / "out").path).target_prefix("gsw") == [number]
+    assert Record.open(tmp_path / "out").vocabulary.target_prefix("gsw") == [number]
 
 
 @pytest.mark.parametrize("form", ["pickle", "old pickle", "bfloat16 shards"])
@@ -143,9 +141,9 @@ def test_a_model_several_times_the_size_of_memory(public, tmp_path):
     assert sum(path.stat().st_size for path in (tmp_path / "out").rglob("*")) > 4 * cap
     name, digest = (
         "decoder.repeats.0.blocks.1.feed_forward.wo",
-        Record.open(run.path).vocabulary.digest,
+        run.vocabulary.digest,
     )
-    found = piecewise.read_weight(run.checkpoints, 0, digest, name)
+    found = run.checkpoints.read_weight(0, digest, name)
     assert found[0, :, -1, -1].tolist() == list(range(experts))
     for big in folder, tmp_path / "out":
         shutil.rmtree(big)

@@ -15,6 +15,7 @@ def test_transformers_loads_bfloat16(public, tmp_path):
     gshard_moe.export(ours, tmp_path / "out", format="transformers", precision="bfloat16")
     expected = {name: x.bfloat16() for name, x in load(theirs)[1].state_dict().items()}
     torch.testing.assert_close(load(tmp_path / "out")[1].state_dict(), expected, rtol=0, atol=0)
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
     size = (tmp_path / "out/model.safetensors").stat().st_size
     assert size < 0.6 * (theirs / "model.safetensors").stat().st_size
 

@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
-from gshard_moe.training.inheritance import load_for
 
 import gshard_moe
 from gshard_moe.config import Direction
 from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.tokenizers.growth import grown, vocabulary_for
 from gshard_moe.runs.record import Record
-from gshard_moe.training import Vocabulary
+from gshard_moe.storage.paths import as_path
 from gshard_moe.training.fine_tuning import start_from, with_rows
 from tests.convert.public_models import readme_program
 from tests.stored import weights
@@ -28,8 +27,9 @@ def tuning(parent, folder, lines, *overrides):
     for language in "en", "de":
         (folder / f"t.{language}").write_text("\n".join(lines), "utf-8")
     data = f"data.train={folder}/t.{{lang}}", "data.directions=[en-de]"
-    config = load_for(Record.open(parent), None, [*data, *overrides])
-    return config, Record.open(parent), training_corpus(config.data)
+    config = gshard_moe.load_run_config(None, [*data, *overrides], init_from=parent)
+    record = Record.open(parent)
+    return config, record.config, record.vocabulary, training_corpus(config.data)
 
 
 @pytest.mark.parametrize("name", ["t5", "mt5", "m2m100", "marian", "marian_two_tables"])
@@ -45,9 +45,8 @@ def test_no_character_is_lost(public, name, tmp_path):
 
 def test_the_whole_text_is_read(public, tmp_path):
     lines = ["ñ", *["Das Haus"] * 50]
-    size = (
-        f"data.vocab={{size: {Vocabulary.load(public('t5')[1]).sizes[0] + 9}, sample_sentences: 2}}"
-    )
+    count = Record.open(public("t5")[1]).vocabulary.sizes[0] + 9
+    size = f"data.vocab={{size: {count}, sample_sentences: 2}}"
     new, _ = vocabulary_for(*tuning(public("t5")[1], tmp_path, lines, size))
     assert new.decode_target(new.encode_target(["ñ"])[0]) == "ñ"
 
@@ -58,7 +57,7 @@ def test_bytes_need_no_pieces(trained, tmp_path):
 
 
 def test_characters_with_the_same_bytes_start_apart(trained, tmp_path):
-    old, corpus = Record.open(trained).vocabulary, tuning(trained, tmp_path, ["中", "䭸"])[2]
+    old, corpus = Record.open(trained).vocabulary, tuning(trained, tmp_path, ["中", "䭸"])[-1]
     new, changes = grown(old, corpus, (old.sizes[0] + 2, None), 100)
     table_VM = weights(trained)["embedding.table"][: old.sizes[0]]
     one_M, other_M = with_rows(table_VM, new.sizes[0], [change[1] for change in changes])[-2:]
@@ -66,10 +65,11 @@ def test_characters_with_the_same_bytes_start_apart(trained, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["madlad", "marian_two_tables"])
+@pytest.mark.slow
 def test_new_characters_start_apart_and_are_exported(public, name, tmp_path):
-    config, parent, _ = tuning(public(name)[1], tmp_path, LINES)
+    config, *_, corpus = tuning(public(name)[1], tmp_path, LINES)
     for run in "run", "again":
-        start_from(parent, config, Record.open(tmp_path / run), None)
+        start_from(Record.open(public(name)[1]), config, corpus, as_path(tmp_path / run), None)
     found, new = weights(tmp_path / "run"), Record.open(tmp_path / "run").vocabulary
     np.testing.assert_equal(found, weights(tmp_path / "again"))
     tables = [key for key in found if key.endswith(("embedding.table", "embedding.output"))]

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tensorstore
 
 import gshard_moe
 from gshard_moe import TrainedModel, Translator, UserError
 from gshard_moe.kernels.quantization import quantize
 from gshard_moe.layers.weights import summed_axis
 from gshard_moe.runs import arrays
-from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.record import Record
 from tests.stored import by_name, call, weights
 
@@ -33,8 +33,8 @@ def exported(trained, precision, tmp_path_factory):
 
 
 def described(folder):
-    run = Record.open(folder)
-    return run.info()["format_version"], run.config().decode.precision
+    version = json.loads((folder / "run.json").read_text())["format_version"]
+    return version, Record.open(folder).config.decode.precision
 
 
 def test_the_weights_are_those_that_decoding_would_use(trained, exported, precision):
@@ -56,19 +56,20 @@ def test_the_weights_are_those_that_decoding_would_use(trained, exported, precis
 
 def test_the_stored_arrays_are_smaller(exported, precision):
     """Not the files: those of so small a model are mostly the store's index."""
-    folder = Record.open(exported).checkpoints
-    names = Checkpoints(folder).info(0)["checksums"]["weights"]
+    folder = exported / "checkpoints"
+    names = Record.open(exported).checkpoints.info(0)["checksums"]["weights"]
     size = sum(arrays.read_part(folder / "0/weights", name, ()).nbytes for name in names)
     share = size / sum(x.nbytes for x in weights(exported).values())
     assert share < {"bfloat16": 0.52, "int8": 0.3}[precision]
 
 
+@pytest.mark.eight_devices
 def test_every_mesh_and_a_piecewise_reader_get_the_same(trained, exported, precision, tmp_path):
     run, expected = Record.open(exported), weights(exported)
     layout, mesh = "sharding.layout=gspmd_2d", "data=2,expert=2,model=2"
-    model = TrainedModel.load(run, mesh=mesh, config=run.config([layout]))
+    model = TrainedModel.load(run, mesh=mesh, overrides=[layout])
     np.testing.assert_equal(by_name(model.weights), expected)
-    stored = TrainedModel(run, run.config(), [0])
+    stored = TrainedModel.of(run, run.config)
     np.testing.assert_equal({name: stored.read(name) for name in stored.shapes}, expected)
 
     gshard_moe.export(trained, tmp_path, precision=precision, mesh=mesh, overrides=layout)
@@ -86,13 +87,12 @@ def test_it_translates_as_its_source_does_at_that_precision(trained, exported, p
 def test_one_changed_value_is_damage(exported, precision, tmp_path):
     run = Record.open(shutil.copytree(exported, tmp_path / "copy"))
     name = "embedding.table" + ".integers" * (precision == "int8")
-    place = arrays._store(run.checkpoints / "0/weights") | {"path": name}
-    array = arrays.tensorstore.open({"driver": "zarr", "kvstore": place}).result()
+    array = tensorstore.open(arrays._spec(run.checkpoints.folder / "0/weights", name)).result()
     array[3, 5] = np.array(77 if array[3, 5].read().result() != 77 else 78, array.dtype.numpy_dtype)
     with pytest.raises(UserError, match="do not match their checksums"):
         TrainedModel.load(run)
     with pytest.raises(UserError, match=r"damaged: embedding\.table"):
-        TrainedModel(run, run.config(), [0]).read("embedding.table")
+        TrainedModel.of(run, run.config).read("embedding.table")
 
 
 def test_an_unknown_stored_precision_is_damage(exported, tmp_path):

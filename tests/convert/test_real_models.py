@@ -9,12 +9,18 @@ import gshard_moe
 from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import in_batches
 from gshard_moe.data.batching.packing import pack
-from gshard_moe.sharding import make_mesh
-from tests.commands import command
 from tests.convert.public_models import ENGLISH, GERMAN, encoded, load, readme_program, torch
+from tests.stored import in_process
 
 PREFIX, LONGEST = "translate English to German: ", 48
 RAW = {"verbatim": True, "split_sentences": False, "keep_symbols": False}
+
+
+def is_unavailable(error):
+    """The Hub is switched off, or says that it does not give the model. All else is a failure."""
+    causes = [error, error.__cause__]
+    statuses = {getattr(getattr(own, "response", None), "status_code", None) for own in causes}
+    return huggingface_hub.constants.HF_HUB_OFFLINE or bool(statuses & {401, 403, 404})
 
 
 @pytest.fixture(scope="module", params=["google-t5/t5-small", "google/flan-t5-small"])
@@ -23,9 +29,11 @@ def real(request, tmp_path_factory):
     try:
         huggingface_hub.hf_hub_download(request.param, "model.safetensors")
     except Exception as error:
-        pytest.skip(f"{request.param} cannot be downloaded: {error}")
+        if not is_unavailable(error):
+            raise
+        pytest.skip(f"{request.param} is not available here: {error}")
     folder = tmp_path_factory.mktemp("real") / "run"
-    command("import", f"--source={request.param}", f"--output={folder}")
+    in_process("import", f"--source={request.param}", f"--output={folder}")
     return request.param, folder
 
 
@@ -33,7 +41,7 @@ def real(request, tmp_path_factory):
 def test_logits(real):
     (tokenizer, peer), model = (
         load(real[0]),
-        gshard_moe.TrainedModel.load(real[1], mesh=one_device()),
+        gshard_moe.TrainedModel.load(real[1]),
     )
     direction, vocabulary = Direction("en", "de"), model.vocabulary
     rows = pack(*vocabulary.encode(direction, ENGLISH[1:2], GERMAN[1:2], 40), 40)
@@ -62,16 +70,12 @@ def test_real_text(real, tmp_path):
         ),
         "Changes are saved.": "Veränderungen werden gespeichert.",  # as T5 has no Ä
     }
-    translator = gshard_moe.Translator(gshard_moe.TrainedModel.load(real[1], mesh=one_device()))
+    translator = gshard_moe.Translator(gshard_moe.TrainedModel.load(real[1]))
     assert translator.translate(list(expected), "de") == list(expected.values())
     for format in "transformers", "ctranslate2":
         gshard_moe.export(real[1], tmp_path / format, format=format)
         translate = readme_program(tmp_path / format)["translate"]
         assert translate("Changes are saved.") == expected["Changes are saved."]
-
-
-def one_device():
-    return make_mesh(devices=jax.devices()[:1])
 
 
 @pytest.mark.slow
@@ -88,7 +92,7 @@ def test_greedy_text_on_wmt22(real, corpora, tmp_path):
         expected += [
             text.split() for text in tokenizer.batch_decode(output, skip_special_tokens=True)
         ]
-    translator = gshard_moe.Translator(gshard_moe.TrainedModel.load(folder, mesh=one_device()))
+    translator = gshard_moe.Translator(gshard_moe.TrainedModel.load(folder))
     found = translator.translate(lines, "de", beam_size=1, max_length=LONGEST, **RAW)
     assert sum(line.split() == words for line, words in zip(found, expected, strict=True)) >= 198
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ from gshard_moe.convert.resize import _directions_of
 from gshard_moe.data.corpus.discovery import narrowed, training_corpus
 from gshard_moe.evaluation.expert_load import expert_load
 from gshard_moe.runs.model import TrainedModel
-from tests.commands import command, settings
-from tests.stored import call, contents, log_probabilities, weights
+from gshard_moe.runs.record import claiming
+from tests.commands import settings
+from tests.stored import call, contents, in_process, log_probabilities, weights
 
 LAYERS = {"source": "encoder", "target": "decoder"}
 
@@ -30,6 +32,7 @@ def test_growing_to_a_multiple_keeps_most_outputs_and_can_be_pruned_again(traine
 
 
 @pytest.mark.slow
+@pytest.mark.eight_devices
 def test_pruning_keeps_the_experts_that_the_languages_use(trained, tmp_path):
     pairs = {"de": ("Montag, 1. Mai", "Monday, May 1"), "fr": ("77 777 euros", "77777 euros")}
     for language, pair in pairs.items():  # unlike texts, so that their experts differ
@@ -52,7 +55,7 @@ def test_pruning_keeps_the_experts_that_the_languages_use(trained, tmp_path):
             expected = old.pop(f"{layer}.{name}").take(busiest(loads[side][1, 0]), axis)
             np.testing.assert_array_equal(new.pop(f"{layer}.{name}"), expected)
     np.testing.assert_equal(new, old)
-    scores = json.loads(command("eval", f"--workdir={pruned}", "--json").stdout)
+    scores = json.loads(in_process("eval", f"--workdir={pruned}", "--json").stdout)
     assert list(scores["directions"]) == ["fr-en"]
 
 
@@ -118,3 +121,20 @@ def test_sources_without_the_kept_languages_are_left_out(tmp_path):
     french = narrowed(data, [Direction("fr", "en")])
     assert [str(bitext.direction) for bitext in training_corpus(french)] == ["fr-en"]
     assert not french.dev
+
+
+@pytest.mark.parametrize("noted", [True, False])  # the releases did not note the previous save
+def test_only_neighbours_are_averaged(run_copy, tmp_path, refusal, noted):
+    shutil.rmtree(run_copy / "checkpoints/400")  # as if 200 had been kept for being the best
+    if not noted:
+        path = run_copy / "checkpoints/600/info/metadata"
+        path.write_text(path.read_text().replace('"previous"', '"other"'))
+    flags = f"--workdir={run_copy}", f"--output={tmp_path / 'out'}", "--average_last=2"
+    assert "has 1 in a row" in refusal("export", *flags)
+
+
+def test_a_second_export_to_one_folder_is_refused(trained, tmp_path, refusal):
+    with claiming(tmp_path / "out"):
+        flags = f"--workdir={trained}", f"--output={tmp_path / 'out'}"
+        assert "Another process is using" in refusal("export", *flags)
+        assert (tmp_path / "out").exists()

@@ -39,6 +39,7 @@ def biased(public, tmp_path, token, amount):
 @pytest.mark.parametrize(
     "decode", [{"no_repeat_ngram": 2}, {"repetition_penalty": 1.5, "max_length": 9}]
 )
+@pytest.mark.slow
 def test_the_limit_and_the_repetition_settings(public, decode, tmp_path):
     # No real model writes its start token, which Transformers counts among the repeats.
     run = biased(public, tmp_path, PAD, -100)
@@ -48,6 +49,7 @@ def test_the_limit_and_the_repetition_settings(public, decode, tmp_path):
         assert exported(run, tmp_path / format, format, beam_size=1, **decode) == expected
 
 
+@pytest.mark.slow
 def test_ctranslate2_has_our_length_penalty(public, tmp_path):
     run = biased(public, tmp_path, END, 3)  # so that hypotheses end, at several lengths
     assert exported(run, tmp_path / "out", "ctranslate2") == ours(run)

@@ -13,9 +13,8 @@ from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import VocabSizes, build_model
 from gshard_moe.runs.record import Record
-from gshard_moe.sharding import make_mesh
 from tests import small
-from tests.stored import call
+from tests.stored import call, store
 
 pytestmark = pytest.mark.slow
 
@@ -36,18 +35,15 @@ def stored(folder, *overrides):
     pieces = Pieces(train_pieces(SOURCES, 300))
     vocabulary = Vocabulary(pieces, pieces, LANGUAGES)
     sizes, rng = VocabSizes(*vocabulary.sizes), np.random.default_rng(0)
-    graph, weights = split_weights(nnx.jit(lambda: build_model(config.model, sizes, nnx.Rngs(0)))())
+    _, weights = split_weights(nnx.jit(lambda: build_model(config.model, sizes, nnx.Rngs(0)))())
     weights = jax.tree.map(lambda w: w + 0.1 * rng.standard_normal(w.shape, np.float32), weights)
     directions = {Direction(a, b): 1 for a in LANGUAGES for b in LANGUAGES if a != b}
-    mesh = make_mesh(devices=jax.devices()[:1])
-    TrainedModel(config, vocabulary, directions, mesh, graph, weights).save_as(
-        Record.open(folder / "a")
-    )
+    store(TrainedModel(config, vocabulary, directions, None, weights), folder / "a")
     return folder / "a"
 
 
 def translator(folder):
-    return Translator(TrainedModel.load(folder, mesh=make_mesh(devices=jax.devices()[:1])))
+    return Translator.load(folder)
 
 
 def assert_same_scores(before, after, *directions):

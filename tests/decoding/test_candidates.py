@@ -17,8 +17,8 @@ def offered(written, rows=1, beams=4, given=-1, is_tag=False, **options):
         position_B=jnp.full(rows, len(written)),
         token_BKT=search.token_BKT.at[..., : len(written)].set(np.int32(written)),
     )
-    stream_B1 = jnp.arange(rows)[:, None]
-    rules = Rules(ALLOWED_V, jnp.full(rows, given), jnp.full(rows, is_tag), stream_B1)
+    stream_B3 = jnp.zeros((rows, 3), int).at[:, 1].set(jnp.arange(rows))
+    rules = Rules(ALLOWED_V, jnp.full(rows, given), jnp.full(rows, is_tag), stream_B3)
     logits_BKV = jnp.broadcast_to(LOGITS_V, (rows, beams, 6))
     found = jax.jit(candidates, static_argnums=3)(
         logits_BKV, search, rules, DecodeConfig(**options)

@@ -18,13 +18,14 @@ from gshard_moe.decoding.engine import Engine
 from gshard_moe.decoding.slots import Request
 from gshard_moe.kernels.native import library
 from gshard_moe.routing import TopK
-from gshard_moe.runs.model import model_outline
 from gshard_moe.sharding import make_mesh
 
 DIRECTION = Direction("de", "en")
 
 
-@pytest.fixture(scope="module", params=[1, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module", params=[1, pytest.param(8, marks=[pytest.mark.slow, pytest.mark.eight_devices])]
+)
 def model(trained, request):
     mesh = make_mesh(devices=jax.devices()[: request.param], num_experts=4)
     return TrainedModel.load(trained, mesh=mesh)
@@ -45,7 +46,7 @@ def decode(model):
 def requests(model):
     corpus = held_out_corpus(load_config("tiny").data, "test", [])
     texts = [line[0] for bitext in corpus for line in bitext.lines()]
-    sources = model.vocabulary.encode_source(texts, "en")
+    sources = model.vocabulary.encode_pairs(DIRECTION, texts, texts, None)[0]
     return [Request(ids, DIRECTION, (), (i, 0)) for i, ids in enumerate(sources) if len(ids) <= 32]
 
 
@@ -138,7 +139,7 @@ class WithAList(TopK):
 def test_a_router_may_hold_what_cannot_be_hashed(model, engine, requests, decode, precision):
     own, decode = copy.copy(model), decode.updated(precision=precision)
     config = load_config("tiny", ["model.routing.router=with_a_list"])
-    own.graph, _ = model_outline(config, model.vocabulary, model.mesh)
+    own.graph = TrainedModel(config, model.vocabulary, {}, model.mesh).graph
     assert Engine(own)(requests[:3], decode) == engine(requests[:3], decode)
 
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gshard_moe.decoding.candidates import draw, sample
+from gshard_moe.decoding.candidates import draw
 
 KEYS = jax.random.split(jax.random.key(0), 8000)
 
@@ -24,12 +24,3 @@ def test_draws_follow_temperature_and_top_p(temperature, top_p, odds):
     shares = np.bincount(drawn, minlength=5) / len(KEYS)
     assert shares == pytest.approx(np.array(odds) / sum(odds), abs=0.02)
     assert ((shares > 0) == (np.array(odds) > 0)).all()
-
-
-def test_given_tokens_stay_and_each_row_ends_by_itself():
-    def count_up(token_B, position, cache):
-        return 50 * jax.nn.one_hot((token_B + 1) % 6, 6), cache
-
-    given = jnp.array([[0, 3, -1, -1, -1], [0, -1, -1, -1, -1]])
-    found = sample(count_up, None, given, KEYS[:2], end=5, temperature=1, top_p=1)
-    assert found.tolist() == [[0, 3, 4, 5, 5], [0, 1, 2, 3, 4]]

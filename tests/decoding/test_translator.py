@@ -1,18 +1,19 @@
 import math
 import random
 
+import jax
 import pytest
 
 from gshard_moe import Translator
 from gshard_moe.config import load_config
 from gshard_moe.data.corpus.discovery import held_out_corpus
 from gshard_moe.errors import UserError
-from tests.commands import command
+from gshard_moe.sharding import make_mesh
 
 
 @pytest.fixture(scope="module")
 def translator(trained):
-    return Translator.load(trained)
+    return Translator.load(trained, mesh=make_mesh(devices=jax.devices()[:1]))
 
 
 @pytest.fixture(scope="module")
@@ -20,24 +21,22 @@ def pairs(translator):
     """Those of one padded length, so that each batch size is compiled once."""
     corpus = held_out_corpus(load_config("tiny").data, "test", [])
     lines = [line for bitext in corpus for line in bitext.lines()]
-    return [p for p in lines if len(translator.vocabulary.encode_source(p[:1], "en")[0]) <= 16]
+    return [p for p in lines if len(translator.vocabulary.source.encode(p[:1])[0]) < 16]
 
 
 @pytest.mark.slow
+@pytest.mark.eight_devices
 def test_batch_size_order_and_devices_change_no_translation(trained, translator, pairs):
-    sources = [source for source, _ in pairs]
-    assert translator.model.mesh.size == 8 and len(sources) > 64
-    expected = translator.translate(sources, batch_size=64)
+    on_mesh, sources = Translator.load(trained), [source for source, _ in pairs]
+    assert on_mesh.model.mesh.size == 8 and len(sources) > 64
+    expected = on_mesh.translate(sources, batch_size=64)
     assert sum(a == b for a, (_, b) in zip(expected, pairs, strict=True)) > len(pairs) / 2
 
     order = random.Random(0).sample(range(len(sources)), len(sources))
-    shuffled = translator.translate([sources[i] for i in order], batch_size=7)
+    shuffled = on_mesh.translate([sources[i] for i in order], batch_size=7)
     assert shuffled == [expected[i] for i in order]
     for size in 1, 7, 64:  # on one device
-        done = command(
-            "translate", f"--workdir={trained}", f"--batch_size={size}", input="\n".join(sources)
-        )
-        assert done.stdout.splitlines() == expected
+        assert translator.translate(sources, batch_size=size) == expected
 
 
 def test_empty_lines_stay_empty(translator):
@@ -74,7 +73,7 @@ def test_mistakes(translator, sentences, options, message):
 def test_a_long_line_is_translated_in_parts(translator, pairs, caplog):
     parts = [f"{source}!" for source, _ in pairs[:8]]
     parts = [part.replace(". ", ".") for part in parts]
-    [whole] = translator.translate([" ".join(parts)], batch_size=7)
+    [whole] = translator.translate([" ".join(parts)], batch_size=7, split_sentences=False)
     assert whole == " ".join(translator.translate(parts, batch_size=7))
     assert "translated in parts" in caplog.text
 

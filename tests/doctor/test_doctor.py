@@ -21,6 +21,8 @@ from tests.commands import argv, free_address
 from tests.parity import device_for
 from tests.stored import contents
 
+pytestmark = pytest.mark.eight_devices
+
 CHECKS = [
     "processes",
     "devices",

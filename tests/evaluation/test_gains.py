@@ -29,7 +29,7 @@ def test_intervals_are_paired():
     held_out.scorers["en"] = Bleu("en", {}, REFERENCES)
 
     def system(lines):
-        bleu = held_out.score({direction: lines})[direction].bleu
+        bleu = held_out.bleu({direction: lines})[direction]
         entry = {"directions": {"de-en": {"bleu": bleu}}, "tiers": {}, "groups": {}}
         return entry, resampled_bleu(held_out, {direction: lines})
 

@@ -27,8 +27,8 @@ def test_tibetan_with_nine_of_ten_outputs_exact_scores_high(corpus, language):
         HeldOut(corpus(language, TIBETAN), EvalConfig()),
         Direction("en", language),
     )
-    score = held_out.score({direction: [TIBETAN[1], *TIBETAN[1:]]})[direction]
-    assert 95 < score.bleu < 100 and "tok:char" in score.signature
+    score = held_out.bleu({direction: [TIBETAN[1], *TIBETAN[1:]]})[direction]
+    assert 95 < score < 100 and "tok:char" in held_out.scorers[language].signature
 
 
 def test_a_part_of_a_set_has_the_tokenizer_of_the_whole(corpus):
@@ -37,13 +37,13 @@ def test_a_part_of_a_set_has_the_tokenizer_of_the_whole(corpus):
     assert part.scorers["bo"].tokenizer == "char"
 
 
-def test_a_digest_names_the_tokenizer_where_stored_scores_had_another(corpus):
+def test_a_digest_names_the_tokenizer(corpus):
     def named(language, references):
         held_out = HeldOut(corpus(language, references), EvalConfig())
         return held_out.measure(load_config("tiny"))["tokenizers"]
 
     assert named("bo", TIBETAN) == {"bo": "char"}
-    assert named("zho", ["我们明天去学校。"]) == named("de", ["Wir gehen."]) == {}
+    assert named("zho", ["我们明天去学校。"]) == {"zho": "zh"}
 
 
 def test_blank_references_are_located_in_their_own_files(corpus, tmp_path):

@@ -9,7 +9,7 @@ from gshard_moe.config import Direction
 from gshard_moe.data.files.lines import read_lines
 from gshard_moe.data.tokenizers.pieces import train_pieces
 from gshard_moe.errors import UserError
-from gshard_moe.evaluation.scores import Bleu, SpBleu, bleu_tokenizer, chrf_plus_plus
+from gshard_moe.evaluation.scores import Bleu, SpBleu, bleu_tokenizer, chrf
 from gshard_moe.evaluation.summary import resource_tiers
 
 
@@ -27,14 +27,14 @@ def test_reproduces_wmt22(corpora):
             language, stem = pair[3:], f"generaltest2022.{pair}"
             paths = sorted(folder.glob(f"{stem}.ref.{'*' if refs == 'all' else refs}.{language}"))
             scorer = Bleu(language, {"ja": "char"}, read_lines(paths[0]))  # as WMT did
-            scores[key] = scorer(
-                list(read_lines(folder / f"{stem}.hyp.{system}.{language}")),
-                list(zip(*map(read_lines, paths), strict=True)),
-            )
-            assert f"tok:{row['bleu_tokenizer']}|" in scores[key].signature
-        assert getattr(scores[key], row["metric"]) == pytest.approx(
-            float(row["recomputed"]), abs=1e-9
-        )
+            hypotheses = list(read_lines(folder / f"{stem}.hyp.{system}.{language}"))
+            references = list(zip(*map(read_lines, paths), strict=True))
+            scores[key] = {
+                "bleu": scorer(hypotheses, references),
+                "chrf": chrf(hypotheses, references, 0),
+            }
+            assert f"tok:{row['bleu_tokenizer']}|" in scorer.signature
+        assert scores[key][row["metric"]] == pytest.approx(float(row["recomputed"]), abs=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -80,15 +80,16 @@ def test_the_language_tells_whose_han_characters_they_are():
 )
 def test_mecab_is_used_or_asked_for(language, text, module):
     if importlib.util.find_spec(module):
-        assert f"tok:{language}-mecab" in Bleu(language, {}, [text])([text], [[text]]).signature
+        (bleu := Bleu(language, {}, [text]))([text], [[text]])
+        assert f"tok:{language}-mecab" in bleu.signature
     else:
         with pytest.raises(UserError, match=rf"sacrebleu\[{language}\]"):
             Bleu(language, {}, [text])
 
 
 def test_any_of_several_references_may_match():
-    score = Bleu("en", {}, [])(["a b c d", "e f g h"], [["w x y z", "a b c d"], ["e f g h"]])
-    assert (score.bleu, score.chrf) == pytest.approx((100, 100))
+    texts = ["a b c d", "e f g h"], [["w x y z", "a b c d"], ["e f g h"]]
+    assert (Bleu("en", {}, [])(*texts), chrf(*texts, 0)) == pytest.approx((100, 100))
 
 
 HYPOTHESES = ["A dog runs, fast.", "", "  两只猫 sit on the ｍat\u00a0 ", "Ein Mann fährt Rad!"]
@@ -104,8 +105,8 @@ STREAMS = [[own[0] for own in REFERENCES], [[*own, None][1] for own in REFERENCE
 def test_chrf_plus_plus_is_sacrebleus():
     expected = sacrebleu.corpus_chrf(HYPOTHESES, STREAMS, word_order=2)
     assert expected.name == "chrF2++"
-    assert chrf_plus_plus(HYPOTHESES, REFERENCES) == expected.score
-    assert Bleu("en", {}, [])(HYPOTHESES, REFERENCES).chrf != expected.score
+    assert chrf(HYPOTHESES, REFERENCES, 2) == expected.score
+    assert chrf(HYPOTHESES, REFERENCES, 0) != expected.score
 
 
 def test_spbleu_is_sacrebleus_with_the_same_model(tmp_path, monkeypatch):
@@ -116,7 +117,7 @@ def test_spbleu_is_sacrebleus_with_the_same_model(tmp_path, monkeypatch):
     monkeypatch.setattr(tokenizer_spm, "download_file", lambda *_: pytest.fail("a download"))
     expected = sacrebleu.corpus_bleu(HYPOTHESES, STREAMS, tokenize="flores200").score
     assert SpBleu(model)(HYPOTHESES, REFERENCES) == expected
-    assert 0 < expected != Bleu("en", {}, [])(HYPOTHESES, REFERENCES).bleu
+    assert 0 < expected != Bleu("en", {}, [])(HYPOTHESES, REFERENCES)
 
 
 def test_tiers_are_thirds_by_size():

@@ -1,16 +1,15 @@
-import json
-import shutil
-
 import pytest
 
-from gshard_moe.cli.score_tables import language_notes
+from gshard_moe import TrainedModel
+from gshard_moe.cli.score_tables import _language_notes
 from gshard_moe.config import Direction, EvalConfig
 from gshard_moe.evaluation.held_out import HeldOut
+from gshard_moe.evaluation.metrics import METRICS, Metric, cells
 from gshard_moe.evaluation.scores import Bleu
-from gshard_moe.evaluation.summary import Summarizer, shown_means
+from gshard_moe.evaluation.summary import Summarizer, overall, shown_means
 from gshard_moe.evaluation.wrong_language import LanguageCheck
 from gshard_moe.runs.record import Record
-from tests.released.observe import STORED
+from tests.released.observe import FIRST, HERE
 
 ENGLISH = "Two young children are playing with their dog in the garden."
 GERMAN = "Zwei kleine Kinder spielen mit ihrem Hund im Garten hinter dem Haus."
@@ -19,17 +18,17 @@ TEXT = {"en": ENGLISH, "eng_Latn": ENGLISH, "de": GERMAN, "fr": FRENCH, "tgt": "
 
 
 @pytest.fixture
-def summarize(tmp_path):
-    def summary(trained, outputs):
+def summarize():
+    def summary(trained, outputs, run=FIRST / "adamw"):
         """`trained` has the size of each direction, and `outputs` its one translation."""
-        shutil.copy(STORED / "adamw" / "config.yaml", tmp_path)
-        (tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "directions": trained}))
+        record, sizes = Record.open(run), {Direction.parse(d): n for d, n in trained.items()}
+        model = TrainedModel(record.config, record.vocabulary, sizes, None)
         translations = {Direction.parse(name): [text] for name, text in outputs.items()}
         held_out = HeldOut([], EvalConfig())
         for direction in translations:
             held_out.lines[direction] = [("source", TEXT[direction.target])]
             held_out.scorers[direction.target] = Bleu(direction.target, {}, [])
-        return Summarizer(Record.open(tmp_path), held_out, None)(translations)
+        return Summarizer(model, held_out, None)(translations)
 
     return summary
 
@@ -46,14 +45,21 @@ def test_means_into_english_out_of_it_and_zero_shot(summarize):
     }
     assert (groups["zero_shot"]["directions"], groups["zero_shot"]["wrong_language"]) == (2, 0.5)
     assert summary["mean_wrong_language"] == 1 / 4  # three directions cannot be judged
-    notes = " ".join(language_notes(summary))
+    notes = " ".join(_language_notes(summary))
     assert "does not know the target language: en-tgt." in notes and "mostly 'en': de-fr." in notes
     assert "too short to identify: fr-eng_Latn, cs-de." in notes
 
 
-def test_nothing_is_called_zero_shot_for_a_public_model(summarize, tmp_path):
-    (tmp_path / "imported_tokenizer").mkdir()
-    assert list(summarize({}, {"de-en": ENGLISH})["groups"]) == ["into_english"]
+def test_nothing_is_called_zero_shot_for_a_public_model(summarize):
+    summary = summarize({}, {"en-de": GERMAN}, HERE / "ffb4b15/imported")
+    assert list(summary["groups"]) == ["out_of_english"]
+
+
+def test_a_new_metric_reaches_means_and_tables(summarize, monkeypatch):
+    metric = Metric("letters", lambda hypotheses, _: {"length": len(hypotheses[0])}, ".1f")
+    monkeypatch.setitem(METRICS, "length", metric)
+    summary = summarize({"de-en": 1, "fr-en": 1}, {"de-en": "ab", "fr-en": "abc"})
+    assert cells(overall(summary))["letters"] == "2.5"
 
 
 @pytest.mark.parametrize(

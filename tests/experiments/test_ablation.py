@@ -9,8 +9,8 @@ import pytest
 import sentencepiece.sentencepiece_model_pb2 as model_pb2
 
 from gshard_moe.runs.record import Record
-from tests.commands import command, settings
-from tests.stored import call, contents
+from tests.commands import settings
+from tests.stored import call, contents, in_process
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,7 @@ FLAGS += ["--vary=model.hidden=16,2048", "--seeds=2", "--equal=time"]
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ablation")
-    return folder, json.loads(command("sweep", f"--workdir={folder}", *FLAGS, "--json").stdout)
+    return folder, json.loads(in_process("sweep", f"--workdir={folder}", *FLAGS, "--json").stdout)
 
 
 def test_steps_follow_the_measured_times(swept):

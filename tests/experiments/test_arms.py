@@ -2,6 +2,7 @@ import pytest
 
 from gshard_moe import UserError, load_config
 from gshard_moe.experiments.arms import by_value
+from tests.released.observe import COMMANDS, STEPS, in_copy
 
 
 def test_values_may_hold_commas_and_make_plain_folder_names():
@@ -31,3 +32,12 @@ def test_other_training_text_keeps_the_test_set():
 def test_mistakes(vary, words):
     with pytest.raises(UserError, match=words):
         by_value(load_config("tiny"), vary)
+
+
+def test_runs_on_other_text_are_not_compared(refusal):
+    with in_copy("ffb4b15") as folder:
+        for path in folder.glob("text/train.*"):
+            path.write_text("".join(reversed(path.read_text().splitlines(keepends=True))))
+        flags = "--workdir=sweep", f"--steps={STEPS}", "--num_experts=4,8"
+        assert "trained on other text" in refusal(*COMMANDS["sweep"], *flags)
+        assert not (folder / "sweep/e8").exists()

@@ -4,7 +4,6 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from gshard_moe.training.inheritance import load_for
 
 import gshard_moe
 from gshard_moe import Trainer, Translator
@@ -12,11 +11,12 @@ from gshard_moe.experiments import translations
 from gshard_moe.experiments.distill import _on_tokens
 from gshard_moe.kernels import divergence
 from gshard_moe.runs.model import TrainedModel
-from gshard_moe.runs.record import Record
+from gshard_moe.runs.record import Record, Teacher
 from gshard_moe.training import Distillation
 from tests import small
 from tests.commands import command, metrics, settings
-from tests.stored import call, contents
+from tests.released.observe import in_copy
+from tests.stored import call, contents, in_process
 
 SMALL = settings("model.encoder_layers=1", "model.decoder_layers=1", "train.eval_every=0")
 
@@ -86,7 +86,7 @@ def test_a_student_starts_with_the_teachers_weights_that_fit_it(trained, tmp_pat
 )
 def test_weights_that_would_mean_something_else_are_not_inherited(setting, inherits):
     student, teacher = gshard_moe.load_config("tiny", [setting]), gshard_moe.load_config("tiny")
-    config = _on_tokens(student, teacher, {"workdir": "teacher", "step": 1})
+    config = _on_tokens(student, teacher, Teacher("teacher", 1, "", "tokens"))
     assert config.train.objective_options["inherit"] is inherits
 
 
@@ -97,7 +97,7 @@ def test_a_student_resumes_on_a_mesh_with_the_teacher_that_it_began_with(
     shutil.move(run_copy / "checkpoints/600", tmp_path / "later")
     flags = ["distill", f"--teacher={run_copy}", *SMALL]
     whole, resumed = (f"--workdir={tmp_path / name}" for name in ("whole", "resumed"))
-    command(*flags, whole, "--steps=40"), command(*flags, resumed, "--steps=20")
+    in_process(*flags, whole, "--steps=40"), in_process(*flags, resumed, "--steps=20")
     shutil.move(tmp_path / "later", run_copy / "checkpoints/600")  # as if it had trained on
     log = command(*flags, resumed, "--steps=40", "--cpu_devices=4").stderr
     assert "expert=4" in log and "dense" in log
@@ -110,14 +110,14 @@ def test_a_student_resumes_on_a_mesh_with_the_teacher_that_it_began_with(
 
     shutil.rmtree(run_copy / "checkpoints/400")
     assert "no longer keeps" in refusal(*flags, resumed, "--steps=41")
-    command(*flags, resumed, "--steps=41", "--teacher_step=600")
+    in_process(*flags, resumed, "--steps=41", "--teacher_step=600")
     assert json.loads((tmp_path / "resumed/teacher.json").read_text())["step"] == 600
 
     shutil.rmtree(run_copy)  # what is made from a student needs no teacher
     gshard_moe.export(tmp_path / "resumed", tmp_path / "exported")
     children = (
         Record.open(tmp_path / "exported").config,
-        load_for(Record.open(tmp_path / "whole"), None, []),
+        gshard_moe.load_run_config(init_from=tmp_path / "whole"),
     )
     for train in (child.train for child in children):
         assert (train.objective, train.objective_options) == ("cross_entropy", {})
@@ -150,12 +150,21 @@ def test_translations_are_made_once_and_survive_a_failure(trained, tmp_path, mon
         assert (sources.read().splitlines(), targets.read().splitlines()) == (lines, expected)
     assert source.weight == 2 and metrics(tmp_path / "b")[-1]["step"] == 2
 
+    # Neither the student nor its export depends on where the student was.
+    moved = (tmp_path / "b").rename(tmp_path / "moved")
+    call("train", f"--workdir={moved}", "--steps=3")
+    gshard_moe.distill(None, moved, trained, method="translations")
+    assert metrics(moved)[-1]["step"] == 3 and len(asked) == 4
+    gshard_moe.export(moved, tmp_path / "out")
+    [source] = Record.open(tmp_path / "out").config.data.train
+    assert source.path == f"{tmp_path}/t.{{lang}}"
+
 
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         (["--method=logits"], "tokens or translations"),
-        (["--teacher=nowhere"], "holds no run"),
+        (["--teacher=nowhere"], "The teacher is missing"),
         (["--teacher_step=7"], "7"),
         (["--config=tiny_lm"], "both translate"),
         (["--set=train.objective_options.weight=2"], "weight is from 0 to 1"),
@@ -189,3 +198,18 @@ def test_a_teacher_that_routes_by_language_is_told_the_languages(tmp_path):
     assert list(map(str, Record.open(tmp_path / "a").directions)) == ["fr-en"]
     assert metrics(tmp_path / "teacher")[-1]["router/budget"] > 0
     assert metrics(tmp_path / "a")[-1]["router/threshold"] > 0
+
+
+def test_train_refuses_a_teacher_that_was_retrained_or_is_missing(refusal):
+    with in_copy("ffb4b15"):
+        flags = "train", "--workdir=student", "--steps=201"
+        shutil.rmtree("teacher/checkpoints/200")
+        shutil.copytree("sweep/dense/checkpoints/200", "teacher/checkpoints/200")
+        assert "This teacher has other weights" in refusal(*flags)
+        shutil.rmtree("teacher")
+        assert "The teacher is missing" in refusal(*flags)
+
+
+def test_the_default_student_is_dense_with_the_teachers_flops(trained):
+    student, teacher = gshard_moe.load_run_config(teacher=trained), Record.open(trained).config
+    assert student.model == teacher.model.dense() and student.data == teacher.data

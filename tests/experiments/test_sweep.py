@@ -11,8 +11,8 @@ from gshard_moe.config import load_config
 from gshard_moe.experiments.arms import dense_baseline
 from gshard_moe.models import VocabSizes
 from gshard_moe.models.sizes import step_flops
-from tests.commands import command, metrics, settings
-from tests.stored import call, contents, log_probabilities, weights
+from tests.commands import metrics, settings
+from tests.stored import call, contents, in_process, log_probabilities, weights
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,7 @@ FLAGS = ["--config=tiny", "--steps=200", "--num_experts=4", *settings(*SMALL)]
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    return folder, json.loads(command("sweep", f"--workdir={folder}", *FLAGS, "--json").stdout)
+    return folder, json.loads(in_process("sweep", f"--workdir={folder}", *FLAGS, "--json").stdout)
 
 
 def test_runs_differ_only_in_their_experts_and_gains_have_intervals(swept):
@@ -50,7 +50,7 @@ def test_a_sweep_resumes_where_it_stopped(swept, tmp_path):
     folder = Path(shutil.copytree(swept[0], tmp_path / "moved"))
     before = contents(folder / "dense")
     shutil.rmtree(folder / "e4/eval"), shutil.rmtree(folder / "e4/checkpoints/200")
-    done = command("sweep", f"--workdir={folder}", *FLAGS)
+    done = in_process("sweep", f"--workdir={folder}", *FLAGS)
     assert contents(folder / "dense") == before
     assert done.stderr.count("Translating") == 1 and "Resuming from step 150" in done.stderr
     assert f"{swept[1]['runs'][1]['gain']:+.2f}" in done.stdout and "95% interval" in done.stdout
@@ -69,6 +69,7 @@ def test_a_sweep_resumes_where_it_stopped(swept, tmp_path):
         ("--mesh=expert=8", "4 experts do not divide"),
     ],
 )
+@pytest.mark.eight_devices
 def test_mistakes_are_found_before_any_training(swept, refusal, flag, words):
     before = contents(swept[0])
     assert words in refusal("sweep", f"--workdir={swept[0]}", *FLAGS, flag)
@@ -90,7 +91,7 @@ def test_dense_to_experts_keeps_the_outputs_and_then_learns(swept, tmp_path):
     np.testing.assert_allclose(log_probabilities(grown), log_probabilities(dense), atol=1e-4)
     assert contents(dense) == before
 
-    command("train", f"--workdir={grown}")
+    in_process("train", f"--workdir={grown}")
     name = "decoder.repeats.0.blocks.0.feed_forward.wi"
     assert weights(grown, 0)[name].std(1).max() < 1e-6 and weights(grown)[name].std(1).mean() > 0.02
     losses = [[line["cross_entropy"] for line in metrics(run)] for run in (dense, grown)]

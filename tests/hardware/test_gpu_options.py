@@ -5,6 +5,8 @@ from gshard_moe.hardware import gpu_options as module
 from gshard_moe.hardware.gpu_options import gpu_options
 from gshard_moe.sharding import make_mesh
 
+pytestmark = pytest.mark.eight_devices
+
 TRITON, SCHEDULER = "xla_gpu_enable_triton_gemm", "xla_gpu_enable_latency_hiding_scheduler"
 
 

@@ -10,6 +10,8 @@ from gshard_moe.hardware import cpu
 from gshard_moe.kernels import choice
 from tests.parity import device_for
 
+pytestmark = pytest.mark.eight_devices
+
 H100, A100, TPU = ("NVIDIA H100", "gpu"), ("NVIDIA A100", "gpu"), ("TPU v5 lite", "tpu")
 CPU = "cpu", "cpu"
 

@@ -18,7 +18,8 @@ def test_forms_equal_the_reference(rows, vocab, form, dtype):
 
     def of(name):
         def total(x, table):
-            theirs = (part.astype(x.dtype) for part in teacher)
+            # Behind a barrier, or the compiler would work out the teacher's softmax itself.
+            theirs = jax.lax.optimization_barrier([part.astype(x.dtype) for part in teacher])
             return divergence.FORMS[name](x, table.astype(x.dtype), *theirs, real, vocab)
 
         return total

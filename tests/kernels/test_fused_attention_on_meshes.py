@@ -7,6 +7,8 @@ from gshard_moe.kernels import choice
 from tests import small
 from tests.training.test_step import program, step
 
+pytestmark = pytest.mark.eight_devices
+
 MODEL = "model={width: 16, hidden: 24, encoder_layers: 2, decoder_layers: 2, moe_every: 1}"
 BOTH = "sharding={layout: sequence, rules: {layer: [stage]}}"
 

@@ -13,6 +13,8 @@ from gshard_moe.sharding import make_mesh, use_layout
 from gshard_moe.sharding.collectives import find_collectives
 from tests.small import assert_trees_close
 
+pytestmark = pytest.mark.eight_devices
+
 
 def run(mesh, layout="gshard", rows=16, **routing):
     """The results with gradients, and the collectives. 16 rows give an expert 1,040 slots."""

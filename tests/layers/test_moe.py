@@ -16,6 +16,8 @@ from gshard_moe.sharding.collectives import find_collectives
 from tests import reference
 from tests.small import assert_trees_close
 
+pytestmark = pytest.mark.eight_devices
+
 METHODS = ["einsum", "index"]
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(4, 16, 6)).astype(np.float32) + 0.5  # the offset unbalances the router

@@ -16,6 +16,8 @@ from tests import reference
 from tests.layers.test_moe import PADDING, X, apply, output_and_gradients
 from tests.small import assert_trees_close
 
+pytestmark = pytest.mark.eight_devices
+
 VARIANTS = {
     "top-1": {"top_k": 1},
     "top-3": {"top_k": 3},

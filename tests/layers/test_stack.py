@@ -11,6 +11,8 @@ from gshard_moe.layers.stack import scan
 from tests import small
 from tests.training.test_step import program, step
 
+pytestmark = pytest.mark.eight_devices
+
 # With experts in every layer, each stack is a loop of two periods.
 MODEL = "model.moe_every=1"
 

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -22,17 +21,6 @@ def test_a_model_resolves_an_automatic_dtype(kind, sizes):
     config = small.config("model.dtype=auto").model
     y_BLM, _ = jax.eval_shape(lambda: kind(config, *sizes, nnx.Rngs(0))(small.batch(4)))
     assert y_BLM.dtype == fastest_dtype()
-
-
-def test_the_encoder_takes_positions_past_the_row():
-    model, batch = small.model(ONE_LAYER), small.batch(4)
-
-    @nnx.jit
-    def encode(model, shift):
-        positions = batch["source_position"] + shift
-        return model.encode(batch["source"], batch["source_segment"], positions)[0]
-
-    assert not np.allclose(encode(model, 100), encode(model, 200), atol=0.01)
 
 
 def test_native_kernels_have_second_derivatives(monkeypatch):

@@ -3,7 +3,6 @@ import math
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -15,22 +14,22 @@ from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.likelihood import Likelihood
+from gshard_moe.sharding import make_mesh
 from tests import small
-from tests.commands import command, metrics
-from tests.stored import call
+from tests.commands import metrics
+from tests.stored import call, in_process
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("lm")
-    command("train", "--config=tiny_lm", f"--workdir={path}", "--set=model.dtype=float32")
+    in_process("train", "--config=tiny_lm", f"--workdir={path}", "--set=model.dtype=float32")
     return path
 
 
 @pytest.fixture(scope="module")
 def generator(folder):
-    """In another layout than it was trained in."""
-    return Generator.load(folder, overrides=["sharding.layout=gspmd_2d"])
+    return Generator.load(folder)
 
 
 def test_cached_decoding_equals_the_full_pass():
@@ -39,10 +38,7 @@ def test_cached_decoding_equals_the_full_pass():
 
     @nnx.jit
     def both(model):
-        step, cache = model.start_decoding(4, 16)
-        tokens = jnp.asarray(batch["target_input"])
-        _, found = jax.lax.scan(lambda c, t: step(tokens[:, t], t, c)[::-1], cache, jnp.arange(16))
-        return found.swapaxes(0, 1), model.embedding.logits(model(batch)[0])
+        return small.decoded(model, batch, 16), model.embedding.logits(model(batch)[0])
 
     first_BL = batch["target_segment"] == 1
     cached, full = both(model)
@@ -63,7 +59,7 @@ def test_a_long_line_fills_several_rows_and_loses_no_token(tmp_path):
 
 
 def test_eval_gives_the_perplexity_of_the_dev_loss(folder):
-    done = command("eval", f"--workdir={folder}", "--split=dev", "--step=best", "--json")
+    done = in_process("eval", f"--workdir={folder}", "--split=dev", "--step=best", "--json")
     summary, last = json.loads(done.stdout), metrics(folder)[-1]
     assert summary["perplexity"] == pytest.approx(math.exp(last["dev_loss"]), rel=1e-5)
     assert 1 < summary["perplexity"] == summary["languages"]["en"]["perplexity"] < 6
@@ -77,13 +73,35 @@ def test_a_line_is_as_likely_alone_as_among_others(generator):
     assert together[1] == sum(map(len, generator.model.vocabulary.encode_target(texts)))
 
 
-def test_samples_continue_the_prompt_and_follow_the_seed_on_any_mesh(generator, folder):
+@pytest.mark.eight_devices
+def test_samples_and_likelihoods_are_the_same_in_another_layout(folder):
+    alone = Generator.load(folder, mesh=make_mesh(devices=jax.devices()[:1]))
+    spread = Generator.load(folder, overrides=["sharding.layout=gspmd_2d"])
+    assert spread.generate("Monday,", samples=4, top_p=0.8) == alone.generate(
+        "Monday,", samples=4, top_p=0.8
+    )
+    lines = {Direction("", "en"): [("in 12 days", "in 12 days")]}
+    assert Likelihood(spread.model).total(lines) == pytest.approx(
+        Likelihood(alone.model).total(lines), rel=1e-5
+    )
+
+
+def test_it_has_the_precisions_and_penalties_of_translation(generator):
+    greedy = {"prompt": "1111", "temperature": 0}
+    assert generator.generate(**greedy, precision="int8") == generator.generate(**greedy)
+    [ids] = generator.model.vocabulary.encode_target(
+        generator.generate("1 1", temperature=0, no_repeat_ngram=1)
+    )
+    assert all(ids.count(i) == 1 for i in ids[4:])
+
+
+def test_samples_continue_the_prompt_and_follow_the_seed(generator, folder):
     lines = generator.generate("Monday,", samples=4, top_p=0.8)
     assert all(re.fullmatch(r"Monday, \w+ \d+, \d+", line) for line in lines)
     assert len(set(lines)) == 4 and lines != generator.generate(
         "Monday,", samples=4, top_p=0.8, seed=1
     )
-    done = command(
+    done = in_process(
         "generate", f"--workdir={folder}", "--prompt=Monday,", "--samples=3", "--top_p=0.8"
     )
     assert done.stdout.splitlines() == lines[:3]

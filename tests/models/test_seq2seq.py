@@ -58,22 +58,7 @@ def test_later_targets_do_not_change_earlier_logits(model):
 def test_cached_decoding_equals_the_full_pass(model):
     batch, steps = one_pair_a_row(), 9
 
-    @nnx.jit
-    def decode(model):
-        step, cache = model.start_decoding(batch["source"], batch["source_segment"] > 0, 2, steps)
-
-        def advance(cache, t):
-            # The sentence hops between two beams, and the other one holds junk.
-            token_BK = jnp.where(
-                jnp.arange(2) == t % 2, jnp.asarray(batch["target_input"])[:, t, None], 3
-            )
-            ancestor_T = jnp.where(jnp.arange(steps) <= t, jnp.arange(steps) % 2, -1)
-            ancestor_BKT = jnp.broadcast_to(ancestor_T, (6, 2, steps))
-            logits_BKV, cache = step(token_BK, t, ancestor_BKT, jnp.zeros(6, bool), cache)
-            return cache, logits_BKV[:, t % 2]
-
-        return jax.lax.scan(advance, cache, jnp.arange(steps))[1].swapaxes(0, 1)
-
+    decode = nnx.jit(lambda model: small.decoded(model, batch, steps))
     real = batch["target_segment"][:, :steps] > 0
     small.assert_trees_close(decode(model)[real], logits(model, batch)[:, :steps][real])
 

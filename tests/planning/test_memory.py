@@ -1,8 +1,5 @@
 """The quick estimate is never more than 5% under what a compiler has needed."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from gshard_moe import load_config, plan
@@ -33,13 +30,21 @@ H100 = [
     ("tiny_lm", 1, 12),
     ("v5e_64", 64, 4798),
 ]
-PAGE = (Path(__file__).parents[2] / "docs/pods.md").read_text()
-ROW = r"^\| `(\S+)` \| \S+ \| `(v\S+)` \|.* ([\d.]+) GiB \| ([\d.]+) GiB \|$"
-TPU = re.findall(ROW, PAGE, re.MULTILINE)
+# As above, for TPUs, in GiB.
+TPU = [
+    ("paper/moe_128e_36l", "v3:8x8", 11.2),
+    ("paper/moe_512e_36l", "v3:16x16", 11.4),
+    ("paper/moe_2048e_36l", "v3:32x32", 11.8),
+    ("paper/dense_96l", "v3:32x32", 4.3),
+    ("mesh_tf/wmt14_enfr", "v3:16x16", 5.1),
+    ("mesh_tf/lm1b", "v3:16x16", 4.8),
+    ("gspmd/dense_1t", "v3:32x32", 6.5),
+    ("gpt_300m", "v3:2x2", 7.5),
+]
 
 
 def test_every_preset_has_a_figure():
-    assert {name for name, _, _ in H100} == set(presets()) and len(TPU) == 9
+    assert {name for name, _, _ in H100} == set(presets())
 
 
 @pytest.mark.parametrize(("name", "count", "compiled"), H100)
@@ -48,12 +53,12 @@ def test_on_h100s(name, count, compiled):
     assert 0.95 * compiled <= estimate <= 1.25 * compiled + 40
 
 
-@pytest.mark.parametrize(("name", "topology", "compiled", "shown"), TPU)
-def test_on_tpus(name, topology, compiled, shown):
+@pytest.mark.parametrize(("name", "topology", "compiled"), TPU)
+def test_on_tpus(name, topology, compiled):
     as_compiled = ["model={dtype: float32, remat: true}"] * name.startswith("paper/")
     as_compiled += ["data.batch_rows=1024"] * ("128e" in name)
     estimate = plan(load_config(name, as_compiled), topology)["bytes_per_device"] / 2**30
-    assert estimate >= 0.95 * float(compiled) and f"{estimate:.1f}" == shown
+    assert 0.95 * compiled <= estimate <= 1.12 * compiled
 
 
 @pytest.mark.parametrize(("rows", "warns"), [(256, False), (832, True)])

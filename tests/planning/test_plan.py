@@ -10,6 +10,8 @@ from gshard_moe.sharding.mesh import format_mesh
 from tests.commands import command, settings
 from tests.stored import call
 
+pytestmark = pytest.mark.eight_devices
+
 
 def planned(name, topology, *overrides):
     return plan(load_config(name, overrides), topology)

@@ -19,6 +19,8 @@ from gshard_moe.sharding.collectives import find_collectives
 from gshard_moe.training.step import TrainStep
 from tests import small
 
+pytestmark = pytest.mark.eight_devices
+
 TOPOLOGIES = {
     "v5e_64": "v5e:8x8",
     "nllb_moe_54b": "v5p:2x2x4",

@@ -15,6 +15,7 @@ from gshard_moe.cli import main
 from tests.commands import metrics, settings
 
 HERE = Path(__file__).parent
+FIRST = HERE / "c5eb914"  # what the first release stored
 PLACE = "/stored"  # stands for the folder in which a release made its runs
 
 _TEXT = "data={train: 'text/train.{lang}', dev: 'text/dev.{lang}', test: 'text/test.{lang}'}"

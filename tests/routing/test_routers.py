@@ -15,6 +15,8 @@ from gshard_moe.routing.stacks import stack_config
 from gshard_moe.sharding import make_mesh
 from tests import small
 
+pytestmark = pytest.mark.eight_devices
+
 X_BLM = np.random.default_rng(0).normal(size=(8, 32, 6)).astype(np.float32)
 PADDING_BL = np.tile(np.arange(32) >= 28, (8, 1))
 LANGUAGES = Languages(np.arange(8)[:, None] % 2 + 1, np.arange(8)[:, None] // 4 + 2)

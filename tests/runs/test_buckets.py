@@ -151,8 +151,8 @@ def test_a_bucket_that_stays_down_is_explained(store, bucket, monkeypatch):
 
 def test_the_lease_keeps_a_second_trainer_out(store, bucket, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 1.5)
-    with lock.exclusive(as_path(bucket)) as check:
-        with pytest.raises(UserError, match="Another trainer"), lock.exclusive(as_path(bucket)):
+    with lock.locked(as_path(bucket)) as check:
+        with pytest.raises(UserError, match="Another process"), lock.locked(as_path(bucket)):
             pass
         check()
     assert not store.files(bucket)

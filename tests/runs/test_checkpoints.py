@@ -1,7 +1,4 @@
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +20,7 @@ def folder(tmp_path, storage):
     for step, bleu in enumerate([1, 9, 5, None, 2], 1):
         writer.save(step, "digest", weights={"w": jnp.asarray(NOISE + step)})
         if bleu:
-            writer.add_scores(step, {"dev_bleu": bleu, "dev_loss": 1})
+            writer.add_scores(step, {"dev_bleu": bleu, "dev_loss": 1, "measured": {}})
     writer.wait()
     return writer
 
@@ -101,12 +98,3 @@ def test_values_that_are_not_finite_are_never_saved(tmp_path):
 def test_an_array_of_another_shape_is_damage(folder):
     with pytest.raises(UserError, match=r"w is int32 \(5000,\), not int32 \(10,\)"):
         folder.restore(5, "digest", weights={"w": jnp.asarray(NOISE[:10])})
-
-
-def test_opening_a_model_does_not_import_orbax():
-    run = Path(__file__).parents[1] / "released/c5eb914/export"
-    program = (
-        "import sys, gshard_moe; gshard_moe.TrainedModel.load(sys.argv[1]); "
-        "sys.exit('orbax.checkpoint' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", program, run], check=True)

@@ -6,6 +6,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gshard_moe.runs.checksums import checksum, checksums
 
+pytestmark = pytest.mark.eight_devices
+
 NARROW = [jnp.int8, jnp.bfloat16]
 
 

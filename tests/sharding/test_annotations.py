@@ -6,6 +6,8 @@ import pytest
 from gshard_moe.errors import UserError
 from gshard_moe.sharding import constrain, make_mesh, manual, mesh_split, replicate, shard, split
 
+pytestmark = pytest.mark.eight_devices
+
 X = np.arange(3 * 16 * 64, dtype=np.float32).reshape(3, 16, 64)
 
 

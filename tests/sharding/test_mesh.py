@@ -5,6 +5,8 @@ import pytest
 from gshard_moe.errors import UserError
 from gshard_moe.sharding import make_mesh
 
+pytestmark = pytest.mark.eight_devices
+
 
 @dataclasses.dataclass(frozen=True)
 class Chip:

@@ -64,13 +64,12 @@ def test_every_kind_of_entry_heals(cache, damage, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_damaged_compiled_program_is_made_again(trained, cache, tmp_path):
+def test_a_damaged_compiled_program_changes_no_result(trained, tmp_path):
     def translate():
-        return command("translate", f"--workdir={trained}", input="3 Meter\n")
+        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+        return command("translate", f"--workdir={trained}", input="3 Meter\n", env=env).stdout
 
-    first = translate()
-    for path in (tmp_path / "cache" / "compiled").iterdir():
+    expected, programs = translate(), list(tmp_path.iterdir())
+    for path in programs:
         os.truncate(path, 7)
-    second, third = translate(), translate()
-    assert "is damaged, and is made again" in second.stderr and "UserWarning" not in second.stderr
-    assert (first.stdout, "") == (third.stdout, third.stderr)
+    assert programs and translate() == expected

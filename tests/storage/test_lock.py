@@ -14,11 +14,11 @@ def _short_lease(monkeypatch):
 
 def test_a_second_trainer_is_refused_until_the_first_ends(tmp_path, storage):
     folder = epath.Path(tmp_path)
-    with lock.exclusive(folder) as check:
-        with pytest.raises(UserError, match="Another trainer"), lock.exclusive(folder):
+    with lock.locked(folder) as check:
+        with pytest.raises(UserError, match="Another process"), lock.locked(folder):
             pass
         check()
-    with lock.exclusive(folder):
+    with lock.locked(folder):
         pass
     assert not list(tmp_path.iterdir())
 
@@ -27,7 +27,7 @@ def test_a_second_trainer_is_refused_until_the_first_ends(tmp_path, storage):
 def test_a_dead_lease_is_waited_out_and_a_lost_one_is_noticed(tmp_path, storage, caplog):
     lease = tmp_path / ".trainer.lock"
     lease.write_text("a dead trainer")
-    with lock.exclusive(epath.Path(tmp_path)) as check, pytest.raises(RunError, match="took over"):
+    with lock.locked(epath.Path(tmp_path)) as check, pytest.raises(RunError, match="took over"):
         for _ in range(600):
             lease.write_text("a new trainer")
             time.sleep(0.1)

@@ -11,12 +11,12 @@ USUAL = (
 
 
 def follow(losses, saves=(), checkpoint=None, doubt=None):
-    soundness = LossMonitor(32_000, checkpoint, doubt or {})
+    monitor = LossMonitor(32_000, checkpoint, doubt or {})
     for step, loss in enumerate(losses, (checkpoint or 0) + 1):
-        soundness.add(step, loss)
+        monitor.add(step, loss)
         if step in saves:
-            soundness.note_saved(step)
-    return soundness
+            monitor.note_saved(step)
+    return monitor
 
 
 @pytest.mark.parametrize(

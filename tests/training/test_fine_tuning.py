@@ -3,14 +3,15 @@ import re
 
 import numpy as np
 import pytest
-from gshard_moe.training.inheritance import inherited
 
 import gshard_moe
 from gshard_moe import Translator
 from gshard_moe.runs.record import Record
-from tests.commands import command, metrics, settings
-from tests.released.observe import STORED
-from tests.stored import by_name, call, contents, weights
+from gshard_moe.runs.resolve import resolve
+from gshard_moe.training.fine_tuning import _describe
+from tests.commands import metrics, settings
+from tests.released.observe import FIRST
+from tests.stored import by_name, call, contents, in_process, weights
 from tests.training.small_runs import small
 
 GENTLE = 0.0002  # for the rate of `tiny`
@@ -24,8 +25,8 @@ def test_new_text_and_a_new_target_language(trained, tmp_path, refusal):
     new = settings("data.train=t.{lang}", "data.directions=[de-en,de-it]", "data.batch_rows=8")
     new += settings("train.optimizer={learning_rate: 0.01, warmup_steps: 60}")
     flags, before = [f"--init_from={trained}", "--workdir=run", *new], contents(trained)
-    command("train", *flags, "--steps=10", "--set=train.keep_checkpoints=1", cwd=tmp_path)
-    done = command("train", *flags, "--steps=120", cwd=tmp_path)
+    in_process("train", *flags, "--steps=10", "--set=train.keep_checkpoints=1", cwd=tmp_path)
+    done = in_process("train", *flags, "--steps=120", cwd=tmp_path)
     assert "Resuming from step 10" in done.stderr and contents(trained) == before
     assert "BLEU on the dev set has fallen" in done.stderr
     assert [line["step"] for line in metrics(tmp_path / "run")[:2]] == [0, 10]
@@ -77,19 +78,19 @@ def test_the_rate_is_gentle_unless_the_user_sets_one(
     trained, tmp_path, caplog, text, rate, warmup, message
 ):
     (path := tmp_path / "my.yaml").write_text(text.replace("PARENT", str(trained)))
-    config = inherited(
-        gshard_moe.load_config(path, "train.steps=100"), parent := Record.open(trained)
-    )
+    parent = Record.open(trained)
+    config = resolve(gshard_moe.load_config(path, "train.steps=100"), None, parent, dtype="float32")
+    _describe(config, parent, has_new_rows=False)
     optimizer = config.train.optimizer
     assert (optimizer.learning_rate, optimizer.warmup_steps) == (rate, warmup)
     assert message in caplog.text and ("may forget" in caplog.text) == (rate == 0.01)
-    assert (config.model, config.data.vocab) == (parent.config().model, parent.config().data.vocab)
+    assert (config.model, config.data.vocab) == (parent.config.model, parent.config.data.vocab)
 
 
 def test_a_short_config_gets_the_parents_optimizer_and_batch(tmp_path, capsys):
     (path := tmp_path / "my.yaml").write_text("train: {optimizer: {learning_rate: 0.0001}}")
-    parent = Record.open(STORED / "muon")
-    old, new = parent.config(), inherited(gshard_moe.load_config(path), parent)
+    parent = Record.open(FIRST / "muon")
+    old, new = parent.config, resolve(gshard_moe.load_config(path), None, parent, dtype="float32")
     assert new.train.optimizer == old.train.optimizer.updated(learning_rate=0.0001)
     assert new.data.row_length == old.data.row_length != 128
     call("plan", f"--init_from={parent.path}", f"--config={path}", "--topology=h100:1", "--json")

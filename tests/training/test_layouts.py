@@ -19,13 +19,30 @@ from tests.commands import metrics, settings
 from tests.stored import call
 from tests.training.test_step import program, step
 
+pytestmark = pytest.mark.eight_devices
+
 MODEL = (
     "model={width: 16, hidden: 24, encoder_layers: 2, decoder_layers: 2, moe_every: 1}",
     "model.shared_experts=1",
 )
-PAGE = (Path(__file__).parents[2] / "docs/sharding.md").read_text()
-# The manual's table is the specification: layout, mesh, weights on a device, collectives.
-TABLE = re.findall(r"^\| `(\w+)` \| `([\w=,]+)` \| ([\d.]+)% \| (.*) \|$", PAGE, re.MULTILINE)
+# The layout, the mesh, the percentage of the state on each device, and the collectives.
+TABLE = [
+    ("gshard", "expert=8", "41.2", "all-reduce, all-to-all"),
+    ("data_parallel", "data=8", "100.0", "all-reduce"),
+    ("fsdp", "data=8", "13.0", "all-reduce, all-gather"),
+    ("mesh_tf", "data=4,model=2", "51.0", "all-reduce"),
+    ("gspmd_2d", "data=4,model=2", "13.1", "all-reduce, all-gather"),
+    ("sequence", "data=2,sequence=4", "100.0", "all-reduce, all-gather, all-to-all"),
+    ("pipeline", "data=4,stage=2", "52.8", "all-reduce, collective-permute"),
+    ("gspmd_2d", "expert=4,model=2", "13.1", "all-reduce, all-gather, all-to-all"),
+    (
+        "sequence",
+        "sequence=2,expert=4",
+        "49.6",
+        "all-reduce, all-gather, all-to-all, collective-permute",
+    ),
+    ("pipeline", "stage=2,expert=2,model=2", "18.5", "all-reduce, all-to-all, collective-permute"),
+]
 
 
 def assert_as_on_one_device(mesh, *overrides, model=MODEL):

@@ -11,7 +11,8 @@ import pytest
 import gshard_moe
 from gshard_moe import RunError, Trainer, UserError
 from gshard_moe.runs import arrays
-from gshard_moe.training import trainer as trainer_module
+from gshard_moe.storage import paths
+from gshard_moe.training import inputs
 from tests.commands import metrics
 from tests.stored import call, contents, weights
 from tests.training.small_runs import losses, saved, small
@@ -73,7 +74,7 @@ def test_a_run_that_ends_before_it_is_stopped_keeps_a_sound_checkpoint(run, step
 
 
 def test_a_checkpoint_that_does_not_read_back_removes_no_other(run, tmp_path, monkeypatch):
-    monkeypatch.delattr(arrays.LiteralPath, "glob")  # so that Orbax fails without a word
+    monkeypatch.delattr(paths.LocalPath, "glob")  # so that Orbax fails without a word
     run = run.rename(tmp_path / "[run]")
     with pytest.raises(RunError, match="cannot be read back"):
         gshard_moe.train(small(SPARE, "train.steps=30"), run)
@@ -108,12 +109,12 @@ def test_a_cache_that_is_damaged_during_a_run_ends_it(run, tmp_path, monkeypatch
 
 
 def test_a_batch_without_real_tokens_is_an_error(run, monkeypatch):
-    feed = trainer_module.feed
+    feed = inputs.feed
 
     def emptied(*arguments):
         return ({name: x * 0 for name, x in batch.items()} for batch in feed(*arguments))
 
-    monkeypatch.setattr(trainer_module, "feed", emptied)
+    monkeypatch.setattr(inputs, "feed", emptied)
     with pytest.raises(RunError, match="step 13 has no real tokens"):
         gshard_moe.train(small(SPARE, "train.steps=30"), run)
     assert saved(run) == [12]
@@ -179,7 +180,17 @@ def test_a_broken_line_of_metrics_costs_only_itself(run, broken, caplog):
     assert (run / "metrics.discarded.jsonl").read_bytes() == broken + b"\n"
 
 
-@pytest.mark.parametrize("output", ["checkpoints/12", "checkpoints/400", "config.yaml", "eval"])
+@pytest.mark.parametrize(
+    "output",
+    [
+        "checkpoints/12",
+        "checkpoints/400",
+        "config.yaml",
+        "eval",
+        "teacher.json",
+        "teacher_translations/a",
+    ],
+)
 def test_no_output_takes_the_place_of_a_runs_own(run, output, tmp_path, refusal):
     before = contents(run)
     os.symlink(run, link := tmp_path / "link")

@@ -14,7 +14,7 @@ from gshard_moe.data.batching.batches import TrainingRows
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.record import Record
 from tests.commands import metrics
-from tests.released.observe import STORED
+from tests.released.observe import FIRST
 from tests.stored import call, contents
 from tests.training.small_runs import history, saved, small
 
@@ -68,7 +68,7 @@ def test_each_start_adds_a_line_which_the_report_shows(folder, caplog, capsys):
     assert cut["changed"] == {"train.steps": [14, 16], "train.log_every": [2, 1]}
     digests = [start["sources"][0]["digest"] for start in (first, moved, cut)]
     assert digests[0] == digests[1] != digests[2]
-    assert first["devices"] == {"kind": "cpu", "count": 8} and first["versions"]["jax"]
+    assert first["devices"] == {"kind": "cpu", "count": 1} and first["versions"]["jax"]
 
     call("report", f"--workdir={run}", "--json")
     data = json.loads(capsys.readouterr().out)
@@ -100,20 +100,19 @@ def test_another_batch_size_goes_on_from_the_next_row(folder, rows_loaded):
 
 
 @pytest.mark.slow
-def test_a_released_run_implies_its_position_and_its_dev_set(tmp_path, rows_loaded, monkeypatch):
+def test_a_released_run_implies_its_position_and_keeps_its_best(tmp_path, rows_loaded, monkeypatch):
     for name in ("adamw", "text"):
-        shutil.copytree(STORED / name, tmp_path / name)
+        shutil.copytree(FIRST / name, tmp_path / name)
     run = Record.open(tmp_path / "adamw")
-    rows = run.config().data.batch_rows
-    config = run.config([f"data.batch_rows={2 * rows}", "train.steps=301"])
+    rows = run.config.data.batch_rows
+    config = run.config_with([f"data.batch_rows={2 * rows}", "train.steps=301"])
     with Trainer(config, run) as trainer:
         trainer.compile()  # and is killed, with the new config in place of the old
     rows_loaded.clear()
     gshard_moe.train(config, run)
     assert sorted(rows_loaded) == list(range(300 * rows, 302 * rows))
-    assert [start.get("inferred") for start in run.history()] == [True, None, None]
-    old, new = (Checkpoints(run.checkpoints).scores(step)["measured"] for step in (300, 301))
-    assert old["digest"] == new["digest"] and old["inferred"]
+    assert [start.get("inferred") for start in history(run.path)] == [True, None, None]
+    assert run.checkpoints.select("best") == [301] and 300 in saved(run.path)  # scored otherwise
 
 
 def test_scores_say_what_they_measured_and_test_sets_have_names(folder):
@@ -165,7 +164,7 @@ def test_a_score_that_cannot_be_read_is_named(folder, text, caplog):
     [
         ("seed=1", "another --workdir"),
         ("train.optimizer.learning_rate=0.5", "another --workdir"),
-        ("data.vocab.sample_sentences=10", "another --workdir"),
+        ("data.temperature=2", "another --workdir"),
         ("decode.beam_size=9", "give them to `eval`"),
     ],
 )

@@ -13,6 +13,8 @@ from gshard_moe.sharding.mesh import parse_mesh
 from gshard_moe.training.step import TrainStep
 from tests import small
 
+pytestmark = pytest.mark.eight_devices
+
 MESHES = ["expert=8", "data=2,expert=4", "data=2,expert=2,model=2"]
 
 

@@ -123,3 +123,8 @@ def test_patience_needs_validation(override, tmp_path):
 def test_each_public_name_loads_and_is_explained(name):
     found = getattr(gshard_moe, name)
     assert found.__name__ == name and found.__doc__
+
+
+def test_a_workdir_alone_resumes_its_run(unbroken, tmp_path):
+    gshard_moe.train(small(), tmp_path, [lambda step, found: step == 6])
+    assert gshard_moe.train(None, tmp_path) == 12 and losses(tmp_path) == losses(unbroken[0])

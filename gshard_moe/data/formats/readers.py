@@ -123,7 +123,8 @@ def use_declared_encoding(file: SourceFile, declaration: re.Pattern[bytes]) -> N
 # (a `SourceFile`, the source's `options` as keywords) -> a {language: text} for each record
 Reader = Callable[..., Iterable[Record]]
 
-READERS: Registry[Reader] = Registry("reader")
+# A format that a user has a reader for may be built in later.
+READERS: Registry[Reader] = Registry("reader", ours_give_way=True)
 
 
 def register_reader(name: str) -> Callable[[Reader], Reader]:

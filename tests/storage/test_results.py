@@ -16,7 +16,7 @@ def work(tmp_path):
     def run(lines=LINES, seed=0, size=2, stop_after=None):
         done = []
         with contextlib.ExitStack() as stack:
-            results = Results([tmp_path / "out", tmp_path / "twice"], stack)
+            results = Results([f"{tmp_path}/out", f"{tmp_path}/twice"], stack)
             windows = (lines[i : i + size] for i in range(0, len(lines), size))
             for window in results.remaining(windows, {"--seed": seed}):
                 if len(done) == stop_after:
@@ -66,7 +66,7 @@ def test_damaged_work_is_not_resumed(work, tmp_path, pattern, damage):
 
 def test_two_processes_do_not_write_one_file(work, tmp_path):
     with contextlib.ExitStack() as stack:
-        first = Results([tmp_path / "out"], stack)
+        first = Results([f"{tmp_path}/out"], stack)
         first.add(["a"], ["first"])
         with pytest.raises(UserError, match="Another process is writing"):
             work()
@@ -78,7 +78,7 @@ def test_a_private_file_behind_a_link_stays_so(tmp_path):
     (target := tmp_path / ("long" * 60)).touch(0o600)
     (link := tmp_path / "link").symlink_to(target)
     with contextlib.ExitStack() as stack:
-        results = Results([link], stack)
+        results = Results([str(link)], stack)
         results.add(["a"], ["new"])
         results.finish()
     assert link.is_symlink() and target.read_text() == "new"

@@ -7,16 +7,15 @@ import sys
 import types
 
 import pytest
-from gshard_moe.evaluation.training_state import State, training_state
 
 import gshard_moe
 from gshard_moe.errors import RunError
 from gshard_moe.evaluation import watch
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.runs.record import Record, exclusive
-from tests.commands import argv, command, settings
-from tests.released.observe import STORED
-from tests.stored import call, contents
+from tests.commands import argv, settings
+from tests.released.observe import FIRST
+from tests.stored import call, contents, in_process
 
 SMALL = ["model.encoder_layers=1", "model.decoder_layers=1", "model.num_experts=1"]
 SMALL += ["decode.max_length=4", "data.directions=de-en"]
@@ -71,7 +70,7 @@ def test_it_starts_first_and_outlives_a_kill_of_either_side(tmp_path):
         before = json.loads(first.stdout.readline())
     with watcher(folder) as second:
         wait_for("Waiting for the next checkpoint", second)
-        command("train", "--config=tiny", f"--workdir={folder}", *settings(*BRIEF))
+        in_process("train", "--config=tiny", f"--workdir={folder}", *settings(*BRIEF))
         found = list(map(json.loads, second.stdout))
         log = second.stderr.read()
         assert second.wait() == 0, log
@@ -85,16 +84,16 @@ def test_removed_and_damaged_checkpoints_cost_only_themselves(run_copy, monkeypa
     shutil.rmtree(run_copy / "eval")
     shutil.copytree(stored / "400", stored / "500")
     shutil.rmtree(stored / "500/weights")
-    load, failures = TrainedModel.load, [RunError("Cannot read checkpoint 600 now.")]
+    load, failures = TrainedModel.restore, [RunError("Cannot read checkpoint 600 now.")]
 
-    def load_with_mishaps(run, step, *rest):
+    def load_with_mishaps(model, step):
         if step == 400:
             shutil.rmtree(stored / "400")
         if step == 600 and failures:
             raise failures.pop()
-        return load(run, step, *rest)
+        return load(model, step)
 
-    monkeypatch.setattr(TrainedModel, "load", load_with_mishaps)
+    monkeypatch.setattr(TrainedModel, "restore", load_with_mishaps)
     monkeypatch.setattr(watch, "_POLL_SECONDS", 0)
     found = list(watch.watch(run_copy))
     assert steps(found) == [200, 600] and found[-1][0]["mean_chrf"] == expected
@@ -127,12 +126,12 @@ def test_it_changes_only_its_own_folder_and_waits_for_the_trainer_to_close(run_c
 
 def test_a_language_model_is_followed_too(tmp_path, capsys, monkeypatch):
     for name in "adafactor", "text":
-        shutil.copytree(STORED / name, tmp_path / name)
+        shutil.copytree(FIRST / name, tmp_path / name)
     flags = "eval", f"--workdir={tmp_path / 'adafactor'}", "--watch"
     call(*flags)
     shown = capsys.readouterr().out
     assert "bits per byte" in shown.splitlines()[0] and len(shown.splitlines()) > 1
-    monkeypatch.setattr(TrainedModel, "load", lambda *_: pytest.fail("scored twice"))
+    monkeypatch.setattr(TrainedModel, "restore", lambda *_: pytest.fail("scored twice"))
     call(*flags)
     assert capsys.readouterr().out == shown
 
@@ -141,17 +140,22 @@ def test_a_language_model_is_followed_too(tmp_path, capsys, monkeypatch):
 def test_a_run_that_stops_early_has_finished_and_one_that_is_interrupted_has_not(tmp_path):
     never_better = ["train.optimizer.learning_rate=1e-30", "train.eval_every=10"]
     config = gshard_moe.load_config("tiny", [*SMALL, *never_better, "train.patience=2"])
-    run, states = Record.open(tmp_path / "run"), []
+    run, states = tmp_path / "run", []
+
+    def awaited():
+        return watch._awaited(Record.open(run), run)
 
     def interrupt(step, metrics):
-        states.append(training_state(run))
+        states.append(awaited())
         return step == 20
 
-    assert gshard_moe.train(config, run.path, [interrupt]) == 20
-    assert training_state(run) is State.PAUSED
-    assert gshard_moe.train(config, run.path, [interrupt]) == 30
-    assert training_state(run) is State.FINISHED and set(states) == {State.TRAINING}
+    assert gshard_moe.train(config, run, [interrupt]) == 20
+    assert "No trainer is running" in awaited()
+    assert gshard_moe.train(config, run, [interrupt]) == 30
+    assert awaited() is None and all(
+        "trainer to end" in x or "next checkpoint" in x for x in states
+    )
 
 
 def test_an_export_is_not_waited_for():
-    assert training_state(Record.open(STORED / "export")) == State.FINISHED
+    assert Record.open(FIRST / "export").has_finished()
