@@ -30,6 +30,7 @@ from tests.compiling import QUICK, as_for_users
 from tests.stored import call
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles what it imports
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
@@ -48,17 +49,17 @@ hypothesis.settings.load_profile("quick")
 
 # A worker takes whole files, so a slow one that starts late would leave the other worker idle.
 SLOWEST_FIRST = (
+    "tests/cli/test_eval.py",  # makes `trained`; its other users come later, and need not wait
+    "tests/layers/",
     "tests/cluster/",
     "tests/released/",
     "tests/training/test_layouts.py",
     "tests/convert/test_imported_runs.py",
     "tests/convert/test_families.py",
     "tests/convert/test_real_models.py",
-    "tests/cli/test_eval.py",  # makes `trained`; its other users come later, and need not wait
     "tests/experiments/",
     "tests/doctor/",
     "tests/planning/",
-    "tests/layers/",
     "tests/training/",
     "tests/cli/",
     "tests/convert/",
@@ -99,6 +100,12 @@ def common(tmp_path_factory):
     with contextlib.suppress(FileExistsError):  # collecting the tests has built the kernels there
         (base / "cache" / "kernels").symlink_to(built)
     os.environ["GSHARD_MOE_CACHE"] = str(base / "cache")
+    # No command needs PyTorch, which tensorboardX would take seconds to import in each process.
+    (base / "no_torch").mkdir(exist_ok=True)
+    (base / "no_torch" / "torch.py").write_text("raise ImportError('PyTorch is not to be used')")
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        [str(base / "no_torch"), str(Path(__file__).parents[1])]
+    )
     os.environ["TFDS_DATA_DIR"] = str(base / "tfds")
     jax.config.update("jax_compilation_cache_dir", str(base / "cache" / "compiled"))
     return base

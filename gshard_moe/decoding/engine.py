@@ -28,7 +28,8 @@ _MOST_COPIES = 2**16  # samples of one request, whose draws differ from those of
 _REFILL = 4  # the batch is refilled once one slot in this many is free
 
 _Numbered = tuple[int, Job]
-_Programs = tuple[Callable[..., Any], Callable[..., Any]]
+
+_empty = jax.jit(program.empty, static_argnames=("shape", "precision"))
 
 
 class Engine:
@@ -36,7 +37,6 @@ class Engine:
         self._model = model
         self._writable_V = model.vocabulary.writable()
         self._prepared = Preparer(model.graph)
-        self._programs: dict[tuple[Shape, DecodeConfig], _Programs] = {}
 
     def __call__(
         self, requests: Sequence[Request], decode: DecodeConfig, keep: int = 1
@@ -94,16 +94,22 @@ class Engine:
         self, weights: Prepared, jobs: Sequence[_Numbered], shape: Shape, decode: DecodeConfig
     ) -> Iterator[tuple[int, list[Output]]]:
         self._require_memory(shape, decode)
-        empty, run = self._compiled(shape, decode)
+        options = choice.decoding_options(cache_dtype(decode.precision))
+        run, end = (
+            _runner(self._model.placement.replicated, **options),
+            self._model.vocabulary.ends[1],
+        )
+        fixed = {"shape": shape, "decode": _compiled_part(decode), "end": end}
         model, decoder = weights
         writable_V = self._writable_V.copy()
         writable_V[self._model.vocabulary.forbidden(decode)] = False
-        slots, state = Slots(shape, jobs, self._model.vocabulary.ends[1]), empty(decoder)
+        slots = Slots(shape, jobs, end)
+        state = _empty(decoder, shape=shape, precision=decode.precision)
         while slots.waiting or slots.running:
             arrivals = slots.admit()
             wanted = math.ceil(shape.slots / _REFILL) if slots.waiting else shape.slots
             inputs = writable_V, arrivals, slots.tasks, np.int32(wanted)
-            state, found = run(state, model, decoder, *inputs)
+            state, found = run(state, model, decoder, *inputs, **fixed)
             only_encodes = shape.slots - len(slots.running) >= wanted
             if not only_encodes:
                 yield from slots.release(*jax.device_get(found))
@@ -121,20 +127,17 @@ class Engine:
         remedy = "Lower decode.beam_size, decode.batch_size or decode.max_length."
         on_all(lambda: require_memory(self._model.mesh, size, what, remedy))
 
-    def _compiled(self, shape: Shape, decode: DecodeConfig) -> _Programs:
-        """The program that makes the empty state, and the one that decodes."""
-        decode = _compiled_part(decode)
-        if (shape, decode) not in self._programs:
-            empty = functools.partial(program.empty, shape=shape, precision=decode.precision)
-            end = self._model.vocabulary.ends[1]
-            run = jax.jit(
-                functools.partial(program.run, shape=shape, decode=decode, end=end),
-                donate_argnums=0,
-                out_shardings=(None, self._model.placement.replicated),
-                compiler_options=choice.decoding_options(cache_dtype(decode.precision)),
-            )
-            self._programs[shape, decode] = jax.jit(empty), run
-        return self._programs[shape, decode]
+
+@functools.cache
+def _runner(replicated: jax.sharding.Sharding, **options: Any) -> Callable[..., Any]:
+    """One for all engines, so that models of one shape compile once."""
+    return jax.jit(
+        program.run,
+        static_argnames=("shape", "decode", "end"),
+        donate_argnums=0,
+        out_shardings=(None, replicated),
+        compiler_options=options,
+    )
 
 
 def _limit(source_length: int, decode: DecodeConfig) -> int:

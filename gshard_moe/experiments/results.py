@@ -14,8 +14,8 @@ from gshard_moe.evaluation.gains import Samples, add_gains
 from gshard_moe.evaluation.held_out import short_names
 from gshard_moe.evaluation.summary import by_size
 from gshard_moe.models.sizes import idle_parameters, parameters
-from gshard_moe.runs.metrics import seconds_between
 from gshard_moe.runs.model import TrainedModel
+from gshard_moe.runs.record import seconds_between
 
 _SEED_KEYS = ("seed", "workdir", "step", "train_seconds", "dev_loss", "mean_bleu")
 

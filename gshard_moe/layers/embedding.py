@@ -43,12 +43,10 @@ class Embedding(nnx.Module):
 
     def first_positions(self, count: int) -> jax.Array:
         """[count,M]. Looking positions up in it saves a sine an element."""
-        return jax.lax.optimization_barrier(self._sinusoids(jnp.arange(count)))
-
-    def _sinusoids(self, position_BL: jax.Array) -> jax.Array:
         if self.positions == "relative":
-            return jnp.zeros((*jnp.shape(position_BL), 1))
-        return sinusoids(self.positions, position_BL, self.table.shape[1])
+            return jnp.zeros((count, 1))
+        sinusoid_LM = sinusoids(self.positions, jnp.arange(count), self.table.shape[1])
+        return jax.lax.optimization_barrier(sinusoid_LM)
 
     def add(self, token_BL: jax.Array, sinusoid_BLM: jax.Array) -> jax.Array:
         with in_part("embeddings"):

@@ -15,8 +15,7 @@ from gshard_moe.models import VocabSizes
 from gshard_moe.models.sizes import step_flops
 from gshard_moe.report import drawing
 from gshard_moe.report.drawing import write_page
-from gshard_moe.runs.metrics import seconds_between
-from gshard_moe.runs.record import Record
+from gshard_moe.runs.record import Record, seconds_between
 
 _COSTS = {"hours": "time", "flops": "FLOPs"}
 

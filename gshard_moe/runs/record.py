@@ -26,7 +26,6 @@ from gshard_moe.config.section import Fixed
 from gshard_moe.data.tokenizers import imported, vocabulary
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import RunError, UserError
-from gshard_moe.runs import metrics
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.ranking import Patience
 from gshard_moe.storage import json_lines, lock
@@ -40,12 +39,13 @@ _FLOAT32_VERSION = 1
 
 _INFO, _CONFIG, _HISTORY, _TEACHER = "run.json", "config.yaml", "history.jsonl", "teacher.json"
 CHECKPOINTS, EVAL, REPORT = "checkpoints", "eval", "report.html"
+METRICS, DISCARDED, EVENTS = "metrics.jsonl", "metrics.discarded.jsonl", "tensorboard"
 TRANSLATIONS = "teacher_translations"  # which are written before the run starts
 _FILES = (
     *(_CONFIG, _HISTORY, _TEACHER, CHECKPOINTS, EVAL, REPORT),
-    *(*metrics.FILES, *vocabulary.FILES, imported.FOLDER, _INFO),
+    *(METRICS, DISCARDED, *vocabulary.FILES, imported.FOLDER, _INFO),
 )
-_SHARED_FOLDERS = (EVAL, metrics.EVENTS)  # a new file in them does no harm
+_SHARED_FOLDERS = (EVAL, EVENTS)  # a new file in them does no harm
 
 _IN_TRANSLATIONS = re.compile(f"^(.*/)?{TRANSLATIONS}/")
 _LIBRARIES = (
@@ -163,7 +163,7 @@ class Record:
         return [start.model_dump(mode="json", exclude_unset=True) for start in self.starts]
 
     def metrics(self) -> list[Line]:
-        return metrics.read_metrics(self.path)
+        return read_metrics(self.path)
 
     def lineage(self) -> Iterator[Sequence[Start]]:
         """Its starts, then those of the run that it took its weights from, and so on."""
@@ -378,6 +378,21 @@ def require_outside_runs(name: PathName) -> None:
                 )
 
 
+def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
+    return json_lines.read(folder / METRICS, is_metrics_line)
+
+
+def seconds_between(lines: Sequence[Mapping[str, Any]]) -> list[float]:
+    """The time in training steps from the line before each. Validation and saving do not count."""
+    steps = [0, *(line["step"] for line in lines)]
+    return [x["step_seconds"] * (x["step"] - a) for a, x in zip(steps, lines, strict=False)]
+
+
+def is_metrics_line(line: Mapping[str, Any]) -> bool:
+    has_numbers = all(isinstance(value, int | float | None) for value in line.values())
+    return has_numbers and isinstance(line.get("step"), int)
+
+
 def changes_as_json(old: Config, new: Config) -> dict[str, list[Any]]:
     as_json = pydantic.TypeAdapter(dict[str, tuple[Any, Any]]).dump_python
     return as_json(changed_keys(old, new), mode="json")
@@ -410,7 +425,7 @@ def _read(path: epath.Path) -> Tree | None:
     lines = json_lines.read(path / _HISTORY, _is_start) if (path / _HISTORY).exists() else None
     history = migration.history(lines, info, tree)
     history = [line | {"config": in_place(line["config"])} for line in history]
-    logged = functools.partial(metrics.read_metrics, path)
+    logged = functools.partial(read_metrics, path)
     saved = migration.has_saved(info, history[-1] if history else {}, path / CHECKPOINTS, logged)
     return {
         "info": info,

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gshard_moe.cluster.processes import on_all, on_leader
-from gshard_moe.runs.metrics import read_metrics
 from gshard_moe.runs.ranking import Patience
+from gshard_moe.runs.record import read_metrics
 from gshard_moe.training.trainer import Metrics, Trainer
 from gshard_moe.training.validation import described
 

@@ -14,7 +14,7 @@ from etils import epath
 from gshard_moe.cluster.processes import on_leader, share_sigterm, sigterm_agreed
 from gshard_moe.config import Config
 from gshard_moe.errors import Stopped
-from gshard_moe.runs.metrics import EVENTS
+from gshard_moe.runs.record import EVENTS
 from gshard_moe.runs.resolve import load_run_config, refuse_idle_changes
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.storage.paths import PathName, as_path

@@ -17,7 +17,6 @@ from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.models import VocabSizes
-from gshard_moe.runs.metrics import MetricsLog
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.runs.ranking import Patience
 from gshard_moe.runs.record import Record, exclusive, write_start
@@ -32,6 +31,7 @@ from gshard_moe.training.divergence import Diverged
 from gshard_moe.training.fine_tuning import start_from
 from gshard_moe.training.footprint import require_room
 from gshard_moe.training.meter import Meter
+from gshard_moe.training.metrics_log import MetricsLog
 from gshard_moe.training.objective import OBJECTIVES
 from gshard_moe.training.opening import open_run, require_same_config
 from gshard_moe.training.step import Arrays, State, TrainStep

@@ -113,13 +113,13 @@ def test_a_lower_precision_changes_scores_a_little(engine, requests, decode, bes
 def test_new_weights_are_used_and_nothing_is_traced_again(model, requests, decode, monkeypatch):
     traces, admit = [], program._admit
     monkeypatch.setattr(program, "_admit", lambda *args: traces.append(1) or admit(*args))
-    engine = Engine(own := copy.copy(model))
+    engine, decode = Engine(own := copy.copy(model)), decode.updated(length_penalty=0.77)  # new
     before = engine(requests, decode)
     shapes = 1 if model.mesh.size == 1 and library.available() else 2  # the lengths 16 and 32
     assert len(traces) == shapes
     own.weights = jax.tree.map(lambda w: w * 0.5, model.weights)
     assert engine(requests[:3], decode.updated(seed=3)) != before[:3]
-    assert len(traces) == shapes
+    assert Engine(model)(requests, decode) == before and len(traces) == shapes
 
 
 def test_a_huge_batch_and_a_second_length_change_nothing(engine, requests, decode, best):

@@ -3,7 +3,8 @@ import struct
 from etils import epath
 from tensorboardX.proto.event_pb2 import Event
 
-from gshard_moe.runs.metrics import MetricsLog, read_metrics
+from gshard_moe.runs.record import read_metrics
+from gshard_moe.training.metrics_log import MetricsLog
 
 
 def test_after_a_crash_each_step_appears_once(tmp_path, storage):

@@ -1,11 +1,11 @@
-"""`metrics.jsonl` and TensorBoard events."""
+"""Writing `metrics.jsonl` and TensorBoard's events."""
 
 import logging
 import math
 import os
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
@@ -13,25 +13,13 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
 
+from gshard_moe.runs.record import DISCARDED, EVENTS, METRICS, is_metrics_line
 from gshard_moe.storage import json_lines, paths, writes
 from gshard_moe.storage.json_lines import encode
 
 log = logging.getLogger(__name__)
 
-FILES = _NAME, _DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
-EVENTS = "tensorboard"
-
 _UPLOAD_SECONDS = 60
-
-
-def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
-    return json_lines.read(folder / _NAME, _is_sound)
-
-
-def seconds_between(lines: Sequence[Mapping[str, Any]]) -> list[float]:
-    """The time in training steps from the line before each. Validation and saving do not count."""
-    steps = [0, *(line["step"] for line in lines)]
-    return [x["step_seconds"] * (x["step"] - a) for a, x in zip(steps, lines, strict=False)]
 
 
 class MetricsLog:
@@ -46,7 +34,7 @@ class MetricsLog:
         self._local = paths.as_path(self._staging.name) if self._staging else folder
         self._flushed = time.monotonic()
         self._last: dict[str, Any] = {}
-        writes.write_file(self._local / _NAME, b"".join(map(encode, _kept_lines(folder, step))))
+        writes.write_file(self._local / METRICS, b"".join(map(encode, _kept_lines(folder, step))))
         # Not SummaryWriter: once its thread dies of a full disk, closing it hangs.
         (self._local / EVENTS).mkdir(exist_ok=True)
         name = f"{EVENTS}/events.out.tfevents.{int(time.time())}.{step}"
@@ -57,7 +45,7 @@ class MetricsLog:
     def write(self, step: int, values: Mapping[str, float]) -> None:
         """More values for the same step join its line."""
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        path, last = self._local / _NAME, self._last
+        path, last = self._local / METRICS, self._last
         self._last = {"step": step, **{name: finite.get(name) for name in values}}
         if last.get("step") == step:
             self._last = last | self._last
@@ -79,7 +67,7 @@ class MetricsLog:
         if self._staging:
             writes.copy_tree(self._local, self._folder)
         else:
-            with open(self._local / _NAME, "rb") as file:
+            with open(self._local / METRICS, "rb") as file:
                 os.fsync(file.fileno())
 
     def close(self) -> None:
@@ -94,20 +82,15 @@ class MetricsLog:
 
 def _kept_lines(folder: epath.Path, step: int) -> list[dict[str, Any]]:
     """The sound lines up to `step`. The others are copied to a file of their own."""
-    lines = json_lines.parse(folder / _NAME, _is_sound)
-    sound = json_lines.sound_lines(folder / _NAME, lines)
+    lines = json_lines.parse(folder / METRICS, is_metrics_line)
+    sound = json_lines.sound_lines(folder / METRICS, lines)
     others = [text for text, line in lines if text.strip() and (not line or line["step"] > step)]
     if others:
-        json_lines.append(folder / _DISCARDED, others)
+        json_lines.append(folder / DISCARDED, others)
     if (last := max((line["step"] for line in sound), default=0)) > step:
         log.warning(
             "The run had reached step %d, but has no checkpoint after step %d, and goes on from "
             "there. The later metrics are kept in %s.",
-            *(last, step, folder / _DISCARDED),
+            *(last, step, folder / DISCARDED),
         )
     return [line for line in sound if line["step"] <= step]
-
-
-def _is_sound(line: Mapping[str, Any]) -> bool:
-    has_numbers = all(isinstance(value, int | float | None) for value in line.values())
-    return has_numbers and isinstance(line.get("step"), int)
