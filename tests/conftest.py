@@ -36,7 +36,7 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.update(QUICK)  # for XLA, and for the processes that tests start
 jax.config.update("jax_disable_most_optimizations", True)
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 # A suite that runs in the background inherits SIG_IGN, and would hand it to its processes.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,12 +1,15 @@
 """Whole models, put together from layers."""
 
+import functools
 from typing import NamedTuple
 
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.kernels.choice import with_dtype
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.models.transformer import LanguageModel, Seq2Seq
+from gshard_moe.routing.router import ROUTERS
 
 __all__ = ["LanguageModel", "Model", "Seq2Seq", "VocabSizes", "abstract_model", "build_model"]
 
@@ -26,5 +29,12 @@ def build_model(config: ModelConfig, vocab: VocabSizes, rngs: nnx.Rngs) -> Model
 
 
 def abstract_model(config: ModelConfig, vocab: VocabSizes) -> Model:
-    """With shapes in place of weights."""
+    """With shapes in place of weights. Callers share it, so it must not be changed."""
+    router = ROUTERS[config.routing.router] if config.num_experts > 1 else None
+    return _abstract_model(with_dtype(config), vocab, router)
+
+
+@functools.lru_cache(32)
+def _abstract_model(config: ModelConfig, vocab: VocabSizes, router: object) -> Model:
+    """`router` only keys the cache, as a notebook may register a new class under an old name."""
     return nnx.eval_shape(lambda: build_model(config, vocab, nnx.Rngs(hash_key(0))))

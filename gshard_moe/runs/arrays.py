@@ -79,14 +79,17 @@ def write_info(folder: epath.Path, info: Any) -> None:
 
 
 def new_array(folder: epath.Path, name: str, shape: tuple[int, ...], stacked: int) -> Any:
-    """In the place of `name`. Each index of the `stacked` first axes can be written alone."""
+    """In the place of `name`. Each index of the `stacked` first axes can be written alone.
+
+    The caller syncs the disk, which costs far less once than for each write.
+    """
     metadata = {
         "shape": shape,
         "chunks": (1,) * stacked + (min(shape[stacked], _CHUNK_ROWS), *shape[stacked + 1 :]),
         "dtype": "<f4",
         "compressor": None,
     }
-    spec = _spec(folder, name) | {"metadata": metadata}
+    spec = _spec(folder, name) | {"metadata": metadata, "context": {"file_io_sync": False}}
     return tensorstore.open(spec, create=True, delete_existing=True).result()
 
 

@@ -12,6 +12,7 @@ import itertools
 import json
 import logging
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, get_args
@@ -375,6 +376,7 @@ def write_in_pieces(
                 sums[name] = (sums[name] + checksum(values)) % 2**32
         info = {"step": 0, "vocabulary": vocabulary, "checksums": {"weights": sums}}
         arrays.write_info(folder, info)
+        os.sync()
 
     on_leader(fill)
 

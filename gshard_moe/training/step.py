@@ -12,16 +12,15 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from gshard_moe.config import Config, ModelConfig, OptimizerConfig
+from gshard_moe.config import Config, OptimizerConfig
 from gshard_moe.data.batching.batches import FIELDS, LANGUAGE_FIELDS
 from gshard_moe.kernels import choice
 from gshard_moe.kernels.update import global_norm
 from gshard_moe.layers.noise import hash_key, row_keys
 from gshard_moe.layers.weights import split_weights, weight_axes
-from gshard_moe.models import VocabSizes, abstract_model, build_model
+from gshard_moe.models import Model, VocabSizes, abstract_model, build_model
 from gshard_moe.models.sizes import parameters
 from gshard_moe.routing import RouterStats
-from gshard_moe.routing.router import ROUTERS
 from gshard_moe.sharding import use_layout
 from gshard_moe.sharding.placement import Placement, shardings
 from gshard_moe.training import loss
@@ -43,21 +42,13 @@ class State(NamedTuple):
     optimizer: Any
 
 
-@functools.lru_cache(4)  # `plan` tries hundreds of meshes
+@functools.lru_cache(16)  # `plan` tries hundreds of meshes
 def _abstract(
-    config: ModelConfig,
-    vocab: VocabSizes,
-    settings: OptimizerConfig,
-    freeze: tuple[str, ...],
-    router: object,
+    model: Model, dtype: str, settings: OptimizerConfig, freeze: tuple[str, ...]
 ) -> tuple[nnx.GraphDef, Optimizer, State, State]:
-    """What no mesh changes. The states hold shapes, and logical axes.
-
-    `router` is only a key of the cache: a notebook may register a new class under an old name.
-    """
-    model = abstract_model(config, vocab)
+    """What no mesh changes. The states hold shapes, and logical axes."""
     (graph, weights), axes = split_weights(model), weight_axes(model)
-    optimizer = Optimizer(settings, axes, config.dtype, trained_mask(weights, axes, freeze))
+    optimizer = Optimizer(settings, axes, dtype, trained_mask(weights, axes, freeze))
     shapes = State(weights, jax.eval_shape(optimizer.init, weights))
     return graph, optimizer, shapes, State(axes, optimizer.state_axes(weights))
 
@@ -76,9 +67,9 @@ class TrainStep:
         with self._tracing():
             self.config = config = config.updated(model=choice.with_dtype(config.model))
         self.placement = placement = Placement(mesh, config.sharding)
-        router = ROUTERS[config.model.routing.router] if config.model.num_experts > 1 else None
+        model = abstract_model(config.model, vocab)
         self.graph, self.optimizer, shapes, axes = _abstract(
-            config.model, vocab, config.train.optimizer, config.train.freeze, router
+            model, config.model.dtype, config.train.optimizer, config.train.freeze
         )
         self.parameters = parameters(shapes.weights)
         self.state_shapes = State(*map(placement.place, shapes, axes))

@@ -102,7 +102,7 @@ def test_tokenised_text(write, config, old, new, mark):
         assert any(f"t.en looks tokenised: it has {mark}" in own for own in warnings)
 
 
-@pytest.mark.parametrize("preset", ["quickstart", "tiny"])
+@pytest.mark.parametrize("preset", [pytest.param("quickstart", marks=pytest.mark.slow), "tiny"])
 def test_a_first_run_has_no_warning(preset):
     assert check(preset)["warnings"] == []
 

@@ -79,7 +79,8 @@ def test_files_in_an_archive(read, tmp_path):
         read("moses.zip")
 
 
-def test_downloads_are_verified_and_kept(write, read, server, tmp_path):
+def test_downloads_are_verified_and_kept(write, read, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "RETRIES", 0)  # each of which waits
     write("t.de", "a"), write("t.en", "b")
     source, right = {"path": server + "/t.{lang}"}, hashlib.sha256(b"a").hexdigest()
     with pytest.raises(UserError, match=f"but got {right}.*data.checksums"):

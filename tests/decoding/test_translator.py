@@ -85,10 +85,9 @@ def test_split_sentences_are_translated_as_if_alone(translator, caplog):
     line = " ".join(SENTENCES)
     [split] = translator.translate([line])
     assert split == " ".join(translator.translate(SENTENCES)) and not caplog.text
-    assert (
-        translator.translate(["3 Meter", "", line], first_line=11, split_sentences=False)[2]
-        != split
-    )
+    lines = ["3 Meter", "", "Vor 3 Tagen. Heute. In 2 Wochen."]  # it was trained on no such line
+    whole = translator.translate(lines, first_line=11, split_sentences=False)
+    assert whole[2] != translator.translate(lines)[2]
     assert "Some translations seem to have lost a sentence: line 13." in caplog.text
 
 
