@@ -39,6 +39,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def first_few(items: Sequence[object], most: int = 8) -> str:
-    """Such as `de, fr and 3 more`."""
+    """A shortened list, such as `de, fr and 3 more`."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(map(str, items[:most])) + more

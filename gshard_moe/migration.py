@@ -38,14 +38,14 @@ def is_written_by_us(tree: Tree) -> bool:
 
 
 def config(tree: Tree) -> Tree:
-    """Of any file. Before `decode.verbatim`, `false` in these two keys was only the default."""
+    """Any config file. Before `decode.verbatim`, `false` in these two keys was only the default."""
     if not is_written_by_us(tree) or "verbatim" in tree["decode"]:
         return tree
     return tree | {"decode": tree["decode"] | {"split_sentences": True, "keep_symbols": True}}
 
 
 def run_config(tree: Tree) -> Tree:
-    """Of a run's own."""
+    """A run's own config, with the old value of each key that it lacks."""
     tree = copy.deepcopy(config(tree))
     for key, value in OLD_DEFAULTS.items():
         section, name = key.split(".")
@@ -96,7 +96,7 @@ def vocabulary(index: Tree, was_fine_tuned: bool) -> Tree:
 
 
 def scores(stored: Tree) -> Tree:
-    """Those of c5eb914 do not say what they measured, beyond their directions."""
+    """A checkpoint's dev scores. c5eb914 stored only the directions of what they measured."""
     directions = sorted(name for name in stored if name.startswith("dev_bleu/"))
     return {"measured": {"digest": str(directions)}} | stored
 
@@ -115,7 +115,7 @@ def progress(
     corpus_rows: int,
     ceiling: Callable[[float], float],
 ) -> Tree:
-    """Of the last of the checkpoints at `steps`. c5eb914 noted none, but its metrics imply it.
+    """What the run had seen at the last of `steps`. c5eb914 noted none, but its metrics imply it.
 
     `batch_rows` is that of the first start, and `ceiling` gives the loss that counts as diverged.
     """

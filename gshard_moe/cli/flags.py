@@ -49,7 +49,7 @@ class _Number(flags.ArgumentParser):
 
 
 class _BadNumber(Exception):
-    """No ValueError, which absl would reword."""
+    """Not a ValueError, because absl would reword that."""
 
 
 def text(values: Flags, name: str, help: str, default: str | None = None) -> None:
@@ -175,7 +175,7 @@ def overrides(values: Flags) -> list[str]:
 
 
 def config(values: Flags) -> "Config":
-    """Of `--config`; with `--init_from`, as fine-tuning would have it."""
+    """The config that `--config` names; with `--init_from`, as fine-tuning would read it."""
     if not values.init_from:
         return gshard_moe.load_config(required(values, "config"), overrides(values))
     return gshard_moe.load_run_config(values.config, overrides(values), init_from=values.init_from)

@@ -64,6 +64,6 @@ def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
 
 
 def _exit_now() -> NoReturn:
-    """As safe as a kill, which every file of a run survives."""
+    """Exits without cleaning up. That is safe, since every file of a run survives a kill."""
     os.write(2, f"{MESSAGE}\n".encode())
     os._exit(STATUS)

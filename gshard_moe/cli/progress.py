@@ -80,7 +80,7 @@ def showing_progress(steps: int) -> contextlib.closing[TrainingProgress]:
 
 @contextlib.contextmanager
 def showing_training(steps: int) -> Iterator[TrainingProgress]:
-    """Around one run. A SIGTERM after its end is no failure, or a scheduler would restart it."""
+    """Shows one run's progress. A SIGTERM after its end is ignored, or it would be restarted."""
     with showing_progress(steps) as progress:
         try:
             yield progress

@@ -61,7 +61,7 @@ def _step_rows(summaries: Sequence[Scores]) -> tuple[list[str], list[list[str]]]
 
 
 def _notes(summaries: Sequence[Scores]) -> list[str]:
-    """Of the latest step alone, as they would vary from one to the next."""
+    """The notes of the latest step alone, as they vary from one step to the next."""
     last = max(summary["step"] for summary in summaries)
     scored = [s for s in summaries if s["step"] == last and "directions" in s]
     notes = (
@@ -235,7 +235,7 @@ def _blank_notes(summary: Scores) -> Iterator[str]:
 
 
 def _language_notes(summary: Scores, names_languages: bool = True) -> Iterator[str]:
-    """Where the share in the wrong language is missing or too low, and what it is made of."""
+    """Notes on where the share in the wrong language is missing or too low, and what it holds."""
     notes = collections.defaultdict(list)
     for name, entry in by_size(summary).items():
         check = entry["language_id"]

@@ -19,7 +19,7 @@ TFDS_PREFIX = "tfds:"
 
 
 class Direction(NamedTuple):
-    """A language model's has an empty source."""
+    """A source and a target language. For a language model, the source is empty."""
 
     source: str
     target: str
@@ -53,7 +53,7 @@ def _check_encoding(name: str) -> str:
 
 
 def dataset_kind(path: str) -> Literal["cldr", "tfds"] | None:
-    """For a `path` that names a dataset, and no file."""
+    """The kind of dataset that `path` names, or None if it names files."""
     if path == "cldr":
         return "cldr"
     return "tfds" if path.startswith(TFDS_PREFIX) else None
@@ -152,6 +152,6 @@ class DataConfig(Section):
 
     @property
     def named_languages(self) -> set[str]:
-        """Those that `directions` spells out."""
+        """The languages that `directions` names, without the wildcard."""
         names = {name for text in self.directions for name in Direction.parse(text)}
         return names - {ANY_LANGUAGE, ""}

@@ -45,7 +45,7 @@ def load_config(name: PathName, overrides: Sequence[str] = ()) -> Config:
 
 
 def load_over(base: Tree, name: PathName | None, overrides: Sequence[str]) -> Config:
-    """As `load_config`, with `base` in the place of the defaults."""
+    """Like `load_config`, with `base` in the place of the defaults."""
     layers = _read(os.fspath(name), os.getcwd(), ()) if name else []
     layers.append(_Layer(_parsed(overrides), True))
     tree = functools.reduce(_inherit, [layer.tree for layer in layers], base)

@@ -77,7 +77,7 @@ class RoutingConfig(Section):
         return len(self.languages) + 1
 
     def language_id(self, language: str | None) -> int:
-        """Its place in `languages`, counted from 1. Any other language is 0."""
+        """The place of a language in `languages`, counted from 1. Any other language is 0."""
         return self.languages.index(language) + 1 if language in self.languages else 0
 
     @model_validator(mode="after")
@@ -149,7 +149,7 @@ class ModelConfig(Section):
         return self.num_experts > 1 and is_chosen and layers >= self.moe_every
 
     def dense(self) -> Self:
-        """Of equal FLOPs: where experts were, one layer as wide as all that served a token."""
+        """The dense model of equal FLOPs. Each MoE layer becomes as wide as a token's experts."""
         if self.num_experts == 1:
             return self
         hidden = self.active_experts * self.expert_width

@@ -51,7 +51,7 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
 
 
 def without_commas(number: str) -> str:
-    """For a number whose commas group thousands, or else mark the decimals."""
+    """Respells a number whose commas group thousands or mark the decimals."""
     is_decimal = number.count(",") == 1 and not re.fullmatch(r"[1-9]\d{0,2},\d{3}(\.\d+)?", number)
     return number.replace(",", "." if is_decimal else "")
 

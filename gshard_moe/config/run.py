@@ -134,13 +134,13 @@ class Config(Section):
         return self.is_given(key) and key not in self._inherited
 
     def updated(self, **changes: Any) -> Self:
-        """With other sections, as in `updated(model=config.model.updated(width=256))`."""
+        """A copy with other sections, as in `updated(model=config.model.updated(width=256))`."""
         sections = {name: new for name, new in changes.items() if isinstance(new, Section)}
         chosen = changed_keys(self, self.model_copy(update=sections))
         return self.of(self.given() | changes, self._inherited - chosen.keys())
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
-        """With these dotted keys filled in, on the user's behalf."""
+        """A copy with these dotted keys filled in. They do not count as the user's choice."""
         tree = self.model_dump(exclude_unset=True)
         for key, value in values.items():
             *sections, name = key.split(".")

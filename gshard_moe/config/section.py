@@ -46,7 +46,7 @@ def as_list(value: Any) -> Any:
 
 
 class Fixed(enum.Enum):
-    """In a field's annotation: the checkpoints of a run depend on it, so it cannot change."""
+    """Marks a field that checkpoints depend on, and that therefore cannot change during a run."""
 
     MODEL = enum.auto()
     OPTIMIZER = enum.auto()  # from the first step on

@@ -44,7 +44,7 @@ class ShardingConfig(Section):
 
     @property
     def own_axes(self) -> set[str]:
-        """Those that this layout, or one of the user's rules, is there for."""
+        """The mesh axes that this layout, or one of the user's rules, is meant to use."""
         rules = (self.rules, *(getattr(self, part) for part in TENSORS))
         named = {axis for own in rules for axes in own.values() for axis in axes}
         return named | set(LAYOUTS[self.layout].spreads)

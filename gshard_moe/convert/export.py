@@ -60,7 +60,7 @@ def export(
 
 
 def _steps(source: Record, step: str | int, count: int) -> list[int]:
-    """Only neighbours, as an old checkpoint that was kept as the best would spoil the mean."""
+    """The steps to average. An old checkpoint that was kept as the best would spoil the mean."""
     if count < 1:
         raise UserError(f"average_last is 1 or more; got {count}.")
     last, stored = source.checkpoints.select_one(step), source.checkpoints.steps()
@@ -111,6 +111,6 @@ def _to_library(
 
 
 def misfits(config: Config, vocabulary: Vocabulary) -> dict[str, str]:
-    """For each format that cannot hold this model, why not."""
+    """For each format that cannot hold this model, the reason."""
     reasons = {name: list(module.misfits(config, vocabulary)) for name, module in FORMATS.items()}
     return {name: "; ".join(own) for name, own in reasons.items() if own}

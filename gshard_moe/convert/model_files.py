@@ -16,7 +16,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class ModelFiles:
-    """Only those that are asked for are downloaded, into the Hub's own cache."""
+    """A public model's files. From the Hub, each is downloaded into its cache on first use."""
 
     def __init__(self, name: str) -> None:
         self.name, self.revision = name, None

@@ -186,7 +186,7 @@ def _check_counts(before: int, after: int, has_languages: bool) -> None:
 
 
 def _directions_of(languages: Sequence[str], trained: Collection[Direction]) -> list[Direction]:
-    """For each language, its directions with another of `languages`; failing that, all of them."""
+    """Each language's directions with another of `languages`, or else all of its directions."""
     known = {language for direction in trained for language in direction}
     kept = []
     for language in languages:

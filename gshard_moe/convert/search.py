@@ -21,7 +21,7 @@ _PATIENCE = 2  # times the beam size: the hypotheses that must have ended
 
 
 def for_transformers(decode: DecodeConfig, end: int, forbidden: Sequence[int]) -> dict[str, Any]:
-    """For `generation_config.json`."""
+    """The settings for `generation_config.json`."""
     settings: dict[str, Any] = {
         "suppress_tokens": forbidden or None,
         "num_beams": decode.beam_size,
@@ -36,7 +36,7 @@ def for_transformers(decode: DecodeConfig, end: int, forbidden: Sequence[int]) -
 
 
 def for_ctranslate2(decode: DecodeConfig) -> dict[str, Any]:
-    """For `translate_batch`. The caller chooses among the hypotheses, with our length penalty."""
+    """The options of `translate_batch`. The caller ranks the hypotheses with our length penalty."""
     patience = _PATIENCE if decode.beam_size > 1 else 1
     return {
         "beam_size": decode.beam_size,

@@ -31,7 +31,7 @@ class _Choices(NamedTuple):
 def task_directions(
     model: ModelConfig, languages: Collection[str], trained: Collection[Direction]
 ) -> list[Direction]:
-    """Those whose routes depend on these `languages` alone."""
+    """The trained directions whose routes depend on these `languages` alone."""
     sides = [_SIDES[by] for by in routed_by(model).values() if by != "token"]
     if not sides:
         raise UserError(

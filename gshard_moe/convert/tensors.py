@@ -42,7 +42,7 @@ class Tensors:
         self._places = {prefix + name: place for name, place in self._places.items()}
 
     def read(self, name: str) -> np.ndarray:
-        """In float32."""
+        """The tensor with this name, in float32."""
         path, name = self._places[name]
         with _explaining(path):
             if self._is_pickled:

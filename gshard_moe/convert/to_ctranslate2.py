@@ -168,7 +168,7 @@ def _set_layer(layer: Any, weights: Weights, scales_scores: bool) -> None:
 
 
 def _set_linear(spec: Any, weights: Weights, name: str, letters: str) -> None:
-    """From the weights that `letters` name, side by side."""
+    """Fills a linear layer with the weights that `letters` name, side by side."""
     spec.weight = np.ascontiguousarray(np.hstack([weights[f"{name}.w{x}"] for x in letters]).T)
     if f"{name}.b{letters[0]}" in weights:
         spec.bias = np.hstack([weights[f"{name}.b{x}"] for x in letters])

@@ -133,7 +133,7 @@ def _tensors(model: TrainedModel, names: Names, is_tied: bool) -> Iterator[tuple
 
 
 def _table_names(model: TrainedModel, names: Names, link: Link, is_tied: bool) -> list[str]:
-    """Of the target's embedding table, which serves the source too if there is one vocabulary."""
+    """Their names for the target's embedding table, which a shared vocabulary also reads."""
     if model.sizes.target:
         return [link.theirs]
     if is_tied:

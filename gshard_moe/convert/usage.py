@@ -106,7 +106,7 @@ def generate(prompt):
 
 
 def readme(model: TrainedModel, library: str, program: str, with_start: bool, **names: str) -> str:
-    """Without `with_start`, the library adds the decoder's first input itself."""
+    """An export's README. Without `with_start`, the library adds the decoder's first input."""
     vocabulary, sources, targets = (
         model.vocabulary,
         model.vocabulary.tokens(0),

@@ -39,7 +39,7 @@ class Link(NamedTuple):
 
 
 def links(names: Names, model: ModelConfig, sizes: VocabSizes, shapes: Shapes) -> Iterator[Link]:
-    """For all our weights, one after the other."""
+    """The links of all our weights, one weight after the other."""
     for ours, shape in shapes.items():
         part, _, key = ours.partition(".")
         if _IN_LAYER.fullmatch(ours):
@@ -54,7 +54,7 @@ def links(names: Names, model: ModelConfig, sizes: VocabSizes, shapes: Shapes) -
 
 
 def layer_numbers(model: ModelConfig, ours: str, count: int) -> tuple[str, range, str]:
-    """Of a stacked weight: its stack, the layers that it holds, and its name within one."""
+    """A stacked weight's stack, the layers that it holds, and its name within one layer."""
     match = _IN_LAYER.fullmatch(ours)
     assert match
     stack, repeat, block, key = match[1], int(match[2]), int(match[3]), match[4]

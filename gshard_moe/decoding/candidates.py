@@ -14,7 +14,7 @@ from gshard_moe.kernels.likeliest import likeliest
 
 
 class Rules(NamedTuple):
-    """For one step."""
+    """What restricts the candidates of one step."""
 
     allowed_V: jax.Array
     given_B: jax.Array  # the token that must come next, or -1
@@ -91,7 +91,7 @@ def _against_repeats(
 
 
 def draw(logits_V: jax.Array, key: jax.Array, temperature: float, top_p: float) -> jax.Array:
-    """From the fewest likeliest tokens that hold `top_p` of the mass. Temperature 0 is greedy."""
+    """Draws from the fewest tokens that hold `top_p` of the mass. Temperature 0 is greedy."""
     if temperature == 0:
         return logits_V.argmax()
     logits_V = (logits_V - logits_V.max()) / temperature

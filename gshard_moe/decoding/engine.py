@@ -130,7 +130,7 @@ class Engine:
 
 @functools.cache
 def _runner(replicated: jax.sharding.Sharding, **options: Any) -> Callable[..., Any]:
-    """One for all engines, so that models of one shape compile once."""
+    """The decoding program. All engines share it, so that models of one shape compile once."""
     return jax.jit(
         program.run,
         static_argnames=("shape", "decode", "end"),
@@ -160,6 +160,6 @@ def _by_length(jobs: Sequence[Job]) -> Iterator[tuple[int, list[_Numbered]]]:
 
 
 def _compiled_part(decode: DecodeConfig) -> DecodeConfig:
-    """Without the settings that a program does not read, which must not compile another."""
+    """Drops the settings that the program does not read, so that they cause no compilation."""
     unread = "max_length", "batch_size", "seed", "split_sentences", "keep_symbols", "verbatim"
     return DecodeConfig(**decode.model_dump(exclude=set(unread)))

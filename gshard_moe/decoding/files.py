@@ -40,7 +40,7 @@ def translate_file(
     mesh: MeshSizes = None,
     overrides: Sequence[str] = (),
 ) -> None:
-    """As the command `translate`, with its flags. The same call resumes after a kill.
+    """Translates a file as `translate` does, with its flags. The same call resumes after a kill.
 
     Without an `input` or an `output`, it uses the standard ones.
     """
@@ -87,7 +87,7 @@ def score_files(
     overrides: Sequence[str] = (),
     **request: Any,
 ) -> Iterator[list[float]]:
-    """As the command `score`: yields the log-probabilities of some pairs at a time.
+    """Scores two files as `score` does, and yields the log-probabilities of some pairs at a time.
 
     `request` has the languages and the tag of `Translator.score`.
     """
@@ -107,7 +107,7 @@ def score_files(
 
 
 class _Progress:
-    """Of a file with `total` lines, if it takes more than one window."""
+    """Logs the progress through a file of `total` lines, if it takes more than one window."""
 
     def __init__(self, text: str, total: int | None, prints: bool) -> None:
         """A command that `prints` its results to the terminal shows no bar among them."""
@@ -181,7 +181,7 @@ def _check_files(source: TextInput, names: Sequence[str | None]) -> int | None:
 
 
 def _identity(path: PathName | None, standard: int) -> object:
-    """Of a regular file, by whatever name; without a `path`, of a standard descriptor."""
+    """What identifies a regular file under any name. No `path` means a standard stream."""
     if path and not os.path.exists(path):
         return os.path.realpath(path)
     found = os.stat(path or standard)

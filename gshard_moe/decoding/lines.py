@@ -45,7 +45,7 @@ class Line(NamedTuple):
 
     @property
     def readings(self) -> tuple[Reading, ...]:
-        """Of the first translation."""
+        """The readings that make up the first translation."""
         return self.translations[0].readings
 
 
@@ -152,7 +152,7 @@ class LineTranslator:
 
     @functools.cached_property
     def _reads_words(self) -> bool:
-        """Not so a model for a task with numbers, all of whose input has no letters."""
+        """False for a model of a task with numbers, whose input never has letters."""
         pieces = self._vocabulary.source
         ordinary = set(range(pieces.size)) - self._spare_ids - set(pieces.textless())
         return self._reads_bytes or any(has_letters(pieces.piece(i)) for i in ordinary)
@@ -168,7 +168,7 @@ class LineTranslator:
 
 
 def source_languages(model: TrainedModel, direction: Direction) -> set[str]:
-    """Those that a line may be in, as `split_sentences` takes them."""
+    """The languages that a line may be in, as `split_sentences` takes them."""
     trained = (d.source for d in model.directions if d.target == direction.target)
     return set(map(base_language, [direction.source] if direction.source else trained))
 

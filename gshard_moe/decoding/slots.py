@@ -29,7 +29,7 @@ class Output(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """Each is compiled."""
+    """The sizes of a decoding program. Each new shape is compiled."""
 
     slots: int
     beams: int

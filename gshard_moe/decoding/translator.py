@@ -92,7 +92,7 @@ class Translator:
         source_lang: str | None = None,
         **options: Any,
     ) -> list[tuple[list[Hypothesis], dict[str, Any]]]:
-        """As `nbest`, and for the best translation the routes that `--routes` writes."""
+        """Like `nbest`, and adds the best translation's routes, as `--routes` writes them."""
         if self.model.config.model.num_experts == 1:
             raise UserError("This model is dense, so its tokens have no routes.")
         if options.get("pivot") is not None:
@@ -177,7 +177,7 @@ class Translator:
         first_line: int = 1,
         **options: Any,
     ) -> tuple[list[Line], Task]:
-        """With a pivot, the task is its second half."""
+        """The translated lines, and the task. With a pivot, that is the task of the second half."""
         sentences = _listed(sentences, "sentences")
         if prefixes is not None:
             prefixes = _listed(prefixes, "prefixes", len(sentences))
@@ -212,7 +212,7 @@ def _hypotheses(line: Line, task: Task) -> list[Hypothesis]:
 
 
 def _listed(texts: Sequence[str], name: str, count: int | None = None) -> list[str]:
-    """Each as one line."""
+    """Checks a list of texts, and makes each of them one line."""
     if isinstance(texts, str):
         raise UserError(f"Pass a list of {name}, not one string.")
     lines = one_line_each(texts)

@@ -29,7 +29,7 @@ class Warnings:
         self._seen: set[Direction] = set()
 
     def on_direction(self, direction: Direction) -> None:
-        """Speaks once for each."""
+        """Warns of an untrained direction, once."""
         model = self._model
         if direction in self._seen:
             return
@@ -78,7 +78,7 @@ class Warnings:
         self._warn(unread, len(lengths), f"pairs have over {readable:,} tokens, and score -inf")
 
     def _warn(self, numbers: Sequence[int], total: int, finding: str, remedy: str = "") -> None:
-        """About the lines with these `numbers`, if there are any."""
+        """Warns about the lines with these `numbers`, if there are any."""
         if numbers and self.is_detailed:  # the total would be that of one window of the input
             where = f"line{'s' * (len(numbers) > 1)} {first_few(numbers, _MOST_NUMBERS)}"
             log.warning("Some %s: %s.%s", finding, where, remedy)

@@ -42,7 +42,7 @@ class Preparer:
         return model, _unstacked(_detach_decoder(model))
 
     def _kept_copy(self, weights: Any, precision: str) -> Prepared:
-        """It is kept for as long as the same weights exist."""
+        """The prepared weights, which are kept for as long as the originals exist."""
         leaves = jax.tree.leaves(weights)
         key = precision, list(map(id, leaves))
         if found := [entry.prepared for entry in self._kept if entry.key == key]:

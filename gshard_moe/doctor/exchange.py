@@ -30,7 +30,7 @@ _ADVICE = (
 
 
 def check_exchange(program: TrainStep) -> str:
-    """Among the devices that share the experts, or else among all."""
+    """Tries an all-to-all among the devices that share the experts, or else among all."""
     mesh, device = program.mesh, jax.local_devices()[0]
     if mesh.size == 1:
         return "none is needed on one device"

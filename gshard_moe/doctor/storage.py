@@ -74,7 +74,7 @@ def check_corpus(config: Config) -> str:
 
 
 def _read(config: Config) -> str | None:
-    """None if it takes too long. The cache keeps the files that were finished."""
+    """Describes the corpus, or gives None if that takes too long. Finished files stay cached."""
     texts: concurrent.futures.Future[Texts] = concurrent.futures.Future()
 
     def read() -> None:

@@ -82,7 +82,7 @@ def _common_sets(a: Config, b: Config, split: str) -> list[str]:
 
 
 def _require_same_text(a: ScoredSet, b: ScoredSet) -> None:
-    """And the same way of scoring it."""
+    """Refuses two sets that differ in their text, or in how it is scored."""
     lines_a, lines_b = a.held_out.lines, b.held_out.lines
     if alone := sorted(map(str, lines_a.keys() ^ lines_b.keys())):
         shared = ", ".join(str(direction) for direction in lines_a if direction in lines_b)

@@ -81,7 +81,7 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def select(cls, record: Record, which: str | int) -> list[Self]:
-        """Those that `latest`, `best`, `all` or a number stands for."""
+        """The checkpoints that `latest`, `best`, `all` or a number stands for."""
         stored = record.checkpoints
         found = on_leader(lambda: [cls.read(stored, step) for step in stored.select(which)])
         return list(map(cls._make, found))
@@ -105,7 +105,7 @@ class Evaluation:
         self._loaded: Checkpoint | None = None
 
     def score(self, checkpoint: Checkpoint, reuse: bool = False) -> list[Scored]:
-        """On each set. With `reuse`, saved results serve if weights, text and settings match."""
+        """Scores each set. With `reuse`, results of the same weights, text and settings serve."""
         score = self._bleu if self.model.config.model.encoder_layers else self._perplexity
         return [score(own, checkpoint, reuse) for own in self.sets]
 

@@ -12,7 +12,7 @@ from gshard_moe.runs.model import TrainedModel
 
 
 def expert_load(model: TrainedModel, lines: Lines) -> dict[str, np.ndarray]:
-    """For each side with experts, their choices by [direction, MoE layer, expert].
+    """For each side with experts, the counts of choices by [direction, MoE layer, expert].
 
     The decoder reads the references. Pairs are cut at the length of a row.
     """

@@ -153,12 +153,12 @@ def set_names(config: Config, split: str) -> list[str]:
 
 
 def with_only(config: Config, name: str) -> Config:
-    """Without the other test sets."""
+    """The config without its other test sets."""
     sources = [source for source in config.data.test if (source.name or "test") == name]
     return config.updated(data=config.data.updated(test=sources))
 
 
 def decode_settings(decode: DecodeConfig) -> dict[str, Any]:
-    """Those that a score depends on, which the batch size is not."""
+    """The settings that a score depends on. The batch size is not among them."""
     changed = decode.model_dump(exclude_defaults=True, exclude={"batch_size"})
     return decode.model_dump(include=_ALWAYS_COUNTED) | changed

@@ -49,7 +49,7 @@ class Likelihood:
         )
 
     def perplexities(self, lines: Lines) -> dict[str, Any]:
-        """For a language model. Only bits a byte compare between vocabularies."""
+        """A language model's scores. Only bits per byte can be compared between vocabularies."""
 
         def figures(nats: float, tokens: int, size: int) -> dict[str, Any]:
             return {
@@ -69,7 +69,7 @@ class Likelihood:
 
 
 def held_out_batches(model: TrainedModel, lines: Lines, cut: bool = False) -> list[Batch]:
-    """In rows as long as in training. A longer pair is `cut`, or else makes all rows longer."""
+    """Batches with the rows of training. A longer pair is `cut`, or else lengthens all rows."""
     packed, rows = _packed(model, lines, cut)
     return in_batches(packed, rows, model.vocabulary, model.config.model.routing)
 

@@ -47,7 +47,7 @@ class Bleu:
 
     @property
     def signature(self) -> str:
-        """Of the latest score."""
+        """sacreBLEU's signature of the latest score."""
         return str(self._bleu.get_signature())
 
     def resampled(

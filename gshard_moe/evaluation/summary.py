@@ -79,7 +79,7 @@ def _means_by(key: str, names: Collection[str], entries: Collection[Entry]) -> d
 
 
 def _means(entries: Collection[Mapping[str, Any]]) -> dict[str, float | None]:
-    """Each is over the directions that have a figure."""
+    """Each metric's mean over the directions that have a figure."""
     means = {}
     for name in METRICS:
         if figures := [entry[name] for entry in entries if name in entry]:
@@ -104,7 +104,7 @@ def group_of(direction: Direction, is_zero_shot: bool) -> str:
 
 
 def shown_tiers(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """None of them if they would repeat other rows, or divide directions of much the same size."""
+    """The tiers, unless they would repeat other rows or divide directions of similar size."""
     tiers = summary["tiers"]
     if len(tiers) < 2 or all(tier["directions"] == 1 for tier in tiers.values()):
         return {}
@@ -113,7 +113,7 @@ def shown_tiers(summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def shown_groups(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """By their names in tables. A lone group would repeat the mean of all."""
+    """The groups by their names in tables. A lone group would repeat the mean of all."""
     groups = summary["groups"]
     return {GROUPS[key]: means for key, means in groups.items()} if len(groups) > 1 else {}
 

@@ -100,7 +100,7 @@ def _oldest_new(stored: Checkpoints, done: set[tuple[int, str]]) -> Checkpoint |
 
 
 def _score(evaluation: Evaluation, checkpoint: Checkpoint, pause: float) -> Summaries:
-    """Empty if the checkpoint is gone or damaged, which must not cost the later ones."""
+    """A checkpoint's scores. They are empty if it is gone or damaged, and watching goes on."""
     tries_left = _TRIES
     while True:
         try:

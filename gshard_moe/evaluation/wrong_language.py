@@ -13,7 +13,7 @@ _MOST_REJECTED = 0.1
 
 
 class LanguageCheck:
-    """For the translations of one direction. Its references are identified only once."""
+    """Checks the translations of one direction. Its references are identified only once."""
 
     def __init__(self, references: Sequence[str], language: str) -> None:
         self._language = language
@@ -39,7 +39,7 @@ class LanguageCheck:
         }
 
     def _in_wrong_language(self, texts: Sequence[str]) -> dict[int, str | None]:
-        """Their places, each with its language. The script gives away even a short line."""
+        """The index and language of each wrong line. A wrong script reveals even a short one."""
         by_script = dict.fromkeys(in_wrong_script(texts, scripts(self._language)))
         return by_script | in_other_language(texts, self._language)
 

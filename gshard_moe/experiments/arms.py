@@ -30,7 +30,7 @@ class Arm(NamedTuple):
     sources: Sequence[Mapping[str, Any]] = ()  # of its text, as a run's history has them
 
     def seeded(self, number: int) -> Self:
-        """Its repeat with this number. The first, number 0, is the arm itself."""
+        """The repeat of this arm with another seed. Number 0 is the arm itself."""
         if not number:
             return self
         seed = self.config.seed + number
@@ -72,14 +72,14 @@ def by_value(config: Config, vary: str) -> list[Arm]:
 
 
 def dense_baseline(config: Config) -> Config:
-    """Where experts would be, one layer as wide as all those that serve a token."""
+    """The dense model with the FLOPs of `config`."""
     model = config.model
     count = max(model.num_experts, model.routing.top_k, 2)
     return config.updated(model=model.updated(num_experts=count).dense())
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside brackets and braces."""
+    """Splits at the commas outside brackets and braces."""
     values, depth = [""], 0
     for character in text:
         depth += (character in "[{") - (character in "]}")
@@ -91,7 +91,7 @@ def _split(text: str) -> list[str]:
 
 
 def with_text(arms: Sequence[Arm], name: str) -> list[Arm]:
-    """With their `sources`. All must be scored on the same lines of the set with this `name`."""
+    """Fills in the arms' `sources`. All must be scored on the same lines of the set `name`."""
     split = "dev" if name == "dev" else "test"
 
     def digests(texts: Texts) -> list[tuple[str, ...]]:

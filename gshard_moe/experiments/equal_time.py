@@ -60,7 +60,7 @@ def at_equal_time(arms: Sequence[Arm], folder: epath.Path, mesh: MeshSizes) -> l
 
 
 def _scaled(config: Config, share: float) -> Config:
-    """Its warm-up and its validations come at the same times as the baseline's."""
+    """Scales the steps, so that warm-up and validations come at the baseline's times."""
 
     def scaled(steps: int) -> int:
         return steps and max(round(steps * share), 1)

@@ -66,7 +66,7 @@ def _mean(results: Sequence[Result]) -> Result:
 
 
 def _mean_of(values: Sequence[Any]) -> Any:
-    """Of trees. Whatever has no mean, such as a path, is the first seed's."""
+    """The mean of trees. What has no mean, such as a path, is taken from the first."""
     first = values[0]
     if isinstance(first, dict):
         return {key: _mean_of([own[key] for own in values if key in own]) for key in first}

@@ -119,7 +119,7 @@ def _arms(
 
 
 def _vocabulary(own: Arm, runs: Sequence[Arm], folder: epath.Path) -> Vocabulary | None:
-    """That of an earlier run, as another machine might not train quite the same one."""
+    """An earlier run's vocabulary, as another machine might not train quite the same one."""
     wanted = own.config.data.model_dump(include=_OF_VOCABULARY)
     for arm in runs:
         is_alike = arm.config.data.model_dump(include=_OF_VOCABULARY) == wanted

@@ -71,7 +71,7 @@ def _flash(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -
 
 
 def _cudnn(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -> jax.Array:
-    """Its own partitioning cannot split a row, so there each device attends from its positions."""
+    """cuDNN's attention. It cannot split a row, so each device attends from its own positions."""
 
     def local(q: jax.Array, k: jax.Array, v: jax.Array, sees_BLT: jax.Array) -> jax.Array:
         return jax.nn.dot_product_attention(q, k, v, mask=sees_BLT[:, None], implementation="cudnn")
@@ -103,7 +103,7 @@ def _native(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) 
 def _by_position(
     query_BNLD: jax.Array, key_BNDT: jax.Array, value_BNTD: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """As the projections wrote them, so that the compiler cancels the transposes."""
+    """The layout that the projections wrote, so that the compiler cancels the transposes."""
     return query_BNLD.swapaxes(1, 2), key_BNDT.mT.swapaxes(1, 2), value_BNTD.swapaxes(1, 2)
 
 

@@ -48,7 +48,7 @@ class Ring:
     def fill(
         self, key_RND: jax.Array, value_RND: jax.Array, slot_R: jax.Array, place_R: jax.Array
     ) -> Self:
-        """With sources written to their slots. A slot of B is none."""
+        """Writes sources to their slots. The slot number B stands for none."""
         return self._placed(
             self.key_BNDP.at[slot_R, :, :, place_R].set(key_RND, mode="drop"),
             self.value_BNPD.at[slot_R, :, place_R].set(value_RND, mode="drop"),

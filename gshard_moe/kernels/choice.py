@@ -67,7 +67,7 @@ def dispatch(method: str, dtype: DTypeLike) -> str:
 
 
 def attention(dtype: DTypeLike, head_size: int, length: int, fused: bool | None) -> str:
-    """For rows of packed sentences. `fused` is `model.fused_attention`.
+    """The form of attention for packed rows. `fused` is `model.fused_attention`.
 
     Decoding has its own dtype and lengths, which may be past the limits of a fused kernel.
     """
@@ -93,7 +93,7 @@ def loss_chunk(platform: str) -> int:
 
 
 def rows(dtype: DTypeLike) -> str:
-    """For what reads each row once: norms, the gate, and the gathers of dispatch."""
+    """The form of what reads each row once: norms, the gate, and the gathers of dispatch."""
     return "native" if _is_native(dtype) else "reference"
 
 
@@ -103,7 +103,7 @@ def decoding() -> str:
 
 
 def packed_dtype(precision: str) -> str:
-    """Without instructions for bfloat16, weights that are rounded to it are faster in float32."""
+    """The type of packed weights. Without instructions for bfloat16, float32 is faster."""
     return "float32" if precision == "bfloat16" and not cpu.multiplies_bfloat16() else precision
 
 
@@ -112,13 +112,13 @@ def update(rule: str) -> str:
 
 
 def own_precision(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:
-    """For kernels of a TPU, which refuse to multiply bfloat16 at a higher precision."""
+    """A context for TPU kernels, which refuse to multiply bfloat16 at a higher precision."""
     is_rounded = dtype == jnp.bfloat16
     return jax.default_matmul_precision(None) if is_rounded else contextlib.nullcontext()
 
 
 def exchange_chunks() -> int:
-    """Into how many parts tokens are cut, so that one travels while another is served."""
+    """The number of parts into which tokens are cut. One travels while another is served."""
     return 2 if target_platform() == "gpu" and not _is_one_device() else 1
 
 
@@ -197,7 +197,7 @@ def _is_hopper(device_kind: str) -> bool:
 
 
 def _is_old_gpu() -> bool:
-    """Only an attached one can be, as `plan` describes none."""
+    """Whether the GPU is an old one. Only an attached one can be, as `plan` describes none."""
     device = jax.devices()[0]
     is_attached = device.platform == "gpu" and device.device_kind == _device_kind()
     return is_attached and device.compute_capability.startswith(_BEFORE_AMPERE)

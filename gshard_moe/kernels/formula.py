@@ -15,7 +15,7 @@ from gshard_moe.sharding.layout import Axes
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """Those of experts have a leading axis E. The layer itself adds a bias to the output."""
+    """A layer's weights. Experts' have a leading axis E. The layer adds the output's bias."""
 
     wi: jax.Array  # [M,H]
     wo: jax.Array  # [H,M]
@@ -31,7 +31,7 @@ def feed_forward(
     hidden_axes: Axes = (),
     spread: Callable[[jax.Array], jax.Array] = lambda bias: bias,
 ) -> jax.Array:
-    """With products of any kind: plain, by expert, or ragged. `spread` gives each row its bias."""
+    """The layer, with plain, per-expert or ragged products. `spread` gives each row its bias."""
 
     def widen(w: jax.Array) -> jax.Array:
         h = product(x, w)
@@ -58,7 +58,7 @@ def by_row(count_E: jax.Array, rows: int) -> Callable[[jax.Array], jax.Array]:
 
 @jax.custom_jvp
 def _relu(x: jax.Array) -> jax.Array:
-    """Its gradient reads the output, which the next product keeps anyway, and not the input."""
+    """A ReLU whose gradient reads the output, which the next product keeps anyway."""
     return jnp.maximum(x, 0)
 
 

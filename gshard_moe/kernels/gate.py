@@ -90,5 +90,5 @@ def _is_expert(like_GSE: jax.Array, expert_GS: jax.Array) -> jax.Array:
 
 
 def _of_expert(value_GSE: jax.Array, expert_GS: jax.Array) -> jax.Array:
-    """Not a gather, whose gradient would be a scatter."""
+    """Picks one expert's value without a gather, whose gradient would be a scatter."""
     return jnp.where(_is_expert(value_GSE, expert_GS), value_GSE, 0).sum(-1)

@@ -43,7 +43,7 @@ def reference(
 
 
 def _top_k(x_RN: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """As `jax.lax.top_k`, which may sort whole rows."""
+    """Equals `jax.lax.top_k`, which may sort whole rows."""
 
     def take(x_RN: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         index_R = x_RN.argmax(1)

@@ -29,7 +29,7 @@ PerToken = Callable[..., tuple[jax.Array, jax.Array, jax.Array]]
 def sum_over_tokens(
     per_token: PerToken, vocab_size: int, real_BL: jax.Array, logits: Logits, *fixed: Logits
 ) -> jax.Array:
-    """Over the real ones. `per_token` also gets the `fixed` logits, which have no gradient.
+    """Sums over the real tokens. `per_token` also gets the `fixed` logits, without gradients.
 
     Logits past `vocab_size` are minus infinity.
     """
@@ -79,7 +79,7 @@ sum_over_tokens.defvjp(_forward, _backward)
 
 
 def _chunk_count(rows: int, length: int, width: int, vocab_size: int) -> int:
-    """Into how many parts the rows are cut, so that the logits of one are few enough to hold."""
+    """The number of parts into which the rows are cut, so that one part's logits fit in memory."""
     most = choice.loss_chunk(target_platform())
     tokens = rows * length / shard_count("group")
     # A chunk of few tokens would spend its time on reading and writing the table.

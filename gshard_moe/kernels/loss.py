@@ -21,7 +21,7 @@ def cross_entropy_sum(
     vocab_size: int,
     smoothing: float,
 ) -> jax.Array:
-    """Of the logits `x @ table.T`, with `smoothing` spread over the first `vocab_size` rows."""
+    """The loss of the logits `x @ table.T`, with `smoothing` over the first `vocab_size` rows."""
     form = FORMS[choice.loss(x_BLM.dtype)]
     return form(x_BLM, table_VM, target_BL, real_BL, vocab_size, smoothing)
 

@@ -114,7 +114,7 @@ def _optax(rule: Rule) -> Any:
 
 
 def _muon_scale(shape: tuple[int, ...]) -> float:
-    """To the size of Adam's updates (Liu et al. 2025), so that one rate serves both."""
+    """Scales an update to the size of Adam's (Liu et al. 2025), so that one rate serves both."""
     return 0.2 * max(shape) ** 0.5
 
 

@@ -38,7 +38,7 @@ class Embedding(nnx.Module):
         self.bias = bias((rows,), ("vocab",)) if writes and switches.output_bias else None
 
     def rows(self, token_BL: jax.Array, position_BL: jax.Array) -> jax.Array:
-        """For whole rows, whose positions are below L."""
+        """Embeds whole rows, whose positions are below L."""
         return self.add(token_BL, self.first_positions(token_BL.shape[1])[position_BL])
 
     def first_positions(self, count: int) -> jax.Array:
@@ -68,13 +68,13 @@ class Embedding(nnx.Module):
     def cross_entropy(
         self, x_BLM: jax.Array, target_BL: jax.Array, real_BL: jax.Array, smoothing: float
     ) -> jax.Array:
-        """Of `logits(x)`, summed over the real tokens."""
+        """The cross-entropy of `logits(x)`, summed over the real tokens."""
         with in_part("embeddings"):
             logits = self.factors(x_BLM)
             return cross_entropy_sum(*logits, target_BL, real_BL, self.vocab_size, smoothing)
 
     def factors(self, x_BLM: jax.Array, temperature: float = 1.0) -> Logits:
-        """Of `logits(x) / temperature`, for the kernels that never hold the whole product."""
+        """The factors of `logits(x) / temperature`, for kernels that never hold the product."""
         with in_part("embeddings"):
             x_BLM, table_VM = self._scaled(x_BLM), self._output_table()
             if self.bias is not None:  # as one more column, so that the kernels need no bias
@@ -102,7 +102,7 @@ class Embedding(nnx.Module):
         return self.table[...] if self.output is None else self.output[...]
 
     def _trimmed(self, table_VM: jax.Array) -> jax.Array:
-        """With as little padding as gives every device an equal part, and moves no row."""
+        """The table with the least padding that splits evenly over devices, and moves no row."""
         shards = shard_count("vocab")
         if shards == 1:
             return constrain(table_VM[: self.vocab_size], None, None)

@@ -21,7 +21,7 @@ from gshard_moe.routing.router import ROUTERS, Languages, Losses, Router, Router
 
 
 class RouterBias(nnx.Variable):
-    """No `Param`, as `MoE.rebalance` moves it and gradients do not."""
+    """Not a `Param`, because `MoE.rebalance` moves it and gradients do not."""
 
 
 class MoE(Matrices):

@@ -60,7 +60,7 @@ def weight_axes(module: nnx.Module) -> dict[Any, Any]:
 
 
 def summed_axis(path: Sequence[Any]) -> int | None:
-    """Of the matrix at this path of `split_weights`, the axis that its product sums over.
+    """The axis that the product of a matrix sums over, given its path in `split_weights`.
 
     None for what stays in float32 at every precision: norms, biases, gates and routers. Exports
     are stored by this rule, so a change to it is a change of format.

@@ -29,7 +29,7 @@ def build_model(config: ModelConfig, vocab: VocabSizes, rngs: nnx.Rngs) -> Model
 
 
 def abstract_model(config: ModelConfig, vocab: VocabSizes) -> Model:
-    """With shapes in place of weights. Callers share it, so it must not be changed."""
+    """A model with shapes in place of weights. Callers share it, so it must not be changed."""
     router = ROUTERS[config.routing.router] if config.num_experts > 1 else None
     return _abstract_model(with_dtype(config), vocab, router)
 

@@ -15,7 +15,7 @@ def moe_layers(model: ModelConfig) -> int:
 
 
 def moe_layer_names(model: ModelConfig, side: str) -> list[str]:
-    """Such as `encoder_2`, for the `source` or `target` side. Layers count from 1."""
+    """Names such as `encoder_2`, for the `source` or `target` side. Layers count from 1."""
     stack: StackName = "encoder" if side == "source" else "decoder"
     layers = getattr(model, f"{stack}_layers") if model.has_experts(stack) else 0
     return [f"{stack}_{n}" for n in range(model.moe_every, layers + 1, model.moe_every)]
@@ -26,7 +26,7 @@ def parameters(weights: Any) -> int:
 
 
 def idle_parameters(model: ModelConfig) -> int:
-    """Those of the experts that one token does not visit."""
+    """The number of parameters in the experts that one token does not visit."""
     idle = moe_layers(model) * (model.num_experts - model.routing.top_k)
     return idle * _feed_forward(model, model.expert_width)
 

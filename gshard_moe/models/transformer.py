@@ -86,7 +86,7 @@ class LanguageModel(nnx.Module):
     def __call__(
         self, batch: Mapping[str, jax.Array], key_B: jax.Array | None = None
     ) -> tuple[jax.Array, dict[str, RouterStats]]:
-        """As `Seq2Seq`."""
+        """Takes and returns what `Seq2Seq` does."""
         segment_BL = batch["target_segment"]
         mask = Segments(segment_BL, segment_BL, causal=True)
         context = Context(segment_BL == 0, mask, languages=languages_of(batch))

@@ -120,7 +120,7 @@ def _write(run: Record, page: dict[str, Any]) -> None:
 
 
 def _details(evaluation: Evaluation, checkpoint: Checkpoint, scored: Scored) -> dict[str, Any]:
-    """Of the first set."""
+    """The parts of the page that are about the first set."""
     model, held_out = evaluation.model, evaluation.sets[0].held_out
     config, (summary, translations) = model.config, scored
     page: dict[str, Any] = {"summary": summary, "findings": []}
@@ -179,6 +179,6 @@ def _with_writing(sample: dict[str, str]) -> dict[str, Any]:
 
 
 def _writing_direction(text: str) -> str:
-    """That of most letters. `dir="auto"` goes by the first, which may be of a Latin name."""
+    """The direction of most letters. `dir="auto"` goes by the first, as in a Latin name."""
     kinds = collections.Counter(map(unicodedata.bidirectional, text))
     return "rtl" if kinds["R"] + kinds["AL"] > kinds["L"] else "ltr"

@@ -59,7 +59,7 @@ def _gather(folder: epath.Path, path: epath.Path) -> dict[str, Any]:
 
 
 def _headline(run: dict[str, Any], baseline: str) -> str:
-    """From the final scores, as in the table. The curves are of other text and other steps."""
+    """The verdict by the final scores, as in the table. The curves are of other text and steps."""
     low, high = run["interval"]
     if low > 0:
         finding = f"is ahead of {baseline}"
@@ -102,7 +102,7 @@ def _drawn(sweep: dict[str, Any]) -> dict[str, Any]:
 
 
 def mean_curve(runs: Sequence[Record | None]) -> dict[str, list[float]]:
-    """Over seeds, for as long as all of them trained."""
+    """The mean over seeds, for as long as all of them trained."""
     rows = [np.mean(own, 0) for own in zip(*map(_points, runs), strict=False)]
     columns = np.reshape(rows, (-1, 3)).T.tolist()
     return dict(zip(("hours", "flops", "bleu"), columns, strict=True))

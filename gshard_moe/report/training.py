@@ -21,7 +21,7 @@ _LABELS = {
 
 
 def curves(config: Config, lines: Sequence[Line]) -> Curves:
-    """Those for which the run logged anything."""
+    """The curves for which the run logged anything."""
     plots = {
         "Loss": ["loss", "dev_loss", "parent_dev_loss"],
         "Dev BLEU": ["dev_bleu", "parent_dev_bleu"],

@@ -46,7 +46,7 @@ class Routing(NamedTuple):
     stats: RouterStats
 
     def window(self, start: jax.Array | int, capacity: int) -> Self:
-        """Only the choices in `capacity` slots from `start`, with slots counted from there."""
+        """Keeps the choices in the `capacity` slots from `start`, and counts slots from there."""
         slot = self.slot - start
         inside = (slot >= 0) & (slot < capacity)
         return self._replace(

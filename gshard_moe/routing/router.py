@@ -74,7 +74,7 @@ class Router(nnx.Module):
         """`capacity` is each expert's number of slots per group, or None for no limit."""
 
     def shared_weight(self, tokens: Tokens) -> jax.Array | None:
-        """Of shape [G,S], it scales the output of the shared experts. None stands for 1."""
+        """A [G,S] scale for the output of the shared experts. None stands for 1."""
         return None
 
 

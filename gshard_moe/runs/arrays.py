@@ -61,7 +61,7 @@ def require_index(folder: epath.Path) -> None:
 
 
 def read_part(folder: epath.Path, name: str, index: tuple[slice | int, ...]) -> np.ndarray:
-    """Without taking memory on a device."""
+    """Reads a part of an array to the host, without taking memory on a device."""
     return tensorstore.open(_spec(folder, name), read=True).result()[index].read().result()
 
 
@@ -73,13 +73,13 @@ def write_outline(folder: epath.Path, names: Iterable[str]) -> None:
 
 
 def write_info(folder: epath.Path, info: Any) -> None:
-    """In the place of an outline's. Only the leader writes."""
+    """Replaces an outline's info. Only the leader writes."""
     handler = ocp.JsonCheckpointHandler()
     handler.save(folder / INFO, args=ocp.args.JsonSave(info))
 
 
 def new_array(folder: epath.Path, name: str, shape: tuple[int, ...], stacked: int) -> Any:
-    """In the place of `name`. Each index of the `stacked` first axes can be written alone.
+    """Replaces the array `name`. Each index of the `stacked` first axes can be written alone.
 
     The caller syncs the disk, which costs far less once than for each write.
     """

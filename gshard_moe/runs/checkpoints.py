@@ -60,7 +60,7 @@ class Checkpoints:
         )
 
     def info(self, step: int) -> dict[str, Any]:
-        """Empty if it is damaged."""
+        """A checkpoint's vocabulary, checksums and precision. Empty if it is damaged."""
         try:
             info = self._metadata(step)
             found = {key: info[key] for key in ("vocabulary", "checksums")}
@@ -72,7 +72,7 @@ class Checkpoints:
         return found | {"precision": info["precision"]} if is_known else {}
 
     def digest(self, step: int) -> str:
-        """Of the weights. It is the same on every mesh, and in every copy."""
+        """The digest of the weights. It is the same on every mesh, and in every copy."""
         sums = self.info(step).get("checksums", {}).get("weights")
         return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
@@ -81,7 +81,7 @@ class Checkpoints:
         return self._metadata(step).get("progress", {})
 
     def scores(self, step: int) -> dict[str, Any]:
-        """On the dev set, with what they `measured`. Empty if there are none that can be read."""
+        """A checkpoint's dev scores, with what they `measured`. Empty if none can be read."""
         try:
             scores = json.loads((self.folder / str(step) / _SCORES).read_bytes())
         except (FileNotFoundError, ValueError):
@@ -121,7 +121,7 @@ class Checkpoints:
             ) from None
 
     def read_weight(self, step: int, vocabulary: str, name: str) -> np.ndarray:
-        """On the host and in float32, for a model that need not fit in memory."""
+        """Reads one weight to the host in float32, for a model that need not fit in memory."""
         folder, info = self.folder / str(step), self.info(step)
         if info and info["vocabulary"] != vocabulary:
             raise UserError(f"{folder} was trained with another vocabulary. Put the original back.")
@@ -272,7 +272,7 @@ class CheckpointWriter(Checkpoints):
         self._tasks.append(self._background.submit(self._finish, step, parts))
 
     def add_scores(self, step: int, scores: Mapping[str, Any]) -> None:
-        """Apart from `save`, so that a failure while scoring loses no training."""
+        """Adds dev scores after `save`, so that a failure while scoring loses no training."""
         self.wait()
         if is_leader():
             finite = {k: v for k, v in scores.items() if k == "measured" or math.isfinite(v)}
@@ -382,7 +382,7 @@ def write_in_pieces(
 
 
 def _cause(error: Exception) -> str:
-    """Without the pages of detail that TensorStore adds."""
+    """An error's message, without the pages of detail that TensorStore adds."""
     return str(error.__cause__ or error).partition(" [source locations")[0][:200].removesuffix(".")
 
 

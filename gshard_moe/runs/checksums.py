@@ -14,7 +14,7 @@ _CHUNK = 2**18  # values that are looked up at once, which bounds the memory
 
 
 class Part(NamedTuple):
-    """Of an array. Exactly one process answers for it."""
+    """A shard of an array, which exactly one process checks."""
 
     name: str
     place: tuple[slice, ...]
@@ -35,7 +35,7 @@ def checksum(values: np.ndarray) -> int:
 
 
 def checksums(arrays: Mapping[str, jax.Array]) -> tuple[dict[str, int], list[Part]]:
-    """Of each whole array, and of this process's parts. Refuses values that are not finite."""
+    """The checksums of each array and of this process's parts. All values must be finite."""
     parts = []
 
     def of_own_parts() -> dict[str, int]:

@@ -70,7 +70,7 @@ class TrainedModel:
 
     @classmethod
     def of(cls, record: Record, config: Config, mesh: Mesh | MeshSizes = None) -> Self:
-        """Without weights, until `restore` is called."""
+        """A run's model, which has no weights until `restore` is called."""
         return cls(config, record.vocabulary, record.directions, mesh, record=record)
 
     @property
@@ -94,7 +94,7 @@ class TrainedModel:
 
     @functools.cached_property
     def abstract(self) -> Model:
-        """With shapes in place of weights. Only training chooses what `dtype: auto` stands for."""
+        """The module with shapes for weights. Outside training, `dtype: auto` is float32."""
         model = self.config.model
         model = model.updated(dtype="float32") if model.dtype == "auto" else model
         return abstract_model(model, self.sizes)
@@ -105,7 +105,7 @@ class TrainedModel:
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the weights, by their names in a checkpoint."""
+        """The shapes of the weights, by their names in a checkpoint."""
         weights = jax.tree.leaves_with_path(split_weights(self.abstract)[1])
         return {dotted(path): weight.shape for path, weight in weights}
 
@@ -146,7 +146,7 @@ class TrainedModel:
     def write_run(
         self, path: epath.Path, command: str, source: "TrainedModel", precision: str = "float32"
     ) -> None:
-        """Into a new folder, whose lock is held, with these weights as checkpoint 0."""
+        """Writes a new run with these weights as checkpoint 0. The caller holds its lock."""
         origin = {"command": command, "workdir": str(source.record.path), "steps": source.steps}
         contents = self.config, self.vocabulary, self.directions
         with (

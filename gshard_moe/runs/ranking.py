@@ -30,7 +30,7 @@ def best_of_each_set(scores: Mapping[int, Scores]) -> list[int]:
 
 
 def best_step(scores: Mapping[int, Scores]) -> int:
-    """Among those that were scored as the newest was."""
+    """The best step among those that were scored in the same way as the newest."""
     steps = _by_dev_set(scores)[_dev_set(scores[max(scores)])]
     if others := sorted(scores.keys() - steps):
         log.warning(

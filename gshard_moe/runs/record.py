@@ -74,7 +74,7 @@ class Start(pydantic.BaseModel, extra="allow", frozen=True):
     dev_digest: str | None = None
 
     def parent_starts(self) -> list["Start"]:
-        """Of the run from which this start took its weights, as they were then."""
+        """The starts of the run from which this one took its weights, up to that moment."""
         lines = (self.origin or {}).get("history") or []
         return [Start(**line | {"config": migration.run_config(line["config"])}) for line in lines]
 
@@ -88,7 +88,7 @@ class Start(pydantic.BaseModel, extra="allow", frozen=True):
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """As it was when it was read."""
+    """What a run folder held when it was read."""
 
     path: epath.Path
     config: Config
@@ -101,7 +101,7 @@ class Record:
 
     @classmethod
     def find(cls, workdir: PathName, shared: bool = False) -> Self | None:
-        """None if no run is there. If `shared`, the leader reads it for all processes."""
+        """Reads a run, or gives None if there is none. If `shared`, the leader reads for all."""
         path = as_path(workdir)
         stored = on_leader(lambda: _read(path)) if shared else _read(path)
         if not stored:
@@ -166,14 +166,14 @@ class Record:
         return read_metrics(self.path)
 
     def lineage(self) -> Iterator[Sequence[Start]]:
-        """Its starts, then those of the run that it took its weights from, and so on."""
+        """Yields this run's starts, then those of the run that gave it weights, and so on."""
         starts = self.starts
         while starts:
             yield starts
             starts = starts[0].parent_starts()
 
     def validations(self, step: int, dev_digest: str | None) -> list[Line]:
-        """Those that early stopping counts: up to `step`, and since the dev set last changed."""
+        """The validations that early stopping counts: up to `step`, on the same dev set."""
         first = step
         for start in reversed(self.starts):
             if start.dev_digest not in (dev_digest, None):
@@ -191,7 +191,7 @@ class Record:
         return step >= settings.steps or patience.has_run_out
 
     def config_with(self, overrides: Sequence[str]) -> Config:
-        """They may change anything but the model itself."""
+        """The run's config with `overrides`, which may change anything but the model itself."""
         config = load_over(self.config.model_dump(mode="json"), None, overrides)
         self.require_same_model(config)
         return config
@@ -207,7 +207,7 @@ class Record:
         return tree
 
     def derived_config(self, overrides: Sequence[str], but: Collection[str] = ()) -> Config:
-        """With `overrides`, which must fit these weights, the keys in `but` aside."""
+        """`derived_tree` with `overrides`, which must fit these weights, apart from `but`."""
         config = load_over(self.derived_tree(), None, overrides)
         self.require_same_model(config, but, keeps_optimizer=False)
         return config

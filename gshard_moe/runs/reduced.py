@@ -67,7 +67,7 @@ def _reduced(weights: Any, precision: str) -> Any:
 
 
 def _widened(shape: Any, stored: Any) -> jax.Array:
-    """On the host, shard by shard, so that opening a model compiles nothing."""
+    """Converts to float32 on the host, shard by shard, so that opening a model compiles nothing."""
     if not isinstance(stored, Quantized) and stored.dtype == shape.dtype:
         return stored
     shards = []

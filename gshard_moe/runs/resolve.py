@@ -70,7 +70,7 @@ def open_teacher(workdir: PathName) -> Record:
 
 
 def default_workdir(name: PathName, config: Config) -> Path:
-    """Named after the config file or preset."""
+    """The folder under `runs/` that is named after the config file or preset."""
     path = Path("runs", Path(name).stem)
     record = Record.find(path)
     if record and record.config.data.train != config.data.train:
@@ -117,7 +117,7 @@ def resolve(
 
 
 def with_languages(config: Config, directions: Collection[Direction]) -> Config:
-    """Numbered for the router. The numbers index weights, so they never change."""
+    """Numbers the languages for the router. The numbers index weights, so they never change."""
     found = {language for direction in directions for language in direction if language}
     return config.with_values({_LANGUAGES: sorted(found)})
 
@@ -125,7 +125,7 @@ def with_languages(config: Config, directions: Collection[Direction]) -> Config:
 def refuse_idle_changes(
     record: Record, config: Config, sources: Sequence[Mapping[str, Any]], ending: str
 ) -> None:
-    """For a run that has ended. A script with stages may repeat any earlier start."""
+    """Refuses new settings for a run that has ended. A script may repeat any earlier start."""
     differences = [_differences(start, config, sources) for start in record.starts]
     if not (differences and all(differences)):
         return
@@ -170,7 +170,7 @@ def _gentle_schedule(config: Config, values: Mapping[str, Any], parent: Record) 
 
 
 def gentle_rate(parent: Record) -> float:
-    """From the first run in the lineage, so that it does not shrink with each generation."""
+    """The rate for fine-tuning. It follows the first ancestor's, or it would shrink each time."""
     firsts = [starts[0] for starts in parent.lineage()]
     rate = (firsts[-1] if firsts else parent).config[RATE]
     if not (firsts and firsts[-1].command == "import"):

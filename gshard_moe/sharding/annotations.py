@@ -102,5 +102,5 @@ def keep_even(
 
 
 def part_count(axes: str | Sequence[str] | None, mesh: Mesh | AbstractMesh) -> int:
-    """Into how many parts one entry of a `PartitionSpec` cuts its dimension."""
+    """The number of parts into which one entry of a `PartitionSpec` cuts its dimension."""
     return math.prod(mesh.shape[axis] for axis in ([axes] if isinstance(axes, str) else axes or ()))

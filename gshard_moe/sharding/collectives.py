@@ -24,7 +24,7 @@ class Collective(NamedTuple):
 
 
 def find_collectives(hlo: str) -> list[Collective]:
-    """Those in `compiled.as_text()`, asynchronous or not. One in a loop is listed once."""
+    """The collectives in `compiled.as_text()`, asynchronous too. One in a loop is listed once."""
     return [
         Collective(
             match["kind"],

@@ -40,7 +40,7 @@ def current_layout() -> ShardingConfig:
 
 
 def with_current_rules(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that JAX traces later, as in a custom backward pass."""
+    """Binds the layout to a function that JAX traces later, as in a custom backward pass."""
     value = _current.value
 
     def bound(*args: Any) -> Any:
@@ -67,12 +67,12 @@ def partition_spec(axes: Axes, mesh: Mesh | AbstractMesh, rules: Rules) -> Parti
 
 
 def mesh_axes(name: str) -> Any:
-    """Those that split a logical axis now, as an entry of a `PartitionSpec`."""
+    """The mesh axes that split a logical axis now, as an entry of a `PartitionSpec`."""
     return _spec([name])[0]
 
 
 def shard_count(name: str) -> int:
-    """Into how many parts the current mesh cuts a logical axis."""
+    """The number of parts into which the current mesh cuts a logical axis."""
     return part_count(mesh_axes(name), current_mesh())
 
 
@@ -123,7 +123,7 @@ def recomputed_manual(
     region = jax.custom_vjp(manual(function, in_axes, out_axes, check=False))
 
     def summed(grad: jax.Array, spec: PartitionSpec) -> jax.Array:
-        """Over the mesh axes that split the result but not this argument."""
+        """Sums over the mesh axes that split the result but not this argument."""
         axes = [axis for axis in _mesh_axes_of(out_spec) if axis not in _mesh_axes_of(spec)]
         return jax.lax.psum(grad, tuple(axes))
 

@@ -53,7 +53,7 @@ class Placement(NamedTuple):
         return NamedSharding(self.mesh, PartitionSpec())
 
     def warnings(self) -> Iterator[str]:
-        """Where the mesh and the layout do not suit each other."""
+        """Warnings about where the mesh and the layout do not suit each other."""
         layout, sizes = self.layout, self.mesh.shape
         unused = [axis for axis, size in sizes.items() if size > 1 and axis not in layout.mesh_axes]
         for axis in unused:
@@ -67,12 +67,12 @@ class Placement(NamedTuple):
                 yield f"The layout's rules for '{axis}' do nothing, as the mesh has {axis}=1."
 
     def count(self, name: str, part: str | None = None) -> int:
-        """Into how many parts a logical axis is cut."""
+        """The number of parts into which a logical axis is cut."""
         [axes] = partition_spec([name], self.mesh, self.layout.rules_of(part))
         return part_count(axes, self.mesh)
 
     def microbatches(self, part: str) -> int:
-        """Of the pipeline, or 1 without one."""
+        """The number of the pipeline's microbatches, or 1 without a pipeline."""
         stages = self.count("layer", part)
         if stages == 1:
             return 1
@@ -123,7 +123,7 @@ class Placement(NamedTuple):
             yield
 
     def jit(self, function: Callable[..., Any], *static: str) -> Callable[..., Any]:
-        """For a function of weights and rows. Every process gives all rows, and gets the result."""
+        """Compiles a function of weights and rows. Each process has all rows and results."""
         jitted = jax.jit(function, static_argnames=static, out_shardings=self.replicated)
 
         def put(x: np.ndarray) -> jax.Array:

@@ -72,7 +72,7 @@ def upload(local: Path, target: epath.Path) -> None:
 
 @contextlib.contextmanager
 def explaining_buckets() -> Iterator[None]:
-    """Its client has by then tried again for half a minute, wherever that can help."""
+    """Explains a bucket's errors. Where retrying can help, the client has done so for 30 s."""
     try:
         yield
     except (UserError, RunError):

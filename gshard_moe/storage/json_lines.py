@@ -53,7 +53,7 @@ def _warn_once(path: str, numbers: str, version: int) -> None:
 
 
 def append(path: epath.Path, texts: Iterable[bytes]) -> None:
-    """By replacing the file, which is atomic, and works on a bucket too."""
+    """Appends by replacing the file, which is atomic, and works on a bucket too."""
     old = path.read_bytes() if path.exists() else b""
     lines = [old, *texts] if old else texts
     write_file(path, b"".join(text.removesuffix(b"\n") + b"\n" for text in lines))

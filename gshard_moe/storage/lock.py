@@ -31,7 +31,7 @@ def locked(folder: epath.Path) -> contextlib.AbstractContextManager[Check]:
 
 
 def require_visible(folder: epath.Path) -> None:
-    """That the lock of another process shows here. A network disk may show a new file late."""
+    """Waits until another process's lock shows here. A network disk may show a new file late."""
     deadline = time.monotonic() + LEASE_SECONDS
     while not (folder / LOCK_NAME).exists():
         if time.monotonic() > deadline:
@@ -69,7 +69,7 @@ def _file_lock(path: Path) -> Iterator[Check]:
 
 @contextlib.contextmanager
 def _lease(path: epath.Path) -> Iterator[Check]:
-    """Its holder keeps rewriting it. One that stays the same is free; no clocks are compared."""
+    """A lock that its holder keeps rewriting. An unchanging one is free; no clocks are compared."""
     owner, ended, lost = uuid.uuid4().hex, threading.Event(), threading.Event()
 
     def read() -> str:

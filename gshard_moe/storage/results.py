@@ -116,7 +116,7 @@ class Results:
                 file.write(json.dumps(noted).encode())
 
     def finish(self) -> None:
-        """Last to first, so that the first file vouches for the others."""
+        """Publishes the files from last to first, so that the first shows that all are whole."""
         for draft in reversed(self._drafts):
             draft.finish()
         if self._bookmark:
@@ -226,7 +226,7 @@ class _Draft:
 
 
 def _compressed(content: bytes, suffix: str) -> bytes:
-    """By itself, as these formats allow such parts to follow one another."""
+    """Compresses one part by itself, as these formats allow parts to follow one another."""
     if suffix not in _COMPRESSED:
         return content
     with xopen(buffer := io.BytesIO(), "wb", format=suffix[1:], threads=0) as file:

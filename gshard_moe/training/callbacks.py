@@ -32,7 +32,7 @@ class Hook(NamedTuple):
 
 
 def hooks(trainer: Trainer, patience: Patience, callbacks: Iterable[Callback]) -> list[Hook]:
-    """In the order of their calls. The save comes first, so that failed scoring loses nothing."""
+    """The hooks in order. The save comes first, so that failed scoring loses nothing."""
     settings = trainer.config.train
 
     def is_last(step: int) -> bool:
@@ -108,6 +108,6 @@ def _agreed(callbacks: Iterable[Callback] | Callback) -> Callback:
 
 
 def _is_true(answer: object) -> bool:
-    """Not just truthy, as is the count that `lambda step, metrics: file.write(...)` returns."""
+    """Whether the answer is True, and not just truthy like the count that `file.write` returns."""
     is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
     return is_boolean and bool(answer)

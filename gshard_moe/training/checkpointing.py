@@ -80,7 +80,7 @@ class Checkpointing:
         self._monitor.note_saved(step)
 
     def finish(self, step: int) -> None:
-        """No later step will judge a checkpoint of `step`, so the steps before it do."""
+        """Judges the last checkpoint by the steps before it, as no later step will."""
         monitor = self._monitor
         if step != self.saved_step:
             return

@@ -64,7 +64,7 @@ class LossMonitor:
 
     @property
     def doubt(self) -> dict[str, Any]:
-        """About the present weights, if any. A first loss says nothing of new settings."""
+        """What is in doubt about the present weights. A first loss says nothing of new settings."""
         if len(self._losses) > 1 and not self.has_worsened:
             return {}
         level = {"level": self.level} if math.isfinite(self.level) else {}

@@ -82,7 +82,7 @@ def _means(table: jax.Array, origins: Mapping[int, Sequence[int]]) -> jax.Array:
 
 
 def _drawn(old_PM: jax.Array, ids: Sequence[int]) -> jax.Array:
-    """With the mean and the covariance of the old rows, which the model knows how to copy.
+    """Draws rows with the mean and the covariance of the old ones, which the model can copy.
 
     They must start far apart: T5's entries are near 20, and a step moves one by the learning rate.
     """

@@ -132,7 +132,7 @@ def feed(rows: TrainingRows, program: TrainStep, seen: int, steps: int) -> Itera
 
 
 def _parent_dev(record: Record) -> list[Bitext]:
-    """Of the nearest ancestor that has one. Empty unless its text is at hand."""
+    """The dev set of the nearest ancestor that has one. Empty unless its text is at hand."""
     ancestors = [starts[-1].config.data for starts in record.lineage()][1:]
     if not (data := next((own for own in ancestors if own.dev), None)):
         return []

@@ -35,7 +35,7 @@ class Meter:
         self._since = self._waited = 0.0
 
     def start_clock(self) -> None:
-        """Before each step. What happens between a reading and the next step is not counted."""
+        """Call this before each step. The time from a reading to the next step is not counted."""
         if not self._steps:
             self._since = time.perf_counter()
 

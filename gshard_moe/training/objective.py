@@ -48,7 +48,7 @@ class Objective(abc.ABC):
         return None
 
     def first_weights(self, weights: Any, frozen: Any) -> Any:
-        """Those with which a new run starts, given random ones. They keep their shardings."""
+        """The weights with which a new run starts, given random ones. They keep their shardings."""
         return weights
 
     @abc.abstractmethod

@@ -52,7 +52,7 @@ def open_run(
 
 
 def require_same_config(config: Config) -> None:
-    """In all processes. Each host may have the text at a path of its own."""
+    """Refuses processes whose configs differ. Each host may have the text at its own path."""
     paths = {"train": True, "dev": True, "test": True, "vocab": {"model", "target_model"}}
     require_same("config", config.model_dump(mode="json", exclude={"data": paths}))  # type: ignore[arg-type]
 

@@ -128,7 +128,7 @@ def trained_mask(weights: Any, axes: Any, freeze: Collection[str]) -> Any:
 
 
 def only_trained(mask: Any, tree: Any) -> Any:
-    """With None for each frozen weight."""
+    """The tree with None for each frozen weight."""
     return jax.tree.map(lambda is_trained, x: x if is_trained else None, mask, tree)
 
 

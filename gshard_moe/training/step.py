@@ -90,7 +90,7 @@ class TrainStep:
         return np.pad(row_AB, [(0, 0), (0, B - row_AB.shape[1])], constant_values=-1)
 
     def warnings(self) -> Iterator[str]:
-        """About memory and work that are wasted because sizes do not divide."""
+        """Warnings about memory and work that are wasted because sizes do not divide."""
         if uneven := self.placement.uneven(self.state_shapes.weights, self.optimizer.axes):
             yield (
                 f"{len(uneven)} weights do not divide over their mesh axes, and are stored whole "
@@ -105,7 +105,7 @@ class TrainStep:
             )
 
     def initial_state(self, weights: Any = None) -> State:
-        """With random weights, or consuming given ones. No device ever holds all the experts."""
+        """The first state, from random or given weights. No device ever holds all the experts."""
 
         def create(weights: Any) -> State:
             if weights is None:
@@ -152,7 +152,7 @@ class TrainStep:
     def _gradients(
         self, weights: Any, batch: Arrays, step: jax.Array, frozen: Any
     ) -> tuple[Any, Sums]:
-        """Of the whole batch's loss; None for a frozen weight."""
+        """The gradients of the whole batch's loss, with None for a frozen weight."""
         tokens = loss.token_counts(batch)
         key = self._key(step)
         mask = self.optimizer.trained

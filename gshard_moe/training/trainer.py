@@ -140,7 +140,7 @@ class Trainer:
         return self.metrics()
 
     def start_step(self) -> None:
-        """As `train_step`, but returns while the devices work. `metrics` waits for them."""
+        """Like `train_step`, but returns while the devices work. `metrics` waits for them."""
         if self.step >= self.config.train.steps:
             raise UserError(f"The run is at its last step, {self.step}. Raise train.steps.")
         update, batches, meter, _ = self._running()
@@ -213,7 +213,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _retreating(self) -> Iterator[None]:
-        """Around whatever takes in a step's loss."""
+        """Goes back to the last sound checkpoint if the block finds that the run has diverged."""
         try:
             yield
         except Diverged as error:
@@ -227,7 +227,7 @@ class Trainer:
 
     @functools.cached_property
     def _started(self) -> _Running:
-        """Left until it is needed, so that opening a finished run writes nothing."""
+        """Compiles and records the start on first use, so opening a finished run writes nothing."""
         program, seen = self._program, self._saving.seen
         update = program.compile(self._frozen)
         metrics_log = None

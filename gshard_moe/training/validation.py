@@ -40,7 +40,7 @@ class Validation:
 
 
 def described(scores: Mapping[str, float]) -> str:
-    """As the console shows them."""
+    """The dev scores as the console shows them."""
     forms = {"dev_loss": "dev loss {:.3f}", "dev_bleu": "dev BLEU {:.2f}"}
     forms |= {f"parent_{key}": f"parent's {form}" for key, form in forms.items()}
     return "  ".join(form.format(scores[key]) for key, form in forms.items() if key in scores)

@@ -22,7 +22,7 @@ class Settings(dict[str, Any]):
         return value
 
     def require(self, key: str, value: Any) -> None:
-        """For a setting of which our model has only the value that all public models have."""
+        """Refuses another value of a setting that our model does not have."""
         if self.get(key, value) != value:
             raise UserError(f"config.json has {key}={self[key]}, and only {value} is supported.")
 

@@ -32,7 +32,7 @@ class Packed:
         return self.shape[0]
 
     def __getitem__(self, index: EllipsisType) -> Self:
-        """As a layer reads a parameter."""
+        """Lets a layer read it as it reads a parameter."""
         return self
 
 
