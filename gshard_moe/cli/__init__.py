@@ -66,6 +66,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             _fail(1, "The disk is full. Free some space, and run the same command.")
         if error.errno == errno.ENOMEM:
             _fail(1, _OUT_OF_MEMORY)
+        if error.errno == errno.EBADF:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _fail(2, "A standard stream is open in the wrong direction. Check the redirections.")
         if not error.filename:
             raise
         _fail(2, f"Cannot use {error.filename}: {error.strerror}. Choose another path.")

@@ -70,6 +70,8 @@ def distill(
     else:
         if not (student and student.config.data.train == config.data.train):
             chosen = chosen._replace(text=config.data.model_dump(mode="json")["train"])
+        elif chosen.text and not (path / TRANSLATIONS).exists():  # so they are made again
+            config = config.updated(data=config.data.updated(train=chosen.text))
         config = _on_translations(config, source, chosen, path, mesh)
     trainer = Trainer(config, path, mesh=mesh, vocabulary=vocabulary)
     trainer.teacher = chosen

@@ -13,7 +13,7 @@ from gshard_moe.cluster.processes import on_leader
 from gshard_moe.config import Config
 from gshard_moe.errors import UserError
 from gshard_moe.experiments.arms import Arm
-from gshard_moe.runs.record import Record
+from gshard_moe.runs.record import TIMING, Record
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.storage.cache import json_digest
 from gshard_moe.storage.writes import write_json
@@ -21,7 +21,7 @@ from gshard_moe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_NAME, _TRIAL = "timing.json", ".trial"
+_TRIAL = ".trial"
 _BLOCKS = 6  # of steps in a trial. The first half is not timed, as new routers drop many tokens
 _BLOCK_STEPS = 4, 40
 _MOST_TRIALS = 5
@@ -49,7 +49,7 @@ def at_equal_time(arms: Sequence[Arm], folder: epath.Path, mesh: MeshSizes) -> l
                 "baseline_step_seconds": seconds[baseline.name],
                 "settings": digests[arm.name],
             }
-        on_leader(lambda: write_json(folder / _NAME, timings))
+        on_leader(lambda: write_json(folder / TIMING, timings))
 
     fitted = [baseline]
     for arm in others:
@@ -113,10 +113,10 @@ def _digest(*arms: Arm) -> str:
 
 def _read(folder: epath.Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((folder / _NAME).read_bytes()))
+        return dict(json.loads((folder / TIMING).read_bytes()))
     except FileNotFoundError:
         return {}
     except (ValueError, TypeError):
         raise UserError(
-            f"{folder / _NAME} is damaged. Restore it, or use another --workdir."
+            f"{folder / TIMING} is damaged. Restore it, or use another --workdir."
         ) from None

@@ -15,6 +15,7 @@ import tensorstore
 from etils import epath
 
 from gshard_moe import migration
+from gshard_moe.storage.paths import as_path
 
 INFO = "info"
 
@@ -30,7 +31,8 @@ class Writer:
     def start(self, folder: epath.Path, info: Any, items: Mapping[str, Mapping[str, Any]]) -> None:
         """Returns once the arrays are copied to the host."""
         args = {item: ocp.args.StandardSave(arrays) for item, arrays in items.items()}
-        self._checkpointer.save(folder, ocp.args.Composite(info=ocp.args.JsonSave(info), **args))
+        whole = ocp.args.Composite(info=ocp.args.JsonSave(info), **args)
+        self._checkpointer.save(_for_orbax(folder), whole)
 
     def wait(self) -> None:
         self._checkpointer.wait_until_finished()
@@ -57,7 +59,7 @@ def read_to_host(folder: epath.Path, name: str) -> np.ndarray:
 
 def require_index(folder: epath.Path) -> None:
     """Raises unless Orbax can list the arrays."""
-    ocp.StandardCheckpointHandler().metadata(folder)
+    ocp.StandardCheckpointHandler().metadata(_for_orbax(folder))
 
 
 def read_part(folder: epath.Path, name: str, index: tuple[slice | int, ...]) -> np.ndarray:
@@ -96,7 +98,13 @@ def new_array(folder: epath.Path, name: str, shape: tuple[int, ...], stacked: in
 def _restore(folder: epath.Path, args: Mapping[str, ocp.RestoreArgs]) -> dict[str, Any]:
     wanted = ocp.args.PyTreeRestore(dict.fromkeys(args, 0), args, partial_restore=True)
     with migration.merged_store(folder) as merged:
-        return ocp.PyTreeCheckpointHandler().restore(merged, args=wanted)
+        return ocp.PyTreeCheckpointHandler().restore(_for_orbax(merged), args=wanted)
+
+
+def _for_orbax(folder: epath.Path) -> epath.Path:
+    """Orbax takes the local /gs/a for a bucket, and refuses our spelling of it, //gs/a."""
+    name = os.fspath(folder)
+    return as_path(f"/proc/self/root{name[1:]}") if name.startswith("//") else folder
 
 
 def _spec(folder: epath.Path, name: str) -> dict[str, Any]:

@@ -41,6 +41,7 @@ _INFO, _CONFIG, _HISTORY, _TEACHER = "run.json", "config.yaml", "history.jsonl",
 CHECKPOINTS, EVAL, REPORT = "checkpoints", "eval", "report.html"
 METRICS, DISCARDED, EVENTS = "metrics.jsonl", "metrics.discarded.jsonl", "tensorboard"
 TRANSLATIONS = "teacher_translations"  # which are written before the run starts
+TIMING = "timing.json"  # beside the runs of a sweep at equal time
 _FILES = (
     *(_CONFIG, _HISTORY, _TEACHER, CHECKPOINTS, EVAL, REPORT),
     *(METRICS, DISCARDED, *vocabulary.FILES, imported.FOLDER, _INFO),
@@ -202,7 +203,7 @@ class Record:
         tree["decode"]["precision"] = "float32"
         if self.config.train.objective == "distillation":
             tree["train"] |= {"objective": "cross_entropy", "objective_options": {}}
-        if self.teacher and self.teacher.text:
+        if self.teacher and self.teacher.method == "translations":
             tree["data"]["train"] = self.teacher.text
         return tree
 
@@ -368,8 +369,10 @@ def require_outside_runs(name: PathName) -> None:
     """Refuses a path that is, or lies in, a run's own files. It may lie beside them."""
     given = as_path(name)
     for path in {given, given if is_remote(given) else as_path(os.path.realpath(given))}:
+        if path.name == TIMING and any(path.parent.glob(f"*/{_INFO}")):
+            raise UserError(f"Cannot write {given}, which belongs to a sweep. Choose another path.")
         for part in path, *path.parents:
-            is_own = part.name in (*_FILES, TRANSLATIONS, *_SHARED_FOLDERS)
+            is_own = part.name in (*_FILES, TRANSLATIONS, lock.LOCK_NAME, *_SHARED_FOLDERS)
             is_harmless = part.name in _SHARED_FOLDERS and part != path and not path.exists()
             if is_own and not is_harmless and (part.parent / _INFO).exists():
                 raise UserError(

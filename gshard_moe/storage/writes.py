@@ -93,8 +93,12 @@ def _renamed(path: Path) -> Iterator[Path]:
     """A folder that exists stays the same one, as it may be a mount or the working directory."""
     is_in_place = path.exists()
     draft = path / ".partial" if is_in_place else hidden_beside(path, "partial")
-    if is_in_place and (not path.is_dir() or set(path.iterdir()) - {draft}):
-        raise _taken(path)
+
+    def require_empty() -> None:
+        if path.exists() and (not path.is_dir() or set(path.iterdir()) - {draft}):
+            raise _taken(path)
+
+    require_empty()
     draft.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(draft, os.O_RDONLY)
     with contextlib.ExitStack() as cleanup:
@@ -104,6 +108,7 @@ def _renamed(path: Path) -> Iterator[Path]:
         for left in draft.iterdir():  # by a process that was killed
             shutil.rmtree(left) if left.is_dir() else left.unlink()
         yield draft
+        require_empty()  # another kind of writer may have come meanwhile
         if is_in_place:
             for entry in list(draft.iterdir()):
                 entry.rename(path / entry.name)

@@ -65,7 +65,7 @@ class LineSteps:
         found = yield from self._fitted(usual)
         if usual == text:  # not in capitals, or rightly so, as an acronym is
             return found
-        return [one.with_text(in_capitals(one.text, self._setting.target)) for one in found]
+        return [one.with_text(in_capitals(one.text, self._setting.target, text)) for one in found]
 
     def _fitted(self, text: str) -> Steps[Translations]:
         """Cuts a sentence that is too long for the model."""

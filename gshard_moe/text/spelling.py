@@ -20,6 +20,9 @@ _PLAIN = {
 # Ligatures, and wide or shaped letters. A superscript or a fraction means more than its parts.
 _FORMS = ("<compat>", "<wide>", "<narrow>", "<initial>", "<medial>", "<final>", "<isolated>")
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*(?:['’]\p{L}{1,2}\b)?")
+_TWO_CAPITALS = regex.compile(r"\p{Lu}{2}")
+_UNIT = regex.compile(r"(?<=\d ?)(?=\p{Lu}*\p{Ll})\p{L}{1,4}\b(/\p{L}+)?")  # such as km/h or GHz
+_WORDS_PER_EXCEPTION = 4
 _SENTENCE_START = regex.compile(r"(^|[.!?]\s)\W*$")
 
 
@@ -54,6 +57,8 @@ class Spelling:
         """Gives each word the casing with the fewest pieces, which is likely its usual one."""
 
         def word(match: regex.Match[str]) -> str:
+            if not _is_capitals(match[0]) or _UNIT.match(capitals, match.start()):
+                return match[0]
             usual = self._casing(match[0])
             is_first = _SENTENCE_START.search(capitals, max(match.start() - 8, 0), match.start())
             return match[0][0] + usual[1:] if is_first else usual
@@ -74,10 +79,35 @@ class Spelling:
 
 
 def is_in_capitals(text: str) -> bool:
-    """Whether all letters are capitals, apart from ß. Chinese with an acronym is not."""
-    text = text.replace("ß", "")
-    return text.isupper() and all(c.isupper() for c in text if c.isalpha())
+    """Whether its words are in capitals, apart from units and the odd name, as in headlines.
+
+    A sentence that lists acronyms is not, and nor is Chinese with an acronym.
+    """
+    if not (text.isupper() or _TWO_CAPITALS.search(text)):
+        return False
+    are_capitals = list(map(_is_capitals, _WORD.findall(_UNIT.sub("", text))))
+    others = are_capitals.count(False)
+    return any(are_capitals[:1]) and others * _WORDS_PER_EXCEPTION <= len(are_capitals)
 
 
-def in_capitals(text: str, language: str) -> str:
-    return (text.replace("i", "İ") if language in ("tr", "az") else text).upper()
+def in_capitals(text: str, language: str, source: str) -> str:
+    """A word that has small letters in the `source` keeps its spelling: mW is not MW."""
+    kept = {
+        word.upper(): word for word in _WORD.findall(source) if not word.replace("ß", "").isupper()
+    }
+
+    def capitals(match: regex.Match[str]) -> str:
+        word = match[0]
+        if word in kept.values():
+            return word
+        word = (word.replace("i", "İ") if language in ("tr", "az") else word).upper()
+        return kept[word] if word in kept and word not in source else word
+
+    return _WORD.sub(capitals, text)
+
+
+def _is_capitals(word: str) -> bool:
+    """Whether most of its letters are, as in iPHONE or CDs."""
+    letters = [c for c in word if c.isalpha() and c != "ß"]
+    has_case = all(c.isupper() or c.islower() for c in letters)
+    return has_case and 2 * sum(map(str.isupper, letters)) > len(letters)

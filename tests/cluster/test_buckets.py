@@ -17,7 +17,7 @@ from tests.stored import call, weights
 
 pytestmark = pytest.mark.slow
 
-SHORT_LEASE = "from gshard_moe.runs import lock\nlock.LEASE_SECONDS = 9\n"
+SHORT_LEASE = "from gshard_moe.storage import lock\nlock.LEASE_SECONDS = 9\n"
 STEPS = 20
 
 

@@ -41,3 +41,5 @@ def test_runs_on_other_text_are_not_compared(refusal):
         flags = "--workdir=sweep", f"--steps={STEPS}", "--num_experts=4,8"
         assert "trained on other text" in refusal(*COMMANDS["sweep"], *flags)
         assert not (folder / "sweep/e8").exists()
+        flags = "--workdir=teacher", "--input=text/dev.de", "--output=sweep/timing.json"
+        assert "belongs to a sweep" in refusal("translate", *flags)

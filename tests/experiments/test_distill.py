@@ -153,8 +153,10 @@ def test_translations_are_made_once_and_survive_a_failure(trained, tmp_path, mon
     # Neither the student nor its export depends on where the student was.
     moved = (tmp_path / "b").rename(tmp_path / "moved")
     call("train", f"--workdir={moved}", "--steps=3")
+    shutil.rmtree(moved / "teacher_translations")
     gshard_moe.distill(None, moved, trained, method="translations")
     assert metrics(moved)[-1]["step"] == 3 and len(asked) == 4
+    assert list(moved.glob("teacher_translations/*/target"))
     gshard_moe.export(moved, tmp_path / "out")
     [source] = Record.open(tmp_path / "out").config.data.train
     assert source.path == f"{tmp_path}/t.{{lang}}"

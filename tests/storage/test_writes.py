@@ -45,3 +45,11 @@ def test_a_local_folder_with_the_name_of_a_scheme_stays_local(root):
     path = as_path(f"/{root}/home/run") / "checkpoints"
     for same in path, as_path(path), type(path)(os.fspath(path)):
         assert not is_remote(same) and os.path.realpath(same) == f"/{root}/home/run/checkpoints"
+
+
+def test_files_that_came_meanwhile_are_left_alone(folder):
+    with pytest.raises(UserError, match="exists already"), new_folder(folder) as draft:
+        (draft / "ours").touch()
+        folder.mkdir(exist_ok=True)
+        (folder / "theirs").touch()
+    assert os.listdir(folder) == ["theirs"]

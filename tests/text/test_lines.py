@@ -155,6 +155,22 @@ def test_capitals_are_read_in_the_usual_case():
     assert translate("你好OPEN", str.lower) == "你好open"
 
 
+@pytest.mark.parametrize(
+    ("line", "read", "written"),
+    [
+        ("OPEN THE DOOR 5 km/h", "Open the door 5 km/h", "ÖFFNE DIE TÜR 5 km/h"),
+        ("PRESS 3 mW AND 2 MW", "Press 3 mW and 2 mw", "DRÜCKE 3 mW UND 2 MW"),
+        ("OPEN THE iPHONE", "Open the iphone", "ÖFFNE DIE iPHONE"),
+        ("TOM vs ANNA AND TOM", "Tom vs Anna and Tom", "TOM vs ANNA UND TOM"),
+        ("See HTML, CSS, JSON, XML", "See HTML, CSS, JSON, XML", "siehe HTML, CSS, JSON, XML"),
+        ("NATO is big", "NATO is big", "NATO ist große"),
+    ],
+)
+def test_a_unit_or_a_name_does_not_hide_capitals(line, read, written):
+    asked = []
+    assert translate(line, asked=asked) == written and asked == [read]
+
+
 def test_sentences_are_spaced_as_the_translation_needs():
     assert translate("你好。你好。", lambda _: "Hi.") == "Hi. Hi."
     assert translate("Go home. See Tom.", lambda _: "“你好。”") == "“你好。”“你好。”"

@@ -4,6 +4,8 @@ import json
 import os
 import shlex
 import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -204,3 +206,19 @@ def test_no_output_takes_the_place_of_a_runs_own(run, output, tmp_path, refusal)
     ):
         assert "belongs to the run in" in refusal(*command)
     assert contents(run) == before
+
+
+@pytest.mark.skipif(not os.access("/", os.W_OK), reason="needs the right to make /hf")
+def test_a_local_folder_may_have_the_name_of_a_scheme(original):
+    is_new = not os.path.exists("/hf")
+    os.makedirs("/hf", exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir="/hf") as folder:
+            run = shutil.copytree(original, Path(folder, "run"))
+            gshard_moe.train(small(SPARE, "train.steps=14"), run)
+            gshard_moe.export(run, f"{folder}/out")
+            assert saved(run) == [14]
+            np.testing.assert_equal(weights(f"{folder}/out"), weights(run))
+    finally:
+        if is_new:
+            os.rmdir("/hf")

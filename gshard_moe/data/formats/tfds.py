@@ -23,6 +23,7 @@ from gshard_moe.data.formats.readers import Reading
 from gshard_moe.data.formats.records import RecordReader
 from gshard_moe.errors import UserError
 from gshard_moe.storage.cache import cached
+from gshard_moe.storage.paths import as_path
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +136,7 @@ def _prepared(name: str, data_dir: str | None) -> Any:
             [tfds.core.visibility.DatasetType.TFDS_PUBLIC]
         ):
             _register(name)
-            builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
+            builder = tfds.builder(name, data_dir=data_dir and as_path(data_dir), try_gcs=False)
         if not builder.is_prepared():
             # TFDS's own sets come as archives. Better to say so before gigabytes are downloaded.
             shipped = type(builder).__module__.startswith("tensorflow_datasets.")
