@@ -44,7 +44,6 @@ def for_ctranslate2(decode: DecodeConfig) -> dict[str, Any]:
         "num_hypotheses": patience * decode.beam_size,
         "length_penalty": 0,  # with any other, it may stop before its best beam has ended
         "return_scores": True,
-        "disable_unk": not decode.verbatim,
         "max_input_length": 0,  # or it would cut a long source without a word
         **_against_repeats(decode),
     }

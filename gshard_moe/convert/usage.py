@@ -49,16 +49,21 @@ def translate(text):
     return tokenizer.decode(output, skip_special_tokens=True).strip()
 """
 _CTRANSLATE2_SEARCH = """\
-def search(source):
+def search(source, disable_unk=False):
     limit = $LIMIT
-    [result] = translator.translate_batch([source], [START], max_decoding_length=limit, **SEARCH)
+    [result] = translator.translate_batch(
+        [source], [START], max_decoding_length=limit, disable_unk=disable_unk, **SEARCH
+    )
 
     # With the length penalty of GNMT, which CTranslate2 lacks. An output that was cut comes last.
     def rank(hypothesis):
         tokens, logprob = hypothesis
-        return len(tokens) < limit, logprob / ((5 + len(tokens) + 1) / 6) ** LENGTH_PENALTY
+        score = logprob / ((5 + len(tokens) + 1) / 6) ** LENGTH_PENALTY
+        return AVOIDED not in tokens, len(tokens) < limit, score
 
-    return max(zip(result.hypotheses, result.scores), key=rank)[0]
+    best = max(zip(result.hypotheses, result.scores), key=rank)[0]
+    # Only as a last resort, since disable_unk favours a word that lacks the unknown letter.
+    return search(source, True) if AVOIDED in best and not disable_unk else best
 """
 CTRANSLATE2_IMPORTED = f"""\
 import ctranslate2
@@ -124,6 +129,7 @@ def readme(model: TrainedModel, library: str, program: str, with_start: bool, **
         **values,
         "END": sources[vocabulary.ends[0]],
         "SEARCH": search.for_ctranslate2(decode),
+        "AVOIDED": None if decode.verbatim else "<unk>",
         "LENGTH_PENALTY": decode.length_penalty,
         **names,
     }

@@ -102,7 +102,8 @@ class Engine:
         fixed = {"shape": shape, "decode": _compiled_part(decode), "end": end}
         model, decoder = weights
         writable_V = self._writable_V.copy()
-        writable_V[self._model.vocabulary.forbidden(decode)] = False
+        if self._model.config.model.encoder_layers:  # samples of a language model stay unbiased
+            writable_V[self._model.vocabulary.forbidden(decode)] = False
         slots = Slots(shape, jobs, end)
         state = _empty(decoder, shape=shape, precision=decode.precision)
         while slots.waiting or slots.running:

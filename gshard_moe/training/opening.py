@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from gshard_moe.cluster.processes import on_leader, require_same
+from gshard_moe.cluster.processes import on_all, on_leader, require_same
 from gshard_moe.config import Config, DataConfig, Direction
 from gshard_moe.errors import UserError
 from gshard_moe.kernels.choice import fastest_dtype
@@ -46,7 +46,7 @@ def open_run(
         asked = str(options["teacher"]), str(options.get("step", "latest"))
         teacher = choose_teacher(*asked, "tokens", record)
         config = config.with_values({"train.objective_options.step": teacher.step})
-    dtype = on_leader(fastest_dtype)
+    dtype = on_all(fastest_dtype, lambda found: found[0])  # devices open only if all ask
     config = resolve(config, record, parent, dtype=dtype, directions_of=directions_of)
     return Opened(config, record, parent, teacher)
 

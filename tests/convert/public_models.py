@@ -11,6 +11,8 @@ import sentencepiece
 torch = pytest.importorskip("torch", reason="needs the peers extra")
 transformers = pytest.importorskip("transformers", reason="needs the peers extra")
 
+# Decoding that gives the model each line as it stands, as its own library does.
+RAW = {"verbatim": True, "split_sentences": False, "keep_symbols": False}
 ENGLISH = [
     "The house is small.",
     "Two dogs run across  a green field, and a boy follows them.",

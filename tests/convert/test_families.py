@@ -21,6 +21,7 @@ from tests.convert.public_models import (
     ENGLISH,
     GERMAN,
     MODELS,
+    RAW,
     encoded,
     greedy,
     load,
@@ -34,7 +35,8 @@ SPARSE = ("switch", "nllb_moe")
 
 
 def translated(folder, sentences=ENGLISH):
-    return Translator.load(folder).translate(sentences, "de", "en", beam_size=1, max_length=LENGTH)
+    options = {"beam_size": 1, "max_length": LENGTH, **RAW}
+    return Translator.load(folder).translate(sentences, "de", "en", **options)
 
 
 def words(lines):

@@ -8,7 +8,7 @@ import gshard_moe
 from gshard_moe import Translator, UserError
 from gshard_moe.runs.record import Record
 from tests.commands import metrics, settings
-from tests.convert.public_models import ENGLISH, GERMAN, readme_program
+from tests.convert.public_models import ENGLISH, GERMAN, RAW, readme_program
 from tests.stored import call, in_process
 
 GREEK = ["Το σπίτι είναι μικρό.", "Το σπίτι τρέχει.", "Είναι μικρό!", "Το μικρό σπίτι."]
@@ -49,10 +49,12 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     new = Record.open(run).vocabulary
     assert all(new.source.piece(i) == old.source.piece(i) for i in range(old.source.size))
     translator = Translator.load(run)
-    assert translator.translate(ENGLISH, "pnt", "en") == GREEK, metrics(run)[-1]
+    assert translator.translate(ENGLISH, "pnt", "en", **RAW) == GREEK, metrics(run)[-1]
     gshard_moe.export(run, tmp_path / "out", format="transformers")
     translate = readme_program(tmp_path / "out")["translate"]
-    assert list(map(translate, ENGLISH)) == GERMAN == translator.translate(ENGLISH, "de", "en")
+    assert (
+        list(map(translate, ENGLISH)) == GERMAN == translator.translate(ENGLISH, "de", "en", **RAW)
+    )
     gshard_moe.import_model(tmp_path / "out", tmp_path / "again")
     direction = gshard_moe.config.Direction("en", "pnt")
     ids, again = (

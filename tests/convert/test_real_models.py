@@ -9,11 +9,10 @@ import gshard_moe
 from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import in_batches
 from gshard_moe.data.batching.packing import pack
-from tests.convert.public_models import ENGLISH, GERMAN, encoded, load, readme_program, torch
+from tests.convert.public_models import ENGLISH, GERMAN, RAW, encoded, load, readme_program, torch
 from tests.stored import in_process
 
 PREFIX, LONGEST = "translate English to German: ", 48
-RAW = {"verbatim": True, "split_sentences": False, "keep_symbols": False}
 
 
 def is_unavailable(error):

@@ -45,6 +45,8 @@ STEPS, _MORE_STEPS = 200, 3
 
 _METRICS = ("step", "loss", "grad_norm", "learning_rate", "dropped_fraction", "max_load")
 _LANGUAGES = {"muon": ("en", "fr"), "imported": ("en", "de"), "tuned": ("de", "fr")}
+# The first release gave empty translations with this run, which the defaults no longer allow.
+_AS_THEN = {"muon": ["decode.verbatim=true"]}
 _NEW_EXPERTS = {"adamw": 2, "muon": 8, "adafactor": 2, "export": 4}
 
 
@@ -62,19 +64,29 @@ def repeat(run, *flags, steps=STEPS):
     return output(*command, f"--workdir={run}", f"--steps={steps}", *flags)
 
 
-def decode(run, folder=None, **options):
+def decode(run, folder=None):
     folder = folder or ("sweep/e4" if run == "sweep" else run)
     if run == "adafactor":
         return gshard_moe.Generator.load(folder).generate("the", samples=8, top_p=0.9, seed=1)
     source, target = _LANGUAGES.get(run, ("de", "en"))
     sentences = Path(f"text/test.{source}").read_text("utf-8").splitlines()
-    found = gshard_moe.Translator.load(folder).nbest(sentences, 2, target, source, **options)
+    found = gshard_moe.Translator.load(folder, overrides=_AS_THEN.get(run, ())).nbest(
+        sentences, 2, target, source
+    )
     return [[hypothesis._asdict() for hypothesis in hypotheses] for hypotheses in found]
 
 
 def score(run, folder=None):
     """Of every checkpoint."""
-    summaries = json.loads(output("eval", f"--workdir={folder or run}", "--step=all", "--json"))
+    summaries = json.loads(
+        output(
+            "eval",
+            f"--workdir={folder or run}",
+            "--step=all",
+            "--json",
+            *settings(*_AS_THEN.get(run, ())),
+        )
+    )
     keys = ("loss", "bits_per_byte", "tokens") if run == "adafactor" else ("mean_bleu", "mean_chrf")
     return [{key: summary[key] for key in ("step", *keys)} for summary in summaries]
 

@@ -32,8 +32,15 @@ _FILES = {
     "my.yaml": "extends: multi30k",
     "news.yaml": "data: {directions: [de-en], train: 'dev.{lang}'}\ntrain: {steps: 2}",
 }
-# These need a download, a bucket, an accelerator's compiler or processes of their own.
-_ELSEWHERE = re.compile("--source=google|gs://|--compile|--cpu_devices|--config=(nllb|paper|gpt)")
+_SHORT_TINY = """
+extends: tiny
+model: {width: 8, hidden: 20, encoder_layers: 1, decoder_layers: 1, moe_every: 1}
+train: {steps: 20, eval_sentences: 4}
+decode: {max_length: 4}
+"""
+_SMALLER = {r"--steps=\d+": "--steps=4", r"\b([24])000\b": r"\1", "=8,32": "=32"}
+# These need a bucket, an accelerator's compiler or processes of their own.
+_ELSEWHERE = re.compile("gs://|--compile|--cpu_devices|--config=(nllb|paper|gpt)")
 
 
 def code(page, language):
@@ -72,7 +79,6 @@ def workspace(tmp_path_factory):
     """With the text and the runs that the pages take for granted."""
     folder = tmp_path_factory.mktemp("manual")
     shutil.copytree(STORED / "text", folder, dirs_exist_ok=True)
-    shutil.copytree(STORED / "imported", folder / "models/t5")
     for name, text in _FILES.items():
         (folder / name).write_text(text)
     (folder / "corpus").mkdir()
@@ -113,9 +119,14 @@ def test_the_commands_run(page, workspace, tmp_path, monkeypatch):
     if page == "README.md":  # which trains these itself
         shutil.rmtree("runs/e32"), shutil.rmtree("runs/mine")
     for words in commands(page):
-        line = re.sub(
-            r"\b([24])000\b", r"\1", re.sub(r"--steps=\d+", "--steps=4", shlex.join(words))
-        )
+        line = shlex.join(words)
+        for pattern, smaller in _SMALLER.items():
+            line = re.sub(pattern, smaller, line)
+        if words[0] == "import":
+            from tests.convert.public_models import make
+
+            Path("google-t5").mkdir()
+            make("t5", Path("google-t5/t5-small"))
         if not _ELSEWHERE.search(line):
             reads = words[0] == "translate" and "--input" not in line
             in_process(*shlex.split(line), input="vor 12 Tagen\n" if reads else None)
@@ -127,6 +138,7 @@ def test_the_commands_run(page, workspace, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["README.md", "python.md", "extending.md"])
 def test_the_programs_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("tiny").write_text(_SHORT_TINY)
     exec("\n".join(code(page, "python")), {"__name__": page})
     assert list(Path("runs").glob("*/checkpoints/*/weights"))
 
