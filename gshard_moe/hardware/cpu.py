@@ -20,6 +20,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def return_freed_memory() -> None:
+    """Gives the system what `keep_freed_memory` has kept, when other work is to follow."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @functools.cache
 def multiplies_bfloat16() -> bool:
     """Whether the processor has bfloat16 instructions, as Zen 4 and Sapphire Rapids do."""

@@ -4,9 +4,12 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from gshard_moe.decoding import Translator
 from gshard_moe.evaluation.held_out import HeldOut
 from gshard_moe.evaluation.likelihood import Likelihood
+from gshard_moe.hardware.cpu import return_freed_memory
 from gshard_moe.runs.model import TrainedModel
 
 
@@ -17,7 +20,8 @@ class Validation:
         self._translator = Translator(model) if model.config.model.encoder_layers else None
 
     def __call__(self, weights: Any) -> dict[str, float]:
-        self._model.weights = weights
+        # Decoding keeps a packed copy for as long as these objects live. The next step needs room.
+        self._model.weights = jax.tree.map(_alias, weights)
         try:
             return {
                 f"{name}_{key}": value
@@ -25,7 +29,8 @@ class Validation:
                 for key, value in self._scores(held_out).items()
             }
         finally:
-            self._model.weights = None  # which frees the copy that decoding made of them
+            self._model.weights = None
+            return_freed_memory()
 
     def _scores(self, held_out: HeldOut) -> dict[str, float]:
         sums = self._likelihood.by_direction(held_out.lines)
@@ -37,6 +42,12 @@ class Validation:
             found["bleu"] = statistics.fmean(scores.values())
             found |= {f"bleu/{d}": bleu for d, bleu in scores.items()}
         return found
+
+
+def _alias(x: jax.Array) -> jax.Array:
+    """Another object for the same memory."""
+    shards = [shard.data for shard in x.addressable_shards]
+    return jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards)
 
 
 def described(scores: Mapping[str, float]) -> str:

@@ -3,6 +3,7 @@
 import io
 import signal
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -128,3 +129,11 @@ def test_each_public_name_loads_and_is_explained(name):
 def test_a_workdir_alone_resumes_its_run(unbroken, tmp_path):
     gshard_moe.train(small(), tmp_path, [lambda step, found: step == 6])
     assert gshard_moe.train(None, tmp_path) == 12 and losses(tmp_path) == losses(unbroken[0])
+
+
+def test_validation_leaves_no_copy_of_the_weights(run_copy):
+    with Trainer(gshard_moe.load_run_config(workdir=run_copy), run_copy) as trainer:
+        before = sum(x.nbytes for x in jax.live_arrays())
+        trainer.validate()
+        weights = sum(x.nbytes for x in jax.tree.leaves(trainer.state.weights))
+        assert sum(x.nbytes for x in jax.live_arrays()) - before < weights / 2
