@@ -24,9 +24,10 @@ from gshard_moe.config import DataConfig
 from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.storage import paths
 from gshard_moe.storage.cache import cache_root
+from gshard_moe.training.step import TrainStep
 from tests.bucket import Store
 from tests.commands import command
-from tests.compiling import QUICK, as_for_users
+from tests.compiling import QUICK, as_for_users, sharing_steps
 from tests.stored import call
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -36,6 +37,8 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.update(QUICK)  # for XLA, and for the processes that tests start
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+TrainStep.compile = sharing_steps(TrainStep.compile)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 # A suite that runs in the background inherits SIG_IGN, and would hand it to its processes.

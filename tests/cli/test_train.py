@@ -31,6 +31,7 @@ def test_tiny_learns_and_records_its_run(trained):
     assert "step 600/600  loss" in log and "ETA" in log and "\x1b" not in log
 
 
+@pytest.mark.slow
 def test_a_run_in_two_parts_equals_an_unbroken_one_and_shows_a_bar(trained, tmp_path):
     flags = ["--config=tiny", f"--workdir={tmp_path}"]
     command("train", *flags, "--steps=20", "--profile", env=as_for_users())

@@ -23,6 +23,7 @@ def test_a_model_resolves_an_automatic_dtype(kind, sizes):
     assert y_BLM.dtype == fastest_dtype()
 
 
+@pytest.mark.slow
 def test_native_kernels_have_second_derivatives(monkeypatch):
     (graph, weights), batch = split_weights(small.model(ONE_LAYER)), small.batch(4)
 

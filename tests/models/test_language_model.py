@@ -74,6 +74,7 @@ def test_a_line_is_as_likely_alone_as_among_others(generator):
 
 
 @pytest.mark.eight_devices
+@pytest.mark.slow
 def test_samples_and_likelihoods_are_the_same_in_another_layout(folder):
     alone = Generator.load(folder, mesh=make_mesh(devices=jax.devices()[:1]))
     spread = Generator.load(folder, overrides=["sharding.layout=gspmd_2d"])

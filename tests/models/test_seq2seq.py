@@ -64,6 +64,7 @@ def test_cached_decoding_equals_the_full_pass(model):
 
 
 @pytest.mark.parametrize(("remat", "dispatch"), [("false", "einsum"), ("true", "index")])
+@pytest.mark.slow
 def test_the_balance_loss_alone_reaches_every_router(remat, dispatch):
     model = small.model(*DEEP, f"model.remat={remat}", f"model.routing.dispatch={dispatch}")
 

@@ -82,6 +82,7 @@ def test_a_preset_lowers_to_plain_xla_with_no_options(name):
         assert choice.exchange_chunks() == 1
 
 
+@pytest.mark.slow
 def test_dropless_routing_is_plain_xla_too():
     assert custom_calls(tpu_program("v5e_64", "model.routing.capacity_factor=null")) == set()
 

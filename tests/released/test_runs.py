@@ -65,6 +65,7 @@ def test_more_experts_give_much_the_same_translations():
     assert all(new["score"] == pytest.approx(old["score"], abs=0.05) for new, old in pairs)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_as_it_was_from_a_preset_that_has_since_got_faster(tmp_path):
     for name in ("muon", "text"):
         shutil.copytree(FIRST / name, tmp_path / name)
