@@ -42,7 +42,8 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     optimizer = {"learning_rate": rate, "warmup_steps": 30, "schedule": "linear"}
     train = {"steps": steps, "label_smoothing": 0, "optimizer": optimizer}
     model = {"dropout": 0, "routing": {"group_size": 96}}
-    config = {"data": data, "train": train, "model": model, "decode": {"beam_size": 1}}
+    decode = {"beam_size": 1, "split_sentences": False}  # it learns a line of two sentences
+    config = {"data": data, "train": train, "model": model, "decode": decode}
     (path := tmp_path / "my.yaml").write_text(json.dumps(config))
     in_process("train", f"--init_from={parent}", f"--config={path}", f"--workdir={run}")
 
