@@ -13,6 +13,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
+from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from gshard_moe import migration
 from gshard_moe.storage.paths import as_path
@@ -20,6 +21,12 @@ from gshard_moe.storage.paths import as_path
 INFO = "info"
 
 _CHUNK_ROWS = 8192
+
+# By default TensorStore takes the system's locks, which some cluster file systems lack.
+_LOCK_FILES = {"file_io_locking": {"mode": "lockfile"}}
+# Orbax has no option for that, but builds its contexts from these. A later one may rename them.
+for _name in "_BASE_TS_CONTEXT", "_DEFAULT_OCDBT_TS_CONTEXT":
+    getattr(tensorstore_utils, _name, {}).update(_LOCK_FILES)
 
 
 class Writer:
@@ -91,7 +98,8 @@ def new_array(folder: epath.Path, name: str, shape: tuple[int, ...], stacked: in
         "dtype": "<f4",
         "compressor": None,
     }
-    spec = _spec(folder, name) | {"metadata": metadata, "context": {"file_io_sync": False}}
+    context = {"file_io_sync": False, **_LOCK_FILES}
+    spec = _spec(folder, name) | {"metadata": metadata, "context": context}
     return tensorstore.open(spec, create=True, delete_existing=True).result()
 
 
