@@ -16,7 +16,6 @@ from gshard_moe.errors import UserError
 
 _KUBERNETES_PORT = 8476
 _FIRST_PORT, _PORTS = 61440, 4096  # above those that Linux hands out
-_TPU_HOSTS = ("TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES")
 
 
 class Launch(NamedTuple):
@@ -85,10 +84,21 @@ def _slurm() -> Launch | None:
 
 def _cloud_tpu() -> Launch | None:
     wanted = "tpu" in (jax.config.values["jax_platforms"] or "tpu")
-    described = "TPU_SKIP_MDS_QUERY" not in os.environ or any(map(os.environ.get, _TPU_HOSTS))
-    if wanted and described and hardware_utils.num_available_tpu_chips_and_device_id()[0]:
+    if (
+        wanted
+        and _may_have_tpu_peers()
+        and hardware_utils.num_available_tpu_chips_and_device_id()[0]
+    ):
         return Launch(method=None)
     return None
+
+
+def _may_have_tpu_peers() -> bool:
+    """One host is not left to JAX, which would wait for Kaggle's host `local` to be in DNS."""
+    hosts = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
+    if not hosts:  # only the metadata server knows
+        return "TPU_SKIP_MDS_QUERY" not in os.environ
+    return "," in hosts or os.environ.get("MEGASCALE_NUM_SLICES", "1") not in ("", "1")
 
 
 def _kubernetes(given: Launch) -> Launch | None:

@@ -65,13 +65,35 @@ def test_kubernetes(found):
             found(POD, **options)
 
 
-@pytest.mark.parametrize("name", ["TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES"])
-def test_tpus_that_the_environment_describes(found, monkeypatch, name):
+@pytest.fixture
+def tpus(monkeypatch):
     monkeypatch.setattr(launchers.jax, "config", type("", (), {"values": {"jax_platforms": None}}))
     chips = "num_available_tpu_chips_and_device_id"
     monkeypatch.setattr(launchers.hardware_utils, chips, lambda: (4, None))
+
+
+@pytest.mark.parametrize("name", ["TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES"])
+def test_tpus_that_the_environment_describes(found, tpus, name):
     assert found({}) is None  # as TPU_SKIP_MDS_QUERY is set
     assert found(POD | {name: "a:1,b:1"}, name=POD_NAME) == Launch(method=None)
+    assert found({name: "a", "MEGASCALE_NUM_SLICES": "2"}) == Launch(method=None)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"TPU_PROCESS_ADDRESSES": "local"},  # Kaggle
+        {"TPU_WORKER_HOSTNAMES": "localhost", "MEGASCALE_NUM_SLICES": "1"},
+        {
+            "TPU_PROCESS_ADDRESSES": "localhost:8476",
+            "TPU_WORKER_HOSTNAMES": "a,b",
+        },  # one of a slice
+    ],
+)
+def test_one_tpu_host_waits_for_nobody(found, tpus, monkeypatch, variables):
+    assert found(variables) is None
+    monkeypatch.delenv("TPU_SKIP_MDS_QUERY")
+    assert found(variables) is None
 
 
 @pytest.mark.slow
