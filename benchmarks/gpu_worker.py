@@ -36,7 +36,9 @@ class JaxContender:
         import jax
 
         if needs_gpu and jax.default_backend() != "gpu":
-            raise RuntimeError("JAX finds no GPU. Install the `cuda` extra.")
+            raise RuntimeError(
+                "JAX finds no GPU. Install the extra `cuda`, or `cuda12` if the driver is before 580."
+            )
         self.stage, self.name = stage, name
         self.device = jax.devices()[0].device_kind
         self.library = f"JAX {jax.__version__}"

@@ -10,6 +10,8 @@ import jax
 from gshard_moe.cluster.processes import on_all, own_index
 from gshard_moe.errors import UserError
 
+_CUDA_OF_EXTRA = 13  # the extra `cuda`
+
 
 def share_gpus() -> None:
     """Divides GPUs among the processes that see them. Call it before JAX opens any.
@@ -43,10 +45,7 @@ def idle_hardware() -> Iterator[str]:
     """Warnings about GPUs and nodes that the job leaves idle. Every process must call it."""
     present = on_all(visible_gpus, lambda seen: len({gpu for own in seen for gpu in own}))
     if present and jax.default_backend() == "cpu":
-        yield (
-            f"JAX runs on the CPU, and leaves {present} GPU(s) idle. Install its plug-in with "
-            "pip install '.[cuda]', or set JAX_PLATFORMS=cpu if that is what you want."
-        )
+        yield f"JAX runs on the CPU, and leaves {present} GPU(s) idle. {_why_on_cpu()}"
     elif present > jax.device_count():
         yield (
             f"{present - jax.device_count()} of {present} GPUs are idle. Start a number of "
@@ -59,6 +58,28 @@ def idle_hardware() -> Iterator[str]:
         )
 
 
+def _why_on_cpu() -> str:
+    version = ctypes.c_int()  # the newest CUDA that the driver runs, as 12040 for 12.4
+    if driver := _driver():
+        driver.cuDriverGetVersion(ctypes.byref(version))
+    if 0 < (major := version.value // 1000) < _CUDA_OF_EXTRA:
+        return (
+            f"Their driver is for CUDA {major}, and the cuda extra needs driver 580 or newer. "
+            "Update the driver, or with driver 525 or newer install '.[cuda12]' instead."
+        )
+    return (
+        "Install its plug-in with pip install '.[cuda]', or set JAX_PLATFORMS=cpu if that is what "
+        "you want."
+    )
+
+
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+
+
 @functools.cache
 def visible_gpus() -> list[str]:
     """The UUIDs of this process's GPUs, in CUDA's order.
@@ -68,12 +89,8 @@ def visible_gpus() -> list[str]:
     platforms = jax.config.values["jax_platforms"] or "cuda"
     if "cuda" not in platforms and "gpu" not in platforms:
         return []
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return []
-    count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+    driver, count = _driver(), ctypes.c_int()
+    if not driver or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
 
     def uuid(place: int) -> str:

@@ -17,14 +17,14 @@ from gshard_moe.sharding.mesh import target_platform
 
 HOPPER_TILE = 128
 _HOPPER_NAMES = ("H100", "H200", "H800", "H20")
-_BEFORE_AMPERE = ("5.", "6.", "7.")  # compute capabilities, which lack bfloat16
+_AMPERE, _HOPPER, _BLACKWELL = 8, 9, 10  # compute capabilities; bfloat16 came with Ampere
 
 
 def fastest_dtype() -> str:
     """What `model.dtype: auto` stands for."""
     if target_platform() == "cpu":
         return "bfloat16" if cpu.multiplies_bfloat16() else "float32"
-    return "float32" if _is_old_gpu() else "bfloat16"
+    return "float32" if _capability() < _AMPERE else "bfloat16"
 
 
 def with_dtype(model: ModelConfig) -> ModelConfig:
@@ -175,10 +175,10 @@ def _fused_limit(dtype: DTypeLike, head_size: int, length: int) -> str | None:
             "a head size up to 128, or of n x 128": head_size <= 128 or head_size % 128 == 0,
         }
     if target_platform() == "gpu":
-        largest = 256 if _is_hopper(_device_kind()) else 128
+        largest = 256 if _capability() >= _HOPPER else 128
         unit = 2 * shard_count("length")
         limits = {
-            "compute capability 8.0": not _is_old_gpu(),
+            "compute capability 8.0": _capability() >= _AMPERE,
             "model.dtype: bfloat16": dtype == jnp.bfloat16,
             f"a head size of n x 8, up to {largest}": head_size % 8 == 0 and head_size <= largest,
             f"a data.row_length of n x {unit}": length % unit == 0,
@@ -196,11 +196,15 @@ def _is_hopper(device_kind: str) -> bool:
     return any(name in device_kind for name in _HOPPER_NAMES)
 
 
-def _is_old_gpu() -> bool:
-    """Whether the GPU is an old one. Only an attached one can be, as `plan` describes none."""
-    device = jax.devices()[0]
-    is_attached = device.platform == "gpu" and device.device_kind == _device_kind()
-    return is_attached and device.compute_capability.startswith(_BEFORE_AMPERE)
+def _capability() -> int:
+    """A GPU's major compute capability. One that `plan` describes is known only by its name."""
+    device, kind = jax.devices()[0], _device_kind()
+    if device.platform == "gpu" and device.device_kind == kind:
+        major = device.compute_capability.partition(".")[0]
+        return int(major) if major.isdecimal() else _AMPERE  # AMD's are names, such as gfx942
+    if "B200" in kind:
+        return _BLACKWELL
+    return _HOPPER if _is_hopper(kind) else _AMPERE
 
 
 def _is_one_device() -> bool:

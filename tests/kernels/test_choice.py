@@ -86,6 +86,14 @@ def test_an_attached_gpu_gets_what_it_is_capable_of(attach, kind, capability, dt
     assert picks(H100)["dtype"] == "bfloat16"  # which `plan` describes
 
 
+def test_blackwell_takes_heads_of_256_and_ada_does_not(attach):
+    wide = "model={fused_attention: true, head_size: 256}"
+    assert picks(("NVIDIA B200", "gpu"), wide)["attention"] == "cudnn"  # as `plan` describes it
+    assert picks(attach("NVIDIA GB300", "10.3"), wide)["attention"] == "cudnn"
+    with pytest.raises(UserError, match="up to 128"):
+        picks(attach("NVIDIA L4", "8.9"), wide)
+
+
 def test_cudnn_is_not_picked_for_rows_that_are_split(attach, monkeypatch):
     gpu = attach("NVIDIA H100", "9.0")
     monkeypatch.setattr(choice, "shard_count", {"length": 2}.get)
