@@ -1,5 +1,6 @@
 # Trains on 2 nodes with 8 GPUs each: kubectl apply -f recipes/kubernetes.yaml
-# IMAGE must have gshard-moe with its `cuda` extra, and the pods' account access to BUCKET.
+# IMAGE must have gshard-moe with its `cuda` extra, or with `cuda12` if the driver is before 580.
+# The pods' account needs access to BUCKET.
 # Try it first with `doctor` in place of `train`, and a backoffLimit of 0.
 apiVersion: v1
 kind: Service
@@ -19,11 +20,13 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  backoffLimit: 20  # when one pod dies, all fail once, and then resume
+  backoffLimit: 20  # a crash fails every pod once, so keep this at 10 times `completions`
   podFailurePolicy:
     rules:
       - action: Ignore  # a preemption
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      - action: Ignore  # the other pods, which save and stop together with a preempted one
+        onExitCodes: {operator: In, values: [143]}
       - action: FailJob  # a mistake in the flags or the config
         onExitCodes: {operator: In, values: [2]}
   template:
@@ -41,7 +44,7 @@ spec:
             - --num_processes=2  # as many as `completions`
           env:
             - {name: JAX_COMPILATION_CACHE_DIR, value: "gs://BUCKET/compiled"}
-            - {name: XLA_PYTHON_CLIENT_MEM_FRACTION, value: "0.9"}
+            - {name: XLA_CLIENT_MEM_FRACTION, value: "0.9"}
           resources:
             limits: {nvidia.com/gpu: 8}
           volumeMounts:

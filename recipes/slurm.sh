@@ -1,7 +1,7 @@
 #!/bin/bash
 # Trains on GPUs under Slurm. Install '.[cuda]' in an environment that all nodes see, activate it, and:
 #   sbatch --nodes=2 recipes/slurm.sh --config=my.yaml --workdir=$SCRATCH/run
-# The same command resumes.
+# The same command resumes. If the driver is before 580, install '.[cuda12]' instead.
 #SBATCH --job-name=gshard-moe
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
@@ -14,7 +14,7 @@
 set -euo pipefail
 
 # JAX would take only 75% of each GPU's memory. NCCL needs some of the rest.
-export XLA_PYTHON_CLIENT_MEM_FRACTION=0.9
+export XLA_CLIENT_MEM_FRACTION=0.9
 
 srun gshard-moe doctor "$@"
 srun gshard-moe train "$@"

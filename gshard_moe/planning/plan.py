@@ -40,7 +40,7 @@ def plan(
     if summary["fits"] and not chips.is_tpu and exceeds_default:
         summary["warnings"].append(
             "JAX takes only 75% of a GPU's memory, which is too little for this step. Raise "
-            "XLA_PYTHON_CLIENT_MEM_FRACTION, and leave NCCL a few GiB."
+            "XLA_CLIENT_MEM_FRACTION, and leave NCCL a few GiB."
         )
     summary["smallest_slices"] = {} if summary["fits"] else smallest_slices(config)
     if rank:

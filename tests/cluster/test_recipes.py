@@ -3,12 +3,14 @@
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
+from jaxlib import xla_client
 from ruamel.yaml import YAML
 
 from gshard_moe.cli import flags
@@ -78,3 +80,35 @@ def test_the_parts_of_the_kubernetes_recipe_agree():
     assert values.num_processes == job["spec"]["completions"] == job["spec"]["parallelism"]
     assert pod["subdomain"] == service["metadata"]["name"]
     assert service["spec"]["selector"] == {"job-name": job["metadata"]["name"]}
+
+
+@pytest.mark.parametrize(
+    ("status", "is_disrupted", "action"),
+    [
+        (143, False, "Ignore"),
+        (143, True, "Ignore"),
+        (137, True, "Ignore"),
+        (137, False, "Count"),
+        (1, False, "Count"),
+        (2, False, "FailJob"),
+    ],
+)
+def test_only_crashes_count_against_the_backoff_limit(status, is_disrupted, action):
+    _, job = YAML(typ="safe").load_all(RECIPES / "kubernetes.yaml")
+
+    def matches(rule):
+        if codes := rule.get("onExitCodes"):
+            return (status in codes["values"]) == (codes["operator"] == "In")
+        disruption = {"type": "DisruptionTarget", "status": "True"}
+        return is_disrupted and disruption in rule["onPodConditions"]
+
+    rules = job["spec"]["podFailurePolicy"]["rules"]
+    assert next((rule["action"] for rule in rules if matches(rule)), "Count") == action
+
+
+@pytest.mark.parametrize("recipe", ["slurm.sh", "kubernetes.yaml"])
+def test_jax_reads_the_share_of_memory_beside_its_current_variable(monkeypatch, recipe):
+    [(name, share)] = re.findall(r"(XLA_\w+)\D+([\d.]+)", (RECIPES / recipe).read_text())
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.5")  # JAX refuses the old name beside it
+    monkeypatch.setenv(name, share)
+    assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == 0.9

@@ -64,4 +64,5 @@ def test_on_tpus(name, topology, compiled):
 @pytest.mark.parametrize(("rows", "warns"), [(256, False), (832, True)])
 def test_a_step_that_needs_more_of_a_gpu_than_jax_takes_gets_a_warning(rows, warns):
     summary = plan(load_config("ted_multi", [f"data.batch_rows={rows}"]), "h100:1")
-    assert summary["fits"] and any("MEM_FRACTION" in x for x in summary["warnings"]) == warns
+    assert summary["fits"]
+    assert any("XLA_CLIENT_MEM_FRACTION" in x for x in summary["warnings"]) == warns
