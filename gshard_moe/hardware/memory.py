@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from gshard_moe.errors import UserError
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def require_memory(mesh: Mesh, size: float, what: str, remedy: str) -> None:
@@ -35,13 +35,35 @@ def format_bytes(size: float) -> str:
 
 
 def _host_limits() -> Iterator[int]:
-    """The free bytes under each limit: the machine's, the container's and each `ulimit`."""
+    """The free bytes under each limit: the machine's, each cgroup's and each `ulimit`."""
     swap, used = psutil.swap_memory().free, psutil.Process().memory_info()
     yield psutil.virtual_memory().available + swap
-    for path in map(Path, _CONTAINER_LIMITS):
-        if path.exists() and (limit := path.read_text().strip()).isdecimal():
-            yield int(limit) + swap - used.rss
+    for limit in _cgroup_limits():
+        yield limit + swap - used.rss
     taken = {resource.RLIMIT_AS: used.vms, resource.RLIMIT_DATA: getattr(used, "data", 0)}
     for kind, size in taken.items():
         if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             yield most - size
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """The limits of this process's cgroup and of those above it, where Slurm sets `--mem`."""
+    for line in _read(_OWN_CGROUPS).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers:  # version 2
+            root, file = _CGROUP_ROOT, "memory.max"
+        elif "memory" in controllers.split(","):
+            root, file = _CGROUP_ROOT / "memory", "memory.limit_in_bytes"
+        else:
+            continue
+        own = Path(name.lstrip("/"))
+        for group in own, *own.parents:
+            if (limit := _read(root / group / file).strip()).isdecimal():
+                yield int(limit)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:  # a container may see only its own cgroup, as the root
+        return ""
