@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gshard_moe.hardware.chips import CHIPS, peak_flops
+from gshard_moe.hardware.chips import peak_flops
 
 Record = dict[str, Any]
 
@@ -39,7 +39,7 @@ class Report:
     def write(self) -> None:
         timed = [(case, record) for case, _, record in self._records() if "seconds" in record]
         device = next((record["device"] for _, record in timed), None)
-        peak = _peak(device) if device else None
+        peak = peak_flops(device) if device else None
         products = [record["flops_per_second"] for case, record in timed if case == "product"]
         product = max(products, default=None)
         for _, record in timed:
@@ -74,8 +74,3 @@ class Report:
         for case, contenders in self.cases.items():
             for name, record in contenders.items():
                 yield case, name, record
-
-
-def _peak(device: str) -> float | None:
-    """An H200 is an H100 with more memory."""
-    return CHIPS["h100"].flops if device == "NVIDIA H200" else peak_flops(device)

@@ -4,6 +4,7 @@ Examples:
   gshard-moe plan --config=paper/moe_2048e_36l --topology=v3:32x32 --compile
   gshard-moe plan --config=v5e_64 --topology=h100:8 --compile
   gshard-moe plan --config=gpt_300m --topology=v5e:2x4 --rank
+  gshard-moe plan --config=nllb_moe_54b --topology=h200:32 --network_gbps=100
 """
 
 import json
@@ -12,6 +13,7 @@ from typing import Any
 import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.terminal import print_table
+from gshard_moe.hardware.chips import NETWORK_GBPS
 
 _MOST_SHOWN = 12
 
@@ -21,6 +23,8 @@ def define(values: flags.Flags) -> None:
     flags.text(values, "init_from", "Plan to fine-tune this run.")
     help = "CHIP:SHAPE, in chips, as in v3:32x32, v4:4x4x4 or h100:8."
     flags.text(values, "topology", help, "v5e:2x2")
+    help = f"Gigabits per second from each GPU to other hosts. By default {NETWORK_GBPS}."
+    flags.real(values, "network_gbps", help)
     flags.define_mesh(values)
     help = "Ask the chip's compiler. Needs the tpu or the cuda extra, but no chip."
     flags.switch(values, "compile", help)
@@ -35,19 +39,41 @@ def run(values: flags.Flags) -> None:
 
     jax.config.update("jax_platforms", "cpu")  # planning never opens an accelerator
     flags.load_plugins(values)
-    summary = gshard_moe.plan(config, values.topology, values.mesh, values.compile, values.rank)
+    gbps = NETWORK_GBPS if values.network_gbps is None else values.network_gbps
+    summary = gshard_moe.plan(
+        config, values.topology, values.mesh, values.compile, values.rank, gbps
+    )
     if values.json:
         print(json.dumps(summary, indent=2))
     else:
-        _show_weights(summary)
+        _show_verdict(summary)
         _show(summary)
+        _show_weights(summary)
         if values.rank:
             _show_ranking(summary["ranking"])
 
 
 def _size(count: float) -> str:
-    power = min(max(int(count).bit_length() - 1, 10) // 10, 3)
-    return f"{count / 1024**power:,.2f} {' KMG'[power]}iB"
+    power = min(max(int(count).bit_length() - 1, 10) // 10, 4)
+    return f"{count / 1024**power:,.2f} {' KMGT'[power]}iB"
+
+
+def _show_verdict(summary: dict[str, Any]) -> None:
+    print(
+        f"{'It fits' if summary['fits'] else 'It does not fit'}: a device needs "
+        f"{_size(summary['bytes_per_device'])}, and has {_size(summary['device_memory'])}."
+    )
+    for line in summary["advice"]:
+        print(f"  {line}")
+    if slices := list(filter(None, summary["smallest_slices"].values())):
+        print(f"The smallest slices that it fits as it is, by estimates: {', '.join(slices)}.")
+    print(
+        f"At peak rates, {summary['steps']:,} steps take {summary['estimated_hours']:,.1f} hours. "
+        f"A checkpoint holds {_size(summary['checkpoint_bytes'])}."
+    )
+    for text in summary["warnings"]:
+        print(f"Warning: {text}")
+    print()
 
 
 def _show_weights(summary: dict[str, Any]) -> None:
@@ -69,7 +95,6 @@ def _show_weights(summary: dict[str, Any]) -> None:
 def _show_ranking(entries: list[dict[str, Any]]) -> None:
     from gshard_moe.sharding.mesh import format_mesh
 
-    print()
     print_table(
         f"The best of {len(entries)} choices, by estimates (--json has all)",
         ["sharding.layout", "--mesh", "step time", "memory per device", "fits"],
@@ -119,11 +144,3 @@ def _show(summary: dict[str, Any]) -> None:
             *compiled,
         ],
     )
-    for text in summary["warnings"]:
-        print(f"Warning: {text}")
-    verdict = "It fits" if summary["fits"] else "It does not fit"
-    print(f"{verdict} in a device's {summary['device_memory'] / 2**30:g} GiB.")
-    for line in summary["advice"]:
-        print(f"  {line}")
-    if slices := list(filter(None, summary["smallest_slices"].values())):
-        print(f"The smallest slices that it fits as it is, by estimates: {', '.join(slices)}.")

@@ -71,8 +71,9 @@ def _tpu_devices(topology: Topology) -> list[jax.Device]:
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
     os.environ.setdefault("TPU_LOG_DIR", "disabled")
+    name = str(topology).replace("v7:", "tpu7x:")  # as libtpu knows it
     try:
-        return topologies.get_topology_desc(str(topology), "tpu").devices
+        return topologies.get_topology_desc(name, "tpu").devices
     except jax.errors.JaxRuntimeError as error:
         raise UserError(f"The TPU compiler has no slice {topology}: {error}") from None
 

@@ -2,20 +2,22 @@
 
 import collections
 import math
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import jax
+import numpy as np
 
+from gshard_moe.hardware.chips import HOST_GPUS
 from gshard_moe.models.sizes import step_flops
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.placement import device_bytes
-from gshard_moe.training.footprint import item_size, passes_over_weights, stack_shares
+from gshard_moe.training.footprint import Transfer, item_size, passes_over_weights, stack_shares
 from gshard_moe.training.step import TrainStep
 
 
 def all_to_all_bytes(program: TrainStep) -> int:
     """What one device sends to and from experts in a step."""
-    return round(sum(stack.traffic()["all-to-all"] for stack in stack_shares(program)))
+    return round(sum(own.size for own in _traffic(program) if own.collective == "all-to-all"))
 
 
 def step_seconds(program: TrainStep, topology: Topology) -> dict[str, float]:
@@ -30,22 +32,60 @@ def step_seconds(program: TrainStep, topology: Topology) -> dict[str, float]:
     state = 3 * device_bytes(program.state_shapes.weights)
     state += 2 * device_bytes(program.state_shapes.optimizer)
 
-    sent = _weight_traffic(program)
-    for stack in stacks:
-        sent.update(stack.traffic())
+    seconds: dict[str, float] = collections.defaultdict(float)
+    seconds["compute"] = flops / (topology.chips * chip.flops)
+    seconds["update"] = state * chip.devices / chip.memory_bandwidth
+    rate = _tpu_rate if topology.is_tpu else _gpu_rate
+    for transfer in _traffic(program):
+        seconds[transfer.collective] += transfer.size / rate(transfer, program.mesh.shape, topology)
+    return dict(seconds)
+
+
+def _tpu_rate(transfer: Transfer, mesh: Mapping[str, int], topology: Topology) -> float:
+    """The bytes per second at which one device can send."""
+    chip = topology.chip
+    if transfer.collective != "all-to-all":
+        return chip.link_bandwidth * 2 * chip.dimensions  # rings use every link
     # An all-to-all over a torus is bound by the links that cross its longest side.
-    spread = program.mesh.shape["expert"] / chip.devices
-    side = min(max(topology.shape), spread ** (1 / chip.dimensions)) if chip.dimensions else 0
-    crossing = chip.link_bandwidth / chip.devices / (side / 8 if side > 2 else 1)
-    rings = chip.link_bandwidth * max(2 * chip.dimensions, 1)
-    seconds = {
-        "compute": flops / (topology.chips * chip.flops),
-        "update": state * chip.devices / chip.memory_bandwidth,
-    }
-    for collective, size in sent.items():
-        if size:
-            seconds[collective] = size / (crossing if collective == "all-to-all" else rings)
-    return seconds
+    spread = mesh["expert"] / chip.devices
+    side = min(max(topology.shape), spread ** (1 / chip.dimensions))
+    return chip.link_bandwidth / chip.devices / (side / 8 if side > 2 else 1)
+
+
+def _gpu_rate(transfer: Transfer, mesh: Mapping[str, int], topology: Topology) -> float:
+    """As `_tpu_rate`. The slower of a host's own links and the network decides."""
+    peers, hosts = _reach(mesh, transfer.axes)
+    if hosts == 1:
+        return topology.chip.link_bandwidth
+    neighbours = peers / hosts  # on one host
+    crossing = (peers - neighbours) / (peers - 1)  # the share of the bytes that leaves the host
+    if transfer.collective == "collective-permute":
+        crossing = 1  # all stages wait for the slowest
+    elif transfer.collective != "all-to-all":
+        crossing /= neighbours  # they need the same bytes, which cross only once
+    return min(topology.chip.link_bandwidth, topology.network_gbps * 1e9 / 8 / crossing)
+
+
+def _reach(mesh: Mapping[str, int], axes: frozenset[str]) -> tuple[int, int]:
+    """How many GPUs take part in a collective over `axes`, and on how many hosts at most."""
+    # JAX lays GPUs out in order, so the last axes are the first to lie within a host.
+    host_grid = np.arange(math.prod(mesh.values())).reshape(*mesh.values()) // HOST_GPUS
+    along = [i for i, axis in enumerate(mesh) if axis in axes]
+    peers = math.prod(host_grid.shape[i] for i in along)
+    host_PG = np.moveaxis(host_grid, along, range(len(along))).reshape(peers, -1)
+    changes_G = np.count_nonzero(np.diff(host_PG, axis=0), axis=0)
+    return peers, 1 + int(changes_G.max())
+
+
+def _traffic(program: TrainStep) -> list[Transfer]:
+    """All that one device sends in a step, summed by collective and axes."""
+    transfers = list(_weight_traffic(program))
+    for stack in stack_shares(program):
+        transfers += stack.traffic()
+    sizes: dict[tuple[str, frozenset[str]], float] = collections.defaultdict(float)
+    for collective, axes, size in transfers:
+        sizes[collective, axes] += size
+    return [Transfer(*key, size) for key, size in sizes.items() if size]
 
 
 def _recomputed_flops(program: TrainStep) -> float:
@@ -66,11 +106,10 @@ def _recomputed_flops(program: TrainStep) -> float:
     return forward
 
 
-def _weight_traffic(program: TrainStep) -> collections.Counter[str]:
-    """The bytes that one device sends to gather sharded weights and to sum their gradients."""
+def _weight_traffic(program: TrainStep) -> Iterator[Transfer]:
+    """What one device sends to gather sharded weights and to sum their gradients."""
     config, sizes = program.config, program.mesh.shape
     uses = passes_over_weights(config.model) * config.train.microbatches
-    sent: Any = collections.Counter()
     for part, tree in program.state_shapes.weights.items():
         rules = config.sharding.rules_of(part if part in ("encoder", "decoder") else "embeddings")
         tokens = {axis for axis in (*rules["batch"], *rules["length"]) if sizes.get(axis, 1) > 1}
@@ -82,10 +121,11 @@ def _weight_traffic(program: TrainStep) -> collections.Counter[str]:
                 for name, entry in zip(axes, w.sharding.spec, strict=True)
                 if entry
             }
-            gathered = math.prod(sizes[a] for n, own in split.items() if n != "expert" for a in own)
+            gathering = frozenset(a for n, own in split.items() if n != "expert" for a in own)
             size = device_bytes(w)
-            sent["all-gather"] += uses * (gathered - 1) * size * item_size(program) / 4
+            missing = (math.prod(sizes[axis] for axis in gathering) - 1) * size
+            yield Transfer("all-gather", gathering, uses * missing * item_size(program) / 4)
             if is_trained:
-                sent["reduce-scatter"] += (gathered - 1) * size
-                sent["all-reduce"] += 2 * size * bool(tokens.difference(*split.values()))
-    return sent
+                yield Transfer("reduce-scatter", gathering, missing)
+                if copies := frozenset(tokens.difference(*split.values())):
+                    yield Transfer("all-reduce", copies, 2 * size)

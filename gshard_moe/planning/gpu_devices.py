@@ -11,6 +11,7 @@ from gshard_moe.errors import UserError
 from gshard_moe.planning.topology import Topology
 
 _OLDEST_JAX = (0, 12, 1)  # the oldest that is known to compile without a GPU
+_ACCELERATED = "feature_extension: ACCELERATED_FEATURES"
 
 
 class _Gpu(NamedTuple):
@@ -22,13 +23,18 @@ class _Gpu(NamedTuple):
     gigahertz: float
     shared_memory: int  # of one core
     l2_cache: int
+    threads_per_core: int = 2048
 
 
+_AMPERE = _Gpu("major: 8", 108, 64, 1.41, 167_936, 41_943_040)
+_HOPPER = _Gpu(f"major: 9 {_ACCELERATED}", 132, 128, 1.98, 233_472, 52_428_800)
 _GPUS = {
-    "a100": _Gpu("major: 8", 108, 64, 1.41, 167_936, 41_943_040),
-    "h100": _Gpu(
-        "major: 9 feature_extension: ACCELERATED_FEATURES", 132, 128, 1.98, 233_472, 52_428_800
-    ),
+    "l4": _Gpu("major: 8 minor: 9", 58, 128, 2.04, 102_400, 50_331_648, threads_per_core=1536),
+    "a100-40gb": _AMPERE,
+    "a100": _AMPERE,
+    "h100": _HOPPER,
+    "h200": _HOPPER,
+    "b200": _Gpu(f"major: 10 {_ACCELERATED}", 148, 128, 1.965, 233_472, 132_644_864),
 }
 
 
@@ -73,7 +79,7 @@ def _target_config(topology: Topology) -> str:
             clock_rate_ghz: {gpu.gigahertz}
             threads_per_warp: 32
             threads_per_block_limit: 1024
-            threads_per_core_limit: 2048
+            threads_per_core_limit: {gpu.threads_per_core}
             thread_dim_limit_x: 1024
             thread_dim_limit_y: 1024
             thread_dim_limit_z: 64

@@ -8,14 +8,14 @@ import jax
 from gshard_moe.config import Config
 from gshard_moe.config.run import require_config
 from gshard_moe.errors import UserError
-from gshard_moe.hardware.chips import GIB
+from gshard_moe.hardware.chips import GIB, NETWORK_GBPS
 from gshard_moe.models.sizes import idle_parameters, step_flops
 from gshard_moe.planning import estimate
 from gshard_moe.planning.compiler import compile_for
 from gshard_moe.planning.ranking import abstract_program, ranking, smallest_slices
 from gshard_moe.planning.topology import Topology
-from gshard_moe.sharding.mesh import MeshSizes, format_mesh, mesh_sizes
-from gshard_moe.sharding.placement import default_spread, device_bytes, dotted
+from gshard_moe.sharding.mesh import MeshSizes, format_mesh
+from gshard_moe.sharding.placement import device_bytes, dotted
 from gshard_moe.training import footprint
 from gshard_moe.training.step import TrainStep
 
@@ -26,13 +26,15 @@ def plan(
     mesh: MeshSizes = None,
     compile: bool = False,
     rank: bool = False,
+    network_gbps: float = NETWORK_GBPS,
 ) -> dict[str, Any]:
     """The memory and step time of `config` on chips that need not be here, as in `plan --json`.
 
     `compile` asks the chips' compiler, and `rank` also ranks every legal mesh and layout.
+    `network_gbps` is the speed of each GPU's link to other hosts, in gigabits per second.
     """
     require_config(config)
-    chips = Topology.parse(topology)
+    chips = Topology.parse(topology, network_gbps)
     summary = _summary(config, chips, mesh, compile)
     if config.train.objective != "cross_entropy":
         summary["warnings"].append("These figures are for cross-entropy, not for train.objective.")
@@ -49,13 +51,14 @@ def plan(
 
 
 def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool) -> dict[str, Any]:
-    spread = default_spread(config.model, config.sharding)
     try:
-        sizes = mesh_sizes(mesh, topology.devices, config.model.num_experts, spread)
+        sizes = topology.mesh(config, mesh)
     except UserError as error:
         raise UserError(f"On {topology}: {error}") from None
     program = abstract_program(config, sizes)
     memory = footprint.memory(program, topology.device)
+    seconds = estimate.step_seconds(program, topology)
+    state = jax.tree.leaves(program.state_shapes)
     summary = {
         "topology": str(topology),
         "devices": topology.devices,
@@ -68,7 +71,10 @@ def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool)
         "flops_per_step": step_flops(config, program.vocab),
         "all_to_all_bytes_per_device": estimate.all_to_all_bytes(program),
         "estimated_bytes": memory,
-        "estimated_seconds": estimate.step_seconds(program, topology),
+        "estimated_seconds": seconds,
+        "steps": config.train.steps,
+        "estimated_hours": config.train.steps * sum(seconds.values()) / 3600,
+        "checkpoint_bytes": sum(x.size * x.dtype.itemsize for x in state),
         "device_memory": topology.device_memory,
         "bytes_per_device": sum(memory.values()),
         "fits": sum(memory.values()) <= topology.device_memory,

@@ -14,12 +14,12 @@ from gshard_moe.models import VocabSizes
 from gshard_moe.planning import estimate
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.mesh import mesh_sizes
-from gshard_moe.sharding.placement import default_spread, divisors
+from gshard_moe.sharding.placement import divisors
 from gshard_moe.training import footprint
 from gshard_moe.training.step import TrainStep
 
 # Chips in the largest slice that is tried: for a TPU, the largest power of two that one can rent.
-_MOST_CHIPS = {"v3": 1024, "v4": 4096, "v5e": 256, "v5p": 4096, "v6e": 256}
+_MOST_CHIPS = {"v3": 1024, "v4": 4096, "v5e": 256, "v5p": 4096, "v6e": 256, "v7": 8192}
 _MOST_GPUS = 4096
 
 
@@ -82,10 +82,9 @@ def smallest_slices(config: Config) -> dict[str, str | None]:
 
 
 def _fitting(config: Config, name: str) -> Iterator[Topology]:
-    spread = default_spread(config.model, config.sharding)
     for topology in _slices(name):
-        sizes = mesh_sizes(None, topology.devices, config.model.num_experts, spread)
-        memory = footprint.memory(abstract_program(config, sizes), topology.device)
+        program = abstract_program(config, topology.mesh(config))
+        memory = footprint.memory(program, topology.device)
         if sum(memory.values()) <= topology.device_memory:
             yield topology
 

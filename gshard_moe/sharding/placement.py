@@ -1,5 +1,6 @@
 """A mesh with a layout: where a model's weights and batches lie, seen from outside the model."""
 
+import collections
 import contextlib
 import logging
 import math
@@ -18,6 +19,9 @@ from gshard_moe.sharding.mesh import MeshSizes, make_mesh, target_platform
 
 log = logging.getLogger(__name__)
 
+# With more hidden units than tokens, a GPU sends more for its weights than for its activations.
+_USUAL_GPU_TOKENS = 2048
+
 
 def divisors(model: ModelConfig) -> dict[str, int]:
     """For each mesh axis but `data`, the number that its size should divide."""
@@ -32,8 +36,24 @@ def divisors(model: ModelConfig) -> dict[str, int]:
     }
 
 
-def default_spread(model: ModelConfig, layout: ShardingConfig) -> dict[str, int]:
-    return {axis: divisors(model)[axis] for axis in LAYOUTS[layout.layout].spreads}
+def default_spread(model: ModelConfig, layout: ShardingConfig, host_gpus: int) -> dict[str, int]:
+    """The axes that take devices by default, each with the number that its size should divide.
+
+    `sequence` and `model` send whole activations in every layer, so they stay within a host. But
+    `model` leaves it for a model so wide that splitting its weights further saves more traffic.
+    """
+    numbers = divisors(model)
+    if host_gpus > 1:
+        hosts = max(model.hidden // (host_gpus * _USUAL_GPU_TOKENS), 1)
+        numbers["model"] = math.gcd(numbers["model"], hosts * host_gpus)
+        numbers["sequence"] = math.gcd(numbers["sequence"], host_gpus)
+    return {axis: numbers[axis] for axis in LAYOUTS[layout.layout].spreads}
+
+
+def _host_gpus() -> int:
+    """How many GPUs share fast links, whichever processes hold them. To XLA that is a partition."""
+    hosts = [getattr(d, "partition_index", 0) for d in jax.devices() if d.platform == "gpu"]
+    return math.gcd(*collections.Counter(hosts).values())
 
 
 class Placement(NamedTuple):
@@ -42,7 +62,7 @@ class Placement(NamedTuple):
 
     @classmethod
     def on_devices(cls, model: ModelConfig, layout: ShardingConfig, sizes: MeshSizes) -> Self:
-        spread = default_spread(model, layout)
+        spread = default_spread(model, layout, _host_gpus())
         placement = cls(make_mesh(sizes, num_experts=model.num_experts, spread=spread), layout)
         for text in placement.warnings():
             log.warning("%s", text)

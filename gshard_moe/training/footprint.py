@@ -1,6 +1,7 @@
 """What one device holds and sends in a training step, by arithmetic on its shapes."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -28,6 +29,14 @@ class Device(NamedTuple):
     @property
     def is_tpu(self) -> bool:
         return self.kind.startswith("TPU")
+
+
+class Transfer(NamedTuple):
+    """What one device sends in a step, to its peers along some mesh axes."""
+
+    collective: str
+    axes: frozenset[str]
+    size: float  # in bytes
 
 
 def memory(program: TrainStep, device: Device) -> dict[str, int]:
@@ -112,10 +121,8 @@ class StackShare:
         self.program, self.item = program, item_size(program)
         self.model = stack_config(program.config.model, part)
         self.layers, self.attentions = layers, attentions
-        self.parts = parts = {
-            name: program.placement.count(name, part)
-            for name in program.config.sharding.rules_of(part)
-        }
+        self.rules = program.config.sharding.rules_of(part)
+        self.parts = parts = {name: program.placement.count(name, part) for name in self.rules}
         _, rows, self.length = program.batch_shape.shape
         self.tokens = rows * self.length / (parts["batch"] * parts["length"])
         self.stream = self.tokens * self.model.width * self.item  # before any split of the width
@@ -153,12 +160,13 @@ class StackShare:
     def period(self, device: Device) -> float:
         return self._insides(self.model.moe_every, device) / self.parts["layer"]
 
-    def traffic(self) -> dict[str, float]:
+    def traffic(self) -> Iterator[Transfer]:
         model, parts = self.model, self.parts
         turns = self.program.config.train.microbatches * self.share
 
-        def sent(size: float, name: str, passes: int) -> float:
-            return passes * turns * size * (parts[name] - 1) / parts[name]
+        def sent(collective: str, name: str, size: float) -> Transfer:
+            size *= turns * (parts[name] - 1) / parts[name]
+            return Transfer(collective, frozenset(self.rules[name]), size)
 
         keys = (
             2 * self.tokens * parts["length"] * model.attention_width * self.item / parts["heads"]
@@ -166,13 +174,14 @@ class StackShare:
         attentions = self.layers * self.attentions
         # Dropless routing repeats its all-to-alls in the backward pass, whatever `remat` is.
         exchanges = 3 if model.remat is True or not model.routing.capacity_factor else 2
-        return {
-            "all-to-all": 2 * self.moe_layers * sent(self.buffer, "expert", exchanges),
-            "all-reduce": 2 * attentions * sent(self.stream, "heads", passes_over_weights(model))
-            + 2 * self.layers * sent(self.stream, "mlp", passes_over_weights(model)),
-            "all-gather": attentions * sent(keys, "length", 3 if model.remat else 2),
-            "collective-permute": 2 * self.attentions * self.stream * (parts["layer"] > 1),
-        }
+        yield sent("all-to-all", "expert", 2 * self.moe_layers * exchanges * self.buffer)
+        sums = 2 * passes_over_weights(model) * self.stream
+        yield sent("all-reduce", "heads", attentions * sums)
+        yield sent("all-reduce", "mlp", self.layers * sums)
+        yield sent("all-gather", "length", attentions * (3 if model.remat else 2) * keys)
+        if parts["layer"] > 1:
+            handed_on = 2 * self.attentions * self.stream
+            yield Transfer("collective-permute", frozenset(self.rules["layer"]), handed_on)
 
     def _products(self) -> float:
         """The results of the products with weights, but for those that an exchange holds."""

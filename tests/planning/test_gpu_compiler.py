@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from gshard_moe.hardware.chips import CHIPS
 from gshard_moe.planning import gpu_devices
 from gshard_moe.planning.gpu_devices import missing_compiler
 from tests.commands import command, settings
@@ -48,6 +49,20 @@ def test_nllb_moe_fits_the_h100s_that_its_preset_names():
     summary = json.loads(done.stdout)
     assert summary["fits"] and summary["collectives"]["all-to-all"]
     assert sum(summary["estimated_bytes"].values()) >= 0.95 * summary["bytes_per_device"]
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["l4", "b200"])
+def test_the_step_compiles_for_the_other_architectures(chip):
+    flags = "--config=tiny_lm", f"--topology={chip}:1", "--compile", "--json"
+    done = command("plan", *flags, *settings("model={decoder_layers: 1, num_experts: 1}"))
+    summary = json.loads(done.stdout)
+    assert summary["fits"] and summary["bytes_per_device"] > summary["checkpoint_bytes"]
+
+
+def test_every_gpu_is_described_to_the_compiler():
+    assert gpu_devices._GPUS.keys() == {name for name, x in CHIPS.items() if not x.dimensions}
 
 
 def test_a_missing_compiler_is_named(refusal, monkeypatch):
