@@ -37,7 +37,7 @@ class JaxContender:
 
         if needs_gpu and jax.default_backend() != "gpu":
             raise RuntimeError(
-                "JAX finds no GPU. Install the extra `cuda`, or `cuda12` if the driver is before 580."
+                "JAX finds no GPU. Install the extra `cuda`, or `cuda12` for a driver before 580."
             )
         self.stage, self.name = stage, name
         self.device = jax.devices()[0].device_kind
