@@ -9,8 +9,7 @@ import dataclasses
 import statistics
 import sys
 
-from gshard_moe import load_config
-from gshard_moe.audit.check import check
+from gshard_moe import check, load_config
 from gshard_moe.audit.language_id import Expected, is_known
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.discovery import training_corpus

@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 
 import timing
-from gshard_moe.data.batching.batches import TrainingRows
 from gshard_moe.data.corpus.discovery import training_corpus
+from gshard_moe.data.prepared.stream import TrainingRows
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
+from gshard_moe.preparation.rows import with_rows
 from ours import OurStep
 from shapes import COMMON, SHAPES, shape
 
@@ -43,9 +44,9 @@ def main() -> None:
     ]
     config = shape("small", *overrides)
     corpus = training_corpus(config.data)
-    batch = TrainingRows(config.data, corpus, build_vocabulary(config.data, corpus), 0).load(
-        np.arange(3200)
-    )
+    vocabulary = build_vocabulary(config.data, corpus)
+    rows = TrainingRows(config, with_rows(corpus, vocabulary, {}), vocabulary)
+    batch = rows.load(np.arange(3200))
     real = [
         (batch[f"{side}_segment"] > 0).reshape(100, -1).mean(1) for side in ("source", "target")
     ]

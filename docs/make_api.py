@@ -12,7 +12,7 @@ PAGE = Path(__file__).with_name("api.md")
 _NAMES = {
     "gshard_moe": """
         load_config load_run_config train evaluate watch compare translate_file score_files
-        check clean run_sweep distill resize import_model export write_report report_data
+        check clean prepare run_sweep distill resize import_model export write_report report_data
         plan diagnose load_plugin register_router register_objective register_reader
         Translator:load,translate,nbest,score
         Generator:load,generate

@@ -4,8 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gshard_moe.audit.check import check
-    from gshard_moe.audit.clean import clean
     from gshard_moe.config import Config, load_config
     from gshard_moe.convert.export import export
     from gshard_moe.convert.importing import import_model
@@ -22,6 +20,8 @@ if TYPE_CHECKING:
     from gshard_moe.experiments.sweep import run_sweep
     from gshard_moe.planning.plan import plan
     from gshard_moe.plugins import load_plugin
+    from gshard_moe.preparation.clean import clean
+    from gshard_moe.preparation.prepare import check, prepare
     from gshard_moe.report.page import report_data, write_report
     from gshard_moe.routing.router import register_router
     from gshard_moe.runs.model import TrainedModel
@@ -52,6 +52,7 @@ __all__ = [
     "load_plugin",
     "load_run_config",
     "plan",
+    "prepare",
     "register_objective",
     "register_reader",
     "register_router",
@@ -75,8 +76,8 @@ _MODULES = {
     "Trainer": "training.trainer",
     "Translator": "decoding",
     "UserError": "errors",
-    "check": "audit.check",
-    "clean": "audit.clean",
+    "check": "preparation.prepare",
+    "clean": "preparation.clean",
     "compare": "evaluation.compare",
     "diagnose": "doctor.checks",
     "distill": "experiments.distill",
@@ -87,6 +88,7 @@ _MODULES = {
     "load_plugin": "plugins",
     "load_run_config": "runs.resolve",
     "plan": "planning.plan",
+    "prepare": "preparation.prepare",
     "register_objective": "training.objective",
     "register_reader": "data.formats.readers",
     "register_router": "routing.router",

@@ -24,6 +24,7 @@ OLD_DEFAULTS = {
     "model.dtype": "float32",
     "model.fused_attention": False,
     "data.normalize": False,
+    "data.join_files": True,
 }
 
 _SECTIONS = {"seed", "model", "sharding", "data", "train", "decode", "eval"}

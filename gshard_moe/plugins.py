@@ -15,6 +15,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import cloudpickle
+
 from gshard_moe.errors import UserError, suggest
 
 ENTRY_POINT_GROUP = "gshard_moe.plugins"
@@ -75,12 +77,16 @@ class Registry(Generic[Part]):
 
     def call(self, name: str, *arguments: Any, options: Mapping[str, Any]) -> Any:
         """Calls a part with `arguments`, and with the `options` that a config gives it."""
+        return self.bind(name, len(arguments), options)(*arguments)
+
+    def bind(self, name: str, arguments: int, options: Mapping[str, Any]) -> Callable[..., Any]:
+        """The part with its `options`, to be called later with so many more `arguments`."""
         part = self[name]
         try:
-            _check_call(part, arguments, options)
+            _check_call(part, (None,) * arguments, options)
         except TypeError as error:
             raise UserError(f"Bad options for the {self._kind} '{name}': {error}.") from None
-        return part(*arguments, **options)
+        return functools.partial(part, **options)
 
 
 def load_plugin(path: str | os.PathLike[str]) -> None:
@@ -93,6 +99,7 @@ def load_plugin(path: str | os.PathLike[str]) -> None:
         raise UserError(f"No Python file {path}. A plug-in's name ends in .py.")
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
+    cloudpickle.register_pickle_by_value(sys.modules[name])  # a worker could not import it
 
 
 @functools.cache

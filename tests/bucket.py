@@ -41,6 +41,8 @@ class Store(ThreadingHTTPServer):
         self.generations = itertools.count(time.time_ns() // 1000)
         self.faults = iter(())  # one for each request: None, or one of FAULTS
         self.dealt = []
+        self.latency = 0  # seconds that each request waits
+        self.served = []  # the name and the size of each download
 
     @property
     def environment(self):
@@ -88,6 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def serve(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        time.sleep(self.server.latency)
         with self.server.lock:
             if fault := next(self.server.faults, None):
                 self.server.dealt.append(fault)
@@ -127,7 +130,9 @@ class _Handler(BaseHTTPRequestHandler):
             del self.server.blobs[f"{bucket}/{key}"]
             return 204, b"", {}
         if query.get("alt") == "media":
-            return _media(blob, self.headers.get("Range"))
+            answer = _media(blob, self.headers.get("Range"))
+            self.server.served.append((key, len(answer[1])))
+            return answer
         return 200, _described(bucket, key, blob), {}
 
     def listing(self, bucket, query):

@@ -10,8 +10,8 @@ import numpy as np
 from flax import nnx
 
 from gshard_moe.cli import main
-from gshard_moe.data.batching.batches import TrainingRows
-from gshard_moe.data.corpus.discovery import training_corpus
+from gshard_moe.data.prepared.stream import TrainingRows
+from gshard_moe.preparation.rows import new_vocabulary, open_corpus, with_rows
 from gshard_moe.runs.checkpoints import CheckpointWriter
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.runs.record import claiming, new_run
@@ -70,11 +70,16 @@ def weights(folder, step="latest"):
     return by_name(TrainedModel.load(folder, step).weights)
 
 
+def training_rows(config, vocabulary=None):
+    corpus = open_corpus(config.data)
+    vocabulary = vocabulary or new_vocabulary(corpus)
+    return TrainingRows(config, with_rows(corpus, vocabulary, {}), vocabulary)
+
+
 def log_probabilities(folder):
     """Of every next token, at the real positions of some training rows."""
     stored = TrainedModel.load(folder)
-    data = stored.config.data
-    batch = TrainingRows(data, training_corpus(data), stored.vocabulary, 0).load(np.arange(16))
+    batch = training_rows(stored.config, stored.vocabulary).load(np.arange(16))
 
     @jax.jit
     def logits(weights):

@@ -101,7 +101,7 @@ def _first_scripts(language: str) -> tuple[str, ...]:
 
 def _is_familiar(file: TextFile, language: str, script: str) -> bool:
     def probe() -> bool:
-        long = filter(is_long_enough, file.sample().values())
+        long = filter(is_long_enough, file.sample.values())
         texts = [text for text in long if script_of(text, scripts(language)) == script][:_PROBED]
         recognised = sum(_is_recognised(text, language) for text in texts)
         return recognised > _LEAST_RECOGNISED * len(texts)

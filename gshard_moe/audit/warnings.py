@@ -4,12 +4,13 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gshard_moe.audit.diagnostics import Findings
 from gshard_moe.audit.language_id import is_known
+from gshard_moe.config import Direction
 from gshard_moe.data.batching.faults import main_scripts, right_scripts, script_name
 from gshard_moe.data.corpus.bitext import Bitext
-from gshard_moe.data.corpus.source_report import SourceReport
+from gshard_moe.data.corpus.source_report import EXAMPLES, SourceReport
 from gshard_moe.data.languages import base_language, english_name, scripts
+from gshard_moe.data.prepared.manifest import Entry
 
 # Above these shares of the pairs, a count becomes a warning.
 _LIMITS = {
@@ -69,35 +70,46 @@ def of_counts(n: Mapping[str, int], examples: Mapping[str, Any], translates: boo
             yield f"{n[key]:,} of {n['train']:,} {_unit(translates)} {text}. The first: {first}."
 
 
-def of_files(found: Findings) -> Iterator[str]:
-    bitext = found.bitext
-    stretches = found.examples.get("misaligned", [])
-    for first in stretches:
-        other_file = f" of {first['file']}" * (first["file"] != first["last_file"])
-        lines = f"lines {first['line']}{other_file} to {first['last_line']}"
-        yield f"{bitext.direction}: {lines} of {first['last_file']} look misaligned."
-    if more := len(found.misaligned) - len(stretches):
-        yield f"{bitext.direction}: {more} more stretches look misaligned; `check --json` has them."
-    if found.split == "train":
-        yield from _of_scripts(bitext)
-    for side, sampled in found.sampled.items():
-        file, language = bitext.files[side], bitext.direction[side]
-        name = f"The '{language}' text of {file.file.name}"
-        if marks := sampled.marks:
-            place = _place(file.place(min(indices[0] for indices in marks.values())))
-            yield (
-                f"{name} looks tokenised: it has {' and '.join(marks)}, as at {place}. Use the "
-                "raw text, or its BLEU will compare with nobody else's."
-            )
-        others = sampled.other_languages
-        if len(others) > _WRONG_LANGUAGE_LINES + _WRONG_LANGUAGE_SHARE * sampled.size:
-            yield _wrong_language(name, found, side)
+def of_stretches(direction: Direction, misaligned: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for stretch in misaligned[:EXAMPLES]:
+        start, end = stretch["start"], stretch["end"]
+        other_file = f" of {start['file']}" * (start["file"] != end["file"])
+        lines = f"lines {start['line']}{other_file} to {end['line']}"
+        yield f"{direction}: {lines} of {end['file']} look misaligned."
+    if more := len(misaligned[EXAMPLES:]):
+        yield f"{direction}: {more} more stretches look misaligned; `check --json` has them."
 
 
-def _of_scripts(bitext: Bitext) -> Iterator[str]:
+def of_sample(
+    bitext: Bitext,
+    side: int,
+    size: int,
+    others: Sequence[tuple[int, str]],
+    marks: Mapping[str, Sequence[int]],
+) -> Iterator[str]:
+    """`others` has the lines in another language, of the `size` that were identified."""
+    file, language = bitext.files[side], bitext.direction[side]
+    name = f"The '{language}' text of {file.name}"
+    if marks:
+        place = _place(file.place(min(indices[0] for indices in marks.values())))
+        yield (
+            f"{name} looks tokenised: it has {' and '.join(marks)}, as at {place}. Use the "
+            "raw text, or its BLEU will compare with nobody else's."
+        )
+    if len(others) > _WRONG_LANGUAGE_LINES + _WRONG_LANGUAGE_SHARE * size:
+        [(most, _)] = collections.Counter(language for _, language in others).most_common(1)
+        first = _place(file.place(others[0][0]))
+        is_partner = english_name(most) == english_name(bitext.direction[1 - side])
+        yield (
+            f"{name} is in the wrong language in {len(others):,} of {size:,} sampled lines, mostly "
+            f"{english_name(most)}, as at {first}.{' Are the sides swapped?' * is_partner}"
+        )
+
+
+def of_scripts(bitext: Bitext) -> Iterator[str]:
     for side, right in enumerate(right_scripts(bitext)):
         file, language = bitext.files[side], bitext.direction[side]
-        name = f"The '{language}' text of {file.file.name}"
+        name = f"The '{language}' text of {file.name}"
         shares = {own: n for own, n in main_scripts(file, language).items() if own in right}
         if len(shares) > 1:
             parts = " and ".join(f"{n:.0%} {script_name(own)}" for own, n in shares.items())
@@ -114,30 +126,19 @@ def _of_scripts(bitext: Bitext) -> Iterator[str]:
 
 def of_source(report: SourceReport) -> Iterator[str]:
     if count := report.bad_row_count:
-        first = next(report.bad_rows())
+        first = report.first_bad_rows[0]
         yield (
             f"{report.name}: skipped {count:,} bad {'row' if count == 1 else 'rows'}. "
             f"The first, at {_place(first)}, {first['reason']}."
         )
 
 
-def of_splits(found: Sequence[Findings]) -> Iterator[str]:
-    trained = {own.bitext.direction for own in found if own.split == "train"}
+def of_splits(found: Sequence[Entry]) -> Iterator[str]:
+    trained = {own.direction for own in found if own.split == "train"}
     for split in "dev", "test":
-        held_out = {own.bitext.direction for own in found if own.split == split}
+        held_out = {own.direction for own in found if own.split == split}
         if held_out and (missing := trained - held_out):
             yield f"data.{split} has no text for {', '.join(sorted(map(str, missing)))}."
-
-
-def _wrong_language(name: str, found: Findings, side: int) -> str:
-    size, others, _ = found.sampled[side]
-    [(most, _)] = collections.Counter(language for _, language in others).most_common(1)
-    first = _place(found.bitext.files[side].place(others[0][0]))
-    is_partner = english_name(most) == english_name(found.bitext.direction[1 - side])
-    return (
-        f"{name} is in the wrong language in {len(others):,} of {size:,} sampled lines, mostly "
-        f"{english_name(most)}, as at {first}.{' Are the sides swapped?' * is_partner}"
-    )
 
 
 def _place(example: Mapping[str, Any]) -> str:

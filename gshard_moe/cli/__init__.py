@@ -27,6 +27,7 @@ COMMANDS = (
     "doctor",
     "check",
     "clean",
+    "prepare",
     "sweep",
     "distill",
     "resize",

@@ -28,20 +28,21 @@ _EXAMPLES, _SHOWN_CHARACTERS = 3, 70
 def define(values: flags.Flags) -> None:
     flags.define_config(values)
     flags.text(values, "init_from", "Count tokens as fine-tuning this run would.")
+    flags.define_scheduler(values)
     flags.switch(values, "json", "Print JSON in place of tables.")
 
 
 def run(values: flags.Flags) -> None:
     config = flags.config(values)
     flags.load_plugins(values)
-    summary = gshard_moe.check(config, init_from=values.init_from)
+    summary = gshard_moe.check(config, init_from=values.init_from, scheduler=values.scheduler)
     if values.json:
         print(json.dumps(summary, indent=2))
     else:
-        _show(summary)
+        show(summary)
 
 
-def _show(summary: dict[str, Any]) -> None:
+def show(summary: dict[str, Any]) -> None:
     def sides(entry: dict[str, Any], key: str, form: str) -> str:
         return " / ".join(format(entry[side][key], form) for side in shown)
 

@@ -26,6 +26,7 @@ def define(values: flags.Flags) -> None:
         "duplicates, copies, wrong_script, markup, wrong_language, misaligned and leaked; and "
         "entities and garbled, whose pairs are repaired and kept.",
     )
+    flags.define_scheduler(values)
     flags.switch(values, "json", "Print JSON in place of a table.")
 
 
@@ -33,7 +34,8 @@ def run(values: flags.Flags) -> None:
     config = gshard_moe.load_config(flags.required(values, "config"), flags.overrides(values))
     flags.load_plugins(values)
     kinds = None if values.remove is None else flags.items(values, "remove")
-    summary = gshard_moe.clean(config, flags.required(values, "output"), kinds)
+    output = flags.required(values, "output")
+    summary = gshard_moe.clean(config, output, kinds, scheduler=values.scheduler)
     if values.json:
         print(json.dumps(summary, indent=2))
         return

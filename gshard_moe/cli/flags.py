@@ -89,6 +89,10 @@ def define_config(values: Flags) -> None:
     define_changes(values)
 
 
+def define_scheduler(values: Flags) -> None:
+    text(values, "scheduler", "A Dask cluster, as in tcp://head:8786. By default, this machine.")
+
+
 def define_mesh(values: Flags) -> None:
     text(values, "mesh", "Axis sizes, as in data=2,expert=4. By default one is chosen.")
 

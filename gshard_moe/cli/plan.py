@@ -69,8 +69,17 @@ def _show_verdict(summary: dict[str, Any]) -> None:
         print(f"The smallest slices that it fits as it is, by estimates: {', '.join(slices)}.")
     print(
         f"At peak rates, {summary['steps']:,} steps take {summary['estimated_hours']:,.1f} hours. "
-        f"A checkpoint holds {_size(summary['checkpoint_bytes'])}."
+        f"A checkpoint holds {_size(summary['checkpoint_bytes'])}, and the workdir up to "
+        f"{_size(summary['workdir_bytes'])}."
     )
+    if summary["cache_bytes"] == 0:
+        print("A host needs next to no disk for the corpus.")
+    else:
+        known = summary["cache_bytes"] and f"about {_size(summary['cache_bytes'])} of disk"
+        print(
+            f"Each host needs {known or 'disk for about 1.5 times the text'} to tokenise the "
+            "corpus, unless you `prepare` it first."
+        )
     for text in summary["warnings"]:
         print(f"Warning: {text}")
     print()

@@ -1,14 +1,18 @@
 """Corpora, vocabulary and batches. docs/configuration.md explains each key."""
 
+import itertools
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    Discriminator,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Tag,
     model_validator,
 )
 
@@ -68,6 +72,7 @@ def _check_set_name(name: str) -> str:
 
 
 _SetName = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_check_set_name)]
+_Step = Annotated[PositiveInt | None, Field(exclude_if=lambda step: step is None)]
 
 
 class Source(Section):
@@ -84,6 +89,8 @@ class Source(Section):
     references: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     directions: _Directions = ()
     weight: PositiveFloat = 1.0
+    first_step: _Step = None
+    last_step: _Step = None
     tag: Annotated[str, Field(pattern=r"^\w+$")] | None = None
     split: str | None = None
     data_dir: str | None = None
@@ -103,7 +110,12 @@ class Source(Section):
             raise ValueError("line-aligned text has no 'columns', 'format' or 'options'")
         if dataset_kind(str(self)) and (self.encoding or self.options):
             raise ValueError(f"{self} is no file, so it has no 'encoding' or 'options'")
+        if self.last_step and not self.is_used_at(self.last_step):
+            raise ValueError("its last_step comes before its first_step")
         return self
+
+    def is_used_at(self, step: int) -> bool:
+        return (self.first_step or 1) <= step <= (self.last_step or step)
 
     @property
     def kind(self) -> Literal["cldr", "tfds", "aligned", "records"]:
@@ -117,6 +129,23 @@ class Source(Section):
 
 
 _Sources = Annotated[tuple[Source, ...], BeforeValidator(as_list)]
+
+
+def _check_schedule(points: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:
+    if not points or any(a >= b for (a, _), (b, _) in itertools.pairwise(points)):
+        raise ValueError(
+            "list pairs of a step and a temperature in order, as in [[0, 1], [1000, 5]]"
+        )
+    return points
+
+
+_Schedule = Annotated[
+    tuple[tuple[NonNegativeInt, PositiveFloat], ...], AfterValidator(_check_schedule)
+]
+_Temperature = Annotated[
+    Annotated[PositiveFloat, Tag("number")] | Annotated[_Schedule, Tag("schedule")],
+    Discriminator(lambda value: "schedule" if isinstance(value, list | tuple) else "number"),
+]
 
 
 class VocabConfig(Section):
@@ -137,10 +166,12 @@ class DataConfig(Section):
     train: _Sources = ()
     dev: _Sources = ()
     test: _Sources = ()
+    prepared: Annotated[str, Field(min_length=1)] | None = None
+    join_files: bool = False
     checksums: dict[str, str] = Field(default_factory=dict)
     normalize: Annotated[bool, Fixed.MODEL] = True
     vocab: VocabConfig = VocabConfig()
-    temperature: PositiveFloat = 5.0
+    temperature: _Temperature = 5.0
     row_length: Annotated[int, Field(ge=4)] = 128
     batch_rows: PositiveInt = 64
 
@@ -148,7 +179,14 @@ class DataConfig(Section):
     def _check_names(self) -> Self:
         if any(source.name for source in (*self.train, *self.dev)):
             raise ValueError("only the sources of data.test can have a 'name'")
+        if any(source.first_step or source.last_step for source in (*self.dev, *self.test)):
+            raise ValueError("only the sources of data.train can have a first or a last step")
         return self
+
+    @property
+    def temperatures(self) -> tuple[tuple[int, float], ...]:
+        """Pairs of a step and the temperature there."""
+        return self.temperature if isinstance(self.temperature, tuple) else ((0, self.temperature),)
 
     @property
     def named_languages(self) -> set[str]:

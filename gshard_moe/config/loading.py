@@ -126,7 +126,7 @@ def _inherit(parent: Tree, child: Tree) -> Tree:
     """Merges, except that sources are replaced whole and a new corpus starts afresh."""
     own, inherited = child.get("data"), parent.get("data")
     if isinstance(own, dict) and isinstance(inherited, dict):
-        dropped = (*_SPLITS, "checksums") if "train" in own else own.keys() & _SPLITS
+        dropped = (*_SPLITS, "checksums", "prepared") if "train" in own else own.keys() & _SPLITS
         parent = parent | {"data": {k: v for k, v in inherited.items() if k not in dropped}}
     return _merge(parent, child)
 
@@ -144,7 +144,7 @@ def _anchor(tree: Tree, folder: str) -> Tree:
     if not isinstance(tree.get("data"), dict):
         return tree
     path_keys = dict.fromkeys(_SPLITS, ("path", "files", "references", "data_dir"))
-    path_keys_of_data = {**path_keys, "vocab": ("model", "target_model")}
+    path_keys_of_data = {**path_keys, "prepared": (), "vocab": ("model", "target_model")}
     data = {
         key: visit(value, path_keys_of_data[key]) if key in path_keys_of_data else value
         for key, value in tree["data"].items()

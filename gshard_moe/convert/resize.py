@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from gshard_moe.cluster.processes import leader_first
-from gshard_moe.config import Config, Direction
+from gshard_moe.config import Config, DataConfig, Direction
 from gshard_moe.config.model import StackName
 from gshard_moe.config.section import as_list
 from gshard_moe.convert import expert_weights
@@ -19,6 +19,7 @@ from gshard_moe.convert.expert_weights import Layer
 from gshard_moe.convert.export import misfits
 from gshard_moe.convert.sub_network import SubNetwork, task_directions
 from gshard_moe.data.corpus.discovery import expand, narrowed, training_corpus
+from gshard_moe.data.prepared.folder import Prepared, held_out_text
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.evaluation.expert_load import expert_load
 from gshard_moe.layers.noise import hash_key
@@ -85,7 +86,7 @@ def _with_count(
         config = with_languages(config, directions)
     if keep_langs:
         kept = _directions_of(keep_langs, expand(config.data.directions, directions))
-        config = config.updated(data=leader_first(lambda: narrowed(config.data, kept)))
+        config = config.updated(data=leader_first(lambda: _narrowed(config.data, kept)))
     lines = leader_first(lambda: _training_sample(config)) if after < before else {}
 
     larger = config.model.updated(num_experts=max(before, after))
@@ -139,7 +140,7 @@ def _cut_out(
     model = part.config
     if not uses_languages(model):
         model = model.updated(routing=model.routing.updated(languages=()))
-    config = config.updated(model=model, data=leader_first(lambda: narrowed(config.data, kept)))
+    config = config.updated(model=model, data=leader_first(lambda: _narrowed(config.data, kept)))
 
     def converted(weights: Any) -> Any:
         def of_stack(stack: StackName) -> Any:
@@ -197,9 +198,18 @@ def _directions_of(languages: Sequence[str], trained: Collection[Direction]) -> 
     return sorted(set(kept))
 
 
+def _narrowed(data: DataConfig, directions: Sequence[Direction]) -> DataConfig:
+    if data.prepared:  # which passes over a source without text in them
+        return data.updated(directions=list(map(str, directions)))
+    return narrowed(data, directions)
+
+
 def _training_sample(config: Config) -> dict[Direction, list[tuple[str, ...]]]:
+    """A prepared folder has no training text, so its dev set stands in."""
     lines: dict[Direction, list[tuple[str, ...]]] = collections.defaultdict(list)
-    for bitext in training_corpus(config.data):
+    data = config.data
+    bitexts = held_out_text(data, "dev", Prepared.open(data).sizes) if data.prepared else ()
+    for bitext in bitexts or training_corpus(data):
         lines[bitext.direction] += bitext.sample(min(bitext.size, _MEASURED_PAIRS))
     return lines
 

@@ -1,1 +1,1 @@
-"""From corpora to batches: sources become line-aligned files, and those become packed rows."""
+"""From corpora to batches: sources become aligned text, and that becomes shards of packed rows."""

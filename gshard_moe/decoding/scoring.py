@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from gshard_moe.config import Direction
+from gshard_moe.data.batching.batches import in_batches
 from gshard_moe.data.batching.packing import in_row
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import abstract_model
@@ -41,8 +42,6 @@ def pair_batches(
 
     Both dimensions are padded to powers of two, as each shape is compiled.
     """
-    from gshard_moe.data.batching.batches import in_batches  # which loads Grain
-
     by_length = collections.defaultdict(list)
     for i, pair in enumerate(pairs):
         by_length[max(SHORTEST_ROW, power_of_two(max(map(len, pair))))].append(i)

@@ -12,7 +12,7 @@ from gshard_moe.cluster.gpus import idle_hardware
 from gshard_moe.cluster.processes import on_all, require_same
 from gshard_moe.config import Config
 from gshard_moe.config.run import require_config
-from gshard_moe.doctor import storage
+from gshard_moe.doctor import corpus, storage
 from gshard_moe.doctor.exchange import check_exchange
 from gshard_moe.doctor.kernels import check_kernels
 from gshard_moe.errors import Doubt, RunError, UserError, first_few
@@ -24,7 +24,8 @@ from gshard_moe.sharding.placement import Placement
 from gshard_moe.storage.buckets import explaining_buckets
 from gshard_moe.storage.paths import PathName, as_path
 from gshard_moe.training import footprint
-from gshard_moe.training.opening import open_run, require_same_config
+from gshard_moe.training.meter import ideal_seconds
+from gshard_moe.training.opening import Opened, open_run, require_same_config
 from gshard_moe.training.step import TrainStep
 
 Status = Literal["ok", "warning", "failed"]
@@ -52,10 +53,13 @@ def diagnose(
     require_config(config)
     path = as_path(workdir)
 
+    opened = Opened(config, None, None, None)
+
     def settle() -> str:
-        nonlocal config
-        config, record, _, _ = open_run(config, path, init_from)
-        return f"{path} holds {'a run to resume' if record else 'no run yet'}"
+        nonlocal config, opened
+        opened = open_run(config, path, init_from)
+        config = opened.config
+        return f"{path} holds {'a run to resume' if opened.record else 'no run yet'}"
 
     @functools.cache
     def program() -> TrainStep:
@@ -73,7 +77,14 @@ def diagnose(
         yield checked("all-to-all", lambda: check_exchange(program()))
         yield checked("kernels", lambda: check_kernels(program()))
     yield checked("workdir", lambda: storage.check_workdir(path))
-    yield checked("corpus", lambda: storage.check_corpus(config))
+    yield (text := checked("corpus", lambda: corpus.check_corpus(config)))
+    if fit.status == "failed":
+        return
+    yield checked(
+        "disk", lambda: storage.check_disk(config, path, footprint.workdir_bytes(program()))
+    )
+    if text.status == "ok":
+        yield checked("input", lambda: corpus.check_input(opened, ideal_seconds(program())))
 
 
 def _processes(config: Config, mesh: MeshSizes) -> str:

@@ -1,27 +1,31 @@
-"""Whether every process can write the workdir and read the corpus."""
+"""Whether every process can write the workdir, and has the disk that it needs."""
 
-import concurrent.futures
 import contextlib
-import threading
+import os
+import shutil
 import time
 import uuid
+from typing import Any
 
 from etils import epath
 
-from gshard_moe.cluster.processes import is_leader, on_all, on_leader, own_index
+from gshard_moe.cluster.processes import on_all, on_leader, own_index
 from gshard_moe.config import Config
+from gshard_moe.data.corpus.disk import cache_bytes
 from gshard_moe.errors import Doubt, UserError
+from gshard_moe.hardware.memory import format_bytes
 from gshard_moe.runs import arrays
+from gshard_moe.runs.record import require_place_for_run
+from gshard_moe.storage.cache import cache_root
 from gshard_moe.storage.paths import is_remote
 from gshard_moe.storage.writes import reporting_write_errors
-from gshard_moe.training.inputs import Texts, find_texts
 
 _SHOWING_SECONDS = 10  # a network disk may show a new file late
-_READING_SECONDS = 30
 
 
 def check_workdir(workdir: epath.Path) -> str:
     """Checkpoints go through another client than the other files, so both are tried."""
+    require_place_for_run(workdir)
     new = _new_folders(workdir)
     probe = workdir / on_leader(lambda: f".doctor-{uuid.uuid4().hex}")
     try:
@@ -60,31 +64,21 @@ def _require_all(probe: epath.Path, count: int) -> None:
         time.sleep(1)
 
 
-def check_corpus(config: Config) -> str:
-    """The leader goes first, to fill the cache. A large corpus is read for only so long."""
-    found = on_leader(lambda: _read(config))
-    if found and not is_leader():
-        found = _read(config)
-    if not found:
-        raise Doubt(
-            f"No fault showed in {_READING_SECONDS} s, but not all of it was read. "
-            "`gshard-moe check` reads it to the end."
-        )
-    return found
-
-
-def _read(config: Config) -> str | None:
-    """Describes the corpus, or gives None if that takes too long. Finished files stay cached."""
-    texts: concurrent.futures.Future[Texts] = concurrent.futures.Future()
-
-    def read() -> None:
-        try:
-            texts.set_result(find_texts(config))
-        except Exception as error:
-            texts.set_exception(error)
-
-    threading.Thread(target=read, daemon=True).start()  # an executor's would delay the exit
-    if not concurrent.futures.wait([texts], _READING_SECONDS).done:
-        return None
-    sizes = texts.result().corpus.sizes
-    return f"{sum(sizes.values()):,} training lines in {len(sizes)} direction(s)"
+def check_disk(config: Config, workdir: epath.Path, workdir_bytes: int) -> str:
+    """Checkpoints and the cache may share a disk."""
+    corpus = cache_bytes(config.data)
+    needs = {cache_root(): corpus or 0} | ({} if is_remote(workdir) else {workdir: workdir_bytes})
+    disks: dict[int, list[Any]] = {}
+    for path, size in needs.items():
+        existing = next(own for own in (path, *path.absolute().parents) if own.exists())
+        disks.setdefault(os.stat(existing).st_dev, [existing, 0])[1] += size
+    found = []
+    for path, needed in disks.values():
+        free = shutil.disk_usage(path).free
+        found.append(f"about {format_bytes(needed)} of the {format_bytes(free)} free at {path}")
+        if needed > free:
+            raise Doubt(
+                f"A new run needs {found[-1]}. Free some space, lower train.keep_checkpoints, "
+                "or `prepare` the corpus into a bucket."
+            )
+    return ", and ".join(found) + ("; the corpus's size is not known" if corpus is None else "")

@@ -11,7 +11,8 @@ from etils import epath
 
 from gshard_moe.cluster.processes import is_leader, leader_first, on_leader, require_same
 from gshard_moe.config import Config, Direction
-from gshard_moe.data.corpus.discovery import expand, held_out_corpus
+from gshard_moe.data.corpus.discovery import expand
+from gshard_moe.data.prepared.folder import held_out_text
 from gshard_moe.decoding import Translator
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import (
@@ -227,7 +228,7 @@ class _Saved(NamedTuple):
 
 
 def _held_out(model: TrainedModel, config: Config, split: str) -> HeldOut:
-    corpus = leader_first(lambda: held_out_corpus(config.data, split, model.directions))
+    corpus = leader_first(lambda: held_out_text(config.data, split, model.directions))
     if not config.data.directions:  # as in a model that was imported
         raise UserError("This run has no directions. Add --set data.directions=en-de, say.")
     if not corpus:

@@ -44,7 +44,7 @@ class HeldOut:
             translated = bool(bitext.direction.source)
             self.lines[bitext.direction] += (x for x in bitext.lines() if translated or x[1])
             if not self.lines[bitext.direction]:
-                raise UserError(f"{bitext.files[0].file.name} holds only empty lines.")
+                raise UserError(f"{bitext.files[0].name} holds only empty lines.")
         # From the whole set, so that a part of it is scored in the same way.
         languages = sorted({direction.target for direction in self.lines if direction.source})
         self.scorers = {

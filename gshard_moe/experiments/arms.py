@@ -17,7 +17,7 @@ from gshard_moe.training.opening import open_run
 _LONGEST_NAME = 60
 
 _HARMLESS_KEYS = (
-    *("decode.", "eval.", "sharding.", "data.dev", "data.test", "train.eval_"),
+    *("decode.", "eval.", "sharding.", "data.dev", "data.test", "data.prepared", "train.eval_"),
     *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "train.patience"),
     *("model.remat", "model.fused_attention", "train.deterministic"),
 )
@@ -96,7 +96,7 @@ def with_text(arms: Sequence[Arm], name: str) -> list[Arm]:
 
     def digests(texts: Texts) -> list[tuple[str, ...]]:
         bitexts = texts.held_out[split]
-        return sorted((str(b.direction), *(file.digest for file in b.files)) for b in bitexts)
+        return sorted((str(b.direction), *b.digests) for b in bitexts)
 
     first, found = arms[0], []
     usual = find_texts(with_only(first.config, name))

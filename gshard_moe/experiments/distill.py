@@ -6,6 +6,7 @@ from etils import epath
 
 from gshard_moe.config import Config
 from gshard_moe.config.run import require_config
+from gshard_moe.data.prepared.folder import with_prepared
 from gshard_moe.decoding import Translator
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import decode_settings
@@ -23,7 +24,7 @@ from gshard_moe.training.opening import choose_teacher, open_run
 from gshard_moe.training.trainer import Trainer
 
 _METHODS = ("tokens", "translations")
-_TEXT = ("directions", "train", "dev", "test", "checksums")
+_TEXT = ("directions", "train", "dev", "test", "checksums", "prepared")
 _MEANING = ("architecture", "scale_embeddings", "tie_output")  # of a weight, given its shape
 
 
@@ -57,6 +58,7 @@ def distill(
     require_config(config)
     if bool(source.config.model.encoder_layers) != bool(config.model.encoder_layers):
         raise UserError("The teacher and the student must both translate, or both lack an encoder.")
+    config = with_prepared(config, has_vocabulary=True)
     if not config.data.train:
         theirs = source.derived_tree()["data"]
         lacking = {key: theirs[key] for key in _TEXT if not getattr(config.data, key)}

@@ -10,6 +10,7 @@ from etils import epath
 from gshard_moe.cluster.processes import leader_first, on_all, on_leader
 from gshard_moe.config import Config
 from gshard_moe.config.run import require_config
+from gshard_moe.data.prepared.folder import with_prepared
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import Stopped, UserError
 from gshard_moe.evaluation.evaluate import Checkpoint, Evaluation
@@ -32,7 +33,8 @@ from gshard_moe.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 _TIME_TOLERANCE = 0.1
-_AS_THE_FIRST = "model.dtype", "model.fused_attention", "data.normalize"  # which a run may choose
+# A run chooses these, or keeps them from the release that began it.
+_AS_THE_FIRST = "model.dtype", "model.fused_attention", "data.normalize", "data.join_files"
 _OF_VOCABULARY = {"directions", "train", "normalize", "vocab", "temperature"}
 
 
@@ -63,6 +65,7 @@ def run_sweep(
         raise UserError(f"--seeds counts from 1; got {seeds!r}.")
     if not config.model.encoder_layers:
         raise UserError("A sweep compares BLEU. Train language models with `train --num_experts`.")
+    config = with_prepared(config, has_vocabulary=False)
     name, *others = set_names(config, split)
     if others:
         log.info("The sweep is scored on the test set '%s'. --split names another.", name)

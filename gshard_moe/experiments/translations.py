@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _CHUNK = 10_000  # lines, which is the most work that a kill loses
 _KIND, _COMPLETE = "translations", "complete"
+_KEPT = {"weight", "tag", "first_step", "last_step"}  # of a source
 
 
 def translated_corpus(
@@ -52,11 +53,10 @@ def translated_corpus(
             Source(
                 files={language: str(path) for language, path in files.items()},
                 directions=(str(bitext.direction),),
-                weight=bitext.weight,
-                tag=bitext.tag,
+                **data.train[bitext.source].model_dump(include=_KEPT),
             )
         )
-    return data.updated(train=sources)
+    return data.updated(train=sources, prepared=None)
 
 
 def _identity(bitext: Bitext) -> tuple[object, ...]:
@@ -69,7 +69,7 @@ def _made(data: DataConfig | None) -> dict[tuple[object, ...], str]:
         bitexts = training_corpus(data) if data else ()
     except UserError:
         return {}
-    return {_identity(own): as_path(own.files[0].file.name).parent.name for own in bitexts}
+    return {_identity(own): as_path(own.files[0].name).parent.name for own in bitexts}
 
 
 def _write(

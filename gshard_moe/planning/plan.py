@@ -7,6 +7,7 @@ import jax
 
 from gshard_moe.config import Config
 from gshard_moe.config.run import require_config
+from gshard_moe.data.corpus.disk import cache_bytes
 from gshard_moe.errors import UserError
 from gshard_moe.hardware.chips import GIB, NETWORK_GBPS
 from gshard_moe.models.sizes import idle_parameters, step_flops
@@ -58,7 +59,6 @@ def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool)
     program = abstract_program(config, sizes)
     memory = footprint.memory(program, topology.device)
     seconds = estimate.step_seconds(program, topology)
-    state = jax.tree.leaves(program.state_shapes)
     summary = {
         "topology": str(topology),
         "devices": topology.devices,
@@ -74,7 +74,9 @@ def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool)
         "estimated_seconds": seconds,
         "steps": config.train.steps,
         "estimated_hours": config.train.steps * sum(seconds.values()) / 3600,
-        "checkpoint_bytes": sum(x.size * x.dtype.itemsize for x in state),
+        "checkpoint_bytes": footprint.checkpoint_bytes(program),
+        "workdir_bytes": footprint.workdir_bytes(program),
+        "cache_bytes": cache_bytes(config.data),
         "device_memory": topology.device_memory,
         "bytes_per_device": sum(memory.values()),
         "fits": sum(memory.values()) <= topology.device_memory,

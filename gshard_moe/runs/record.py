@@ -29,6 +29,7 @@ from gshard_moe.errors import RunError, UserError
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.ranking import Patience
 from gshard_moe.storage import json_lines, lock
+from gshard_moe.storage.buckets import S3
 from gshard_moe.storage.json_lines import Line
 from gshard_moe.storage.paths import PathName, as_path, is_remote
 from gshard_moe.storage.writes import reporting_write_errors, write_file, write_json
@@ -73,6 +74,7 @@ class Start(pydantic.BaseModel, extra="allow", frozen=True):
     sources: list[dict[str, Any]]
     origin: dict[str, Any] | None = None
     dev_digest: str | None = None
+    rows_seen: int = 0
 
     def parent_starts(self) -> list["Start"]:
         """The starts of the run from which this one took its weights, up to that moment."""
@@ -325,6 +327,7 @@ def new_run(
 @contextlib.contextmanager
 def exclusive(path: epath.Path) -> Iterator[lock.Check]:
     """The leader holds a workdir for all processes. The result raises there if it has lost it."""
+    require_place_for_run(path)
     checks: list[lock.Check] = []
     with contextlib.ExitStack() as held:
 
@@ -362,6 +365,14 @@ def require_new(path: epath.Path, is_copy: bool = True) -> None:
         raise UserError(
             f"{path} is not a run folder, and a run would overwrite its {clash}. "
             "Choose another folder."
+        )
+
+
+def require_place_for_run(path: epath.Path) -> None:
+    if os.fspath(path).startswith(S3):
+        raise UserError(
+            f"Cannot use {path} for a run, as Orbax keeps no checkpoints in S3. Give a local "
+            "path, or one that starts with gs://."
         )
 
 
@@ -440,6 +451,7 @@ def _read(path: epath.Path) -> Tree | None:
 
 
 def _read_info(path: epath.Path) -> Tree:
+    require_place_for_run(path)
     info = _read_json(path / _INFO)
     if info is None:
         return {}

@@ -53,7 +53,7 @@ def load_run_config(
         return record.config_with(overrides)
     if init_from:
         tree = Record.open(init_from).derived_tree()
-        del tree["data"]["normalize"]
+        del tree["data"]["normalize"], tree["data"]["join_files"]
         return load_over(tree, None, overrides)
     if teacher:
         return _default_student(open_teacher(teacher), overrides)
@@ -73,7 +73,8 @@ def default_workdir(name: PathName, config: Config) -> Path:
     """The folder under `runs/` that is named after the config file or preset."""
     path = Path("runs", Path(name).stem)
     record = Record.find(path)
-    if record and record.config.data.train != config.data.train:
+    key = "data.train" if config.data.train else "data.prepared"
+    if record and record.config[key] != config[key]:
         raise UserError(f"{record.path} holds a run on other text. Name a --workdir.")
     return path
 
@@ -142,7 +143,7 @@ def _default_student(teacher: Record, overrides: Sequence[str]) -> Config:
     tree = teacher.derived_tree()
     tree["model"] = teacher.config.model.dense().model_dump()
     tree["train"] |= {"objective": "cross_entropy", "objective_options": {}, "freeze": []}
-    del tree["data"]["normalize"]
+    del tree["data"]["normalize"], tree["data"]["join_files"]
     config = load_over(tree, None, overrides)
     if teacher.origin:
         log.warning(
@@ -184,7 +185,7 @@ def _differences(start: Start, new: Config, sources: Sequence[Mapping[str, Any]]
     def unplaced(config: Config, key: str) -> list[dict[str, Any]]:
         return [source.model_dump(exclude=_PLACES) for source in config[key]]
 
-    keys = [key for key in changed_keys(start.config, new) if key not in _ENDS]
+    keys = [key for key in changed_keys(start.config, new) if key not in (*_ENDS, "data.prepared")]
     for split in "train", "dev", "test":
         key, has_text = f"data.{split}", start.has_text(sources, split)
         if key in keys and has_text and unplaced(start.config, key) == unplaced(new, key):

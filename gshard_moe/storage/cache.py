@@ -45,11 +45,11 @@ def is_cached(kind: str, key: Any) -> bool:
     if _matches_seal(entry):
         return True
     log.warning("The cache entry %s is damaged, and is made again.", entry)
-    discard(entry)
+    _discard(entry)
     return False
 
 
-def discard(entry: Path) -> None:
+def _discard(entry: Path) -> None:
     """Moves it away first, so that no other process meets half of it."""
     with _scratch() as scratch, contextlib.suppress(FileNotFoundError):
         entry.rename(Path(scratch, "entry"))
@@ -98,7 +98,7 @@ def _sweep(drafts: Path) -> None:
         with contextlib.suppress(OSError):
             changed = max(path.stat().st_mtime for path in (draft, *draft.rglob("*")))
             if time.time() - changed > 86_400:
-                shutil.rmtree(draft)
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
 def _write_seal(entry: Path) -> None:

@@ -10,8 +10,9 @@ import os
 import re
 import shutil
 import tempfile
+import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -70,21 +71,45 @@ def new_folder(name: PathName) -> contextlib.AbstractContextManager[Path]:
 
 
 @contextlib.contextmanager
+def new_shared_folder(name: PathName, entries: Iterable[str]) -> Iterator[epath.Path]:
+    """Like `new_folder`, but other machines may write too: a bucket gets its `entries` directly."""
+    path = as_path(name)
+    if not paths.is_remote(path):
+        with _renamed(Path(path).resolve()) as draft:
+            yield as_path(draft)
+        return
+    with _reserved(path) as declare:
+        declare(entries)
+        yield path
+
+
+@contextlib.contextmanager
 def _uploaded(path: epath.Path) -> Iterator[Path]:
+    with _reserved(path) as declare, tempfile.TemporaryDirectory() as draft:
+        yield Path(draft)
+        declare(os.listdir(draft))
+        upload(Path(draft), path)
+
+
+@contextlib.contextmanager
+def _reserved(path: epath.Path) -> Iterator[Callable[[Iterable[str]], None]]:
+    """Marks a folder in a bucket as unfinished. Declare each entry before writing it."""
     mark = path / ".unfinished"  # lists our files, so that the same command may be repeated
+    owner = uuid.uuid4().hex
+
+    def declare(entries: Iterable[str]) -> None:
+        if not mark.exists() or mark.read_text() != owner:
+            raise _busy(path)
+        mark.write_text("\n".join([owner, *entries]))
+
     if mark.exists():
         ours = {mark.name, *mark.read_text().splitlines()[1:]}
         if all(entry.name in ours for entry in path.iterdir()):
             path.rmtree()
     if path.exists():
         raise _taken(path)
-    with tempfile.TemporaryDirectory() as draft:
-        mark.write_text(draft)
-        yield Path(draft)
-        if not mark.exists() or mark.read_text() != draft:
-            raise _busy(path)
-        mark.write_text("\n".join([draft, *os.listdir(draft)]))
-        upload(Path(draft), path)
+    mark.write_text(owner)
+    yield declare
     mark.unlink(missing_ok=True)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 import regex
 
@@ -20,6 +21,8 @@ _SPACE = re.compile(r"[\t\xa0\u2000-\u200a\u205f]|(?<![\u1800-\u18af])\u202f")
 _PRINTABLE = re.compile(
     r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
 )
+_VISIBLE_ASCII = bytes(range(0x20, 0x7F))
+_GROUP = 32
 
 # As Moses normalises punctuation.
 PLAIN_PUNCTUATION = {
@@ -50,6 +53,16 @@ def normalize(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def normalize_each(texts: Sequence[str]) -> list[str]:
+    """`normalize` of many texts. Few need it, so they are tested in groups."""
+    found: list[str] = []
+    for start in range(0, len(texts), _GROUP):
+        whole = " ".join(group := texts[start : start + _GROUP])
+        is_normal = _is_visible(whole) and unicodedata.is_normalized("NFC", whole)
+        found += group if is_normal else map(normalize, group)
+    return found
+
+
 def with_plain_punctuation(text: str) -> str:
     """Replaces typographic quotes, dashes and ellipses with ASCII."""
     text = _FRENCH_QUOTATION.sub(r'"\1"', text)
@@ -57,4 +70,6 @@ def with_plain_punctuation(text: str) -> str:
 
 
 def _is_visible(text: str) -> bool:
-    return text.isprintable() and (text.isascii() or not _PRINTABLE.search(text))
+    if text.isascii():  # for which this is several times quicker
+        return not text.encode().translate(None, _VISIBLE_ASCII)
+    return text.isprintable() and not _PRINTABLE.search(text)

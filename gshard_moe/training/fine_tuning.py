@@ -15,7 +15,9 @@ from jax.sharding import Mesh
 
 from gshard_moe.config import Config
 from gshard_moe.data.corpus.mixture import Corpus
-from gshard_moe.data.tokenizers.growth import Drawn, Rows, new_ids, vocabulary_for
+from gshard_moe.data.prepared.folder import Prepared
+from gshard_moe.data.tokenizers.growth import Drawn, Rows, new_ids
+from gshard_moe.preparation.rows import grown_vocabulary
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.runs.record import Record
 from gshard_moe.runs.resolve import RATE, gentle_rate
@@ -24,10 +26,10 @@ log = logging.getLogger(__name__)
 
 
 def start_from(
-    parent: Record, config: Config, corpus: Corpus, path: epath.Path, mesh: Mesh | None
+    parent: Record, config: Config, corpus: Corpus | Prepared, path: epath.Path, mesh: Mesh | None
 ) -> None:
     """Writes checkpoint 0 of the run in `path`, whose lock is held."""
-    vocabulary, changes = vocabulary_for(config, parent.config, parent.vocabulary, corpus)
+    vocabulary, changes = grown_vocabulary(config, parent.config, parent.vocabulary, corpus)
     _describe(config, parent, has_new_rows=bool(new_ids(changes, 0) or new_ids(changes, 1)))
     old = TrainedModel.load(parent, mesh=mesh, config=config)
     new = TrainedModel(config, vocabulary, {**old.directions, **corpus.sizes}, old.mesh)

@@ -91,6 +91,16 @@ def on_own_devices(program: TrainStep) -> dict[str, int]:
     return memory(program, Device(kind, program.kernels()["attention"] == "reference"))
 
 
+def checkpoint_bytes(program: TrainStep) -> int:
+    """Before compression."""
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(program.state_shapes))
+
+
+def workdir_bytes(program: TrainStep) -> int:
+    """The checkpoints that are kept, the best one, and one that is being written."""
+    return (program.config.train.keep_checkpoints + 2) * checkpoint_bytes(program)
+
+
 def require_room(program: TrainStep) -> None:
     """Refuses a step that cannot fit. Half of the activations count, as their estimate is rough."""
     sizes = on_own_devices(program)

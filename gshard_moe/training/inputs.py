@@ -1,26 +1,28 @@
 """All that a run reads, found and checked before it writes anything, and its batches."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import grain
 import jax
 import numpy as np
 
-from gshard_moe.audit.check import audit
+from gshard_moe.audit.summary import summarize
 from gshard_moe.cluster.processes import leader_first, on_leader, require_same
 from gshard_moe.config import Config, Direction
-from gshard_moe.data.batching.batches import TrainingRows
+from gshard_moe.data.batching.batches import Batch
 from gshard_moe.data.corpus.bitext import Bitext
-from gshard_moe.data.corpus.discovery import held_out_corpus, training_corpus
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.corpus.source_report import source_records
 from gshard_moe.data.files.download import cached_only
-from gshard_moe.data.tokenizers.imported import read_vocabulary
-from gshard_moe.data.tokenizers.vocabulary import Vocabulary, build_vocabulary, load_pieces
-from gshard_moe.errors import UserError
+from gshard_moe.data.prepared.folder import HELD_OUT, Prepared, held_out_text
+from gshard_moe.data.prepared.stream import TrainingRows
+from gshard_moe.data.tokenizers import imported
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary, load_pieces
+from gshard_moe.data.workers import Workspace
+from gshard_moe.errors import RunError, UserError
 from gshard_moe.evaluation.held_out import HeldOut
+from gshard_moe.preparation.rows import new_vocabulary, open_corpus, with_rows
 from gshard_moe.routing.stacks import routed_by, uses_languages
 from gshard_moe.runs.record import Record
 from gshard_moe.training.step import Arrays, TrainStep
@@ -28,21 +30,20 @@ from gshard_moe.training.step import Arrays, TrainStep
 log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 20
-_PREFETCH = 4  # batches
 
 
 class Texts(NamedTuple):
-    corpus: Corpus
+    corpus: Corpus | Prepared
     held_out: dict[str, list[Bitext]]
     scored: dict[str, HeldOut]  # during training: `dev`, and `parent_dev` after fine-tuning
     sources: list[dict[str, Any]]  # as the run's history has them
 
 
-def find_texts(config: Config) -> Texts:
+def find_texts(config: Config, space: Workspace | None = None) -> Texts:
     """Finds every mistake in them before the long work."""
     data, train = config.data, config.train
-    corpus = training_corpus(data)
-    held_out = {split: held_out_corpus(data, split, corpus.sizes) for split in ("dev", "test")}
+    corpus = open_corpus(data, space)
+    held_out = {split: held_out_text(data, split, corpus.sizes) for split in HELD_OUT}
     scored = {}
     if held_out["dev"] and 0 < train.eval_every <= train.steps:
         scored["dev"] = HeldOut(held_out["dev"], config.eval, train.eval_sentences)
@@ -51,11 +52,9 @@ def find_texts(config: Config) -> Texts:
             "train.patience counts validations, and this run has none. Set data.dev and "
             "train.eval_every, or set train.patience to null."
         )
-    sources = [
-        source
-        for split, bitexts in {"train": list(corpus), **held_out}.items()
-        for source in source_records(split, getattr(data, split), bitexts)
-    ]
+    sources = source_records("train", data.train, corpus)
+    for split, bitexts in held_out.items():
+        sources += source_records(split, getattr(data, split), bitexts)
     return Texts(corpus, held_out, scored, sources)
 
 
@@ -73,27 +72,26 @@ def with_parent_dev(config: Config, texts: Texts, record: Record) -> Texts:
 
 
 def find_vocabulary(
-    config: Config, corpus: Corpus, record: Record | None, given: Vocabulary | None
+    config: Config, corpus: Corpus | Prepared, record: Record | None, given: Vocabulary | None
 ) -> Vocabulary:
     """The leader's, as another machine might not train quite the same one."""
 
     def files() -> dict[str, str]:
         if record:
             _require_serving_vocabulary(config, record, corpus)
-        found = record.vocabulary if record else given or build_vocabulary(config.data, corpus)
-        return {name: content.hex() for name, content in found.files().items()}
+        found = record.vocabulary if record else given or new_vocabulary(corpus)
+        return imported.as_json(found)
 
-    shared = on_leader(files)
-    return read_vocabulary(lambda name: bytes.fromhex(shared[name]), "the leader")
+    return imported.from_json(on_leader(files))
 
 
-def prepare_rows(config: Config, vocabulary: Vocabulary, texts: Texts) -> TrainingRows:
+def prepare_rows(config: Config, vocabulary: Vocabulary, texts: Texts) -> Prepared:
     """Tokenises the corpus, and warns of what looks wrong with it."""
 
-    def prepare() -> TrainingRows:
-        data, corpus = config.data, texts.corpus
-        rows = TrainingRows(data, corpus, vocabulary, config.seed, config.model.routing)
-        summary = audit(data, config.train.steps, corpus, rows.parts, texts.held_out)
+    def prepare() -> Prepared:
+        corpus = with_rows(texts.corpus, vocabulary, texts.held_out)
+        summary = summarize(corpus, config.train.steps)
+        _report_skipped(corpus)
         for text in summary["notes"]:
             log.info("%s", text)
         warnings = [*_language_warnings(config, corpus.sizes), *summary["warnings"]]
@@ -101,34 +99,45 @@ def prepare_rows(config: Config, vocabulary: Vocabulary, texts: Texts) -> Traini
             log.warning("%s", text)
         if more := warnings[_MOST_WARNINGS:]:
             log.warning("`gshard-moe check` shows %d more findings.", len(more))
-        return rows
+        return corpus
 
-    rows = leader_first(prepare)
+    corpus = leader_first(prepare)
     scored = [list(own.lines.values()) for own in texts.scored.values()]
-    require_same("text", [[part.digest for part in rows.parts], scored])
-    return rows
+    require_same("text", [[bitext.shards for bitext in corpus], scored])
+    return corpus
+
+
+def rows_before(step: int, starts: Sequence[tuple[int, int, int]]) -> int:
+    """The rows that precede a step. Each start has its step, rows and batch size, in order."""
+    first, rows, batch_rows = next(start for start in reversed(starts) if start[0] < step)
+    return rows + (step - 1 - first) * batch_rows
 
 
 def feed(rows: TrainingRows, program: TrainStep, seen: int, steps: int) -> Iterator[Arrays]:
-    """The next `steps` batches after `seen` rows, loaded ahead in a thread.
-
-    Each process loads only the rows that its devices hold.
-    """
+    """The next `steps` batches after `seen` rows. Each process loads only its devices' rows."""
     shape, sharding = program.batch_shape.shape, program.batch_shape.sharding
     held_B = np.zeros(shape[1], bool)
     for index in sharding.addressable_devices_indices_map(shape).values():
         held_B[index[1]] = True
-    row_AB = program.row_AB[:, held_B]
 
-    def load(number: int) -> Arrays:
-        offset = seen + number * program.config.data.batch_rows
+    def on_devices(batch: Batch) -> Arrays:
         return {
             name: jax.make_array_from_process_local_data(sharding, array, shape)
-            for name, array in rows.load(np.where(row_AB < 0, -1, offset + row_AB)).items()
+            for name, array in batch.items()
         }
 
-    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCH)
-    return iter(grain.MapDataset.range(steps).map(load).to_iter_dataset(options))
+    return rows.batches(program.row_AB[:, held_B], seen, steps, on_devices)
+
+
+def _report_skipped(corpus: Prepared) -> None:
+    def total(kind: str) -> str:
+        return f"{sum(bitext.findings.counts[kind] for bitext in corpus):,}"
+
+    log.info(
+        "Corpus: %s %s; skipped %s empty and %s longer than data.row_length (%d)",
+        *(total("pairs"), "pairs" if corpus.translates else "lines"),
+        *(total("empty"), total("too_long"), corpus.config.row_length),
+    )
 
 
 def _parent_dev(record: Record) -> list[Bitext]:
@@ -138,13 +147,13 @@ def _parent_dev(record: Record) -> list[Bitext]:
         return []
     try:
         with cached_only():  # this user may never have named the URL
-            return held_out_corpus(data, "dev", record.directions)
-    except UserError as error:
+            return held_out_text(data, "dev", record.directions)
+    except (UserError, RunError) as error:
         log.info("The parent's dev set is not at hand, and will not be scored: %s", error)
         return []
 
 
-def _require_serving_vocabulary(config: Config, record: Record, corpus: Corpus) -> None:
+def _require_serving_vocabulary(config: Config, record: Record, corpus: Corpus | Prepared) -> None:
     """A resumed run keeps its vocabulary, so that must serve the config."""
     stored, old, new = record.vocabulary, record.config.data.vocab, config.data.vocab
     wider, _ = stored.extended(corpus)

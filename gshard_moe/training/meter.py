@@ -19,13 +19,16 @@ _MOST_SKIPPED = 10  # in a row
 Watch = Callable[[int, Mapping[str, float]], None]  # gets each step, once its metrics are there
 
 
+def ideal_seconds(program: TrainStep) -> float | None:
+    """A step's products at the devices' peak rate, if that is known."""
+    peak = peak_flops(program.mesh.devices.flat[0].device_kind)
+    return peak and step_flops(program.config, program.vocab) / peak / program.mesh.size
+
+
 class Meter:
     def __init__(self, program: TrainStep, watch: Watch = lambda *_: None) -> None:
         self._watch = watch
-        peak = peak_flops(program.mesh.devices.flat[0].device_kind)
-        self._ideal_seconds = (
-            peak and step_flops(program.config, program.vocab) / peak / program.mesh.size
-        )
+        self._ideal_seconds = ideal_seconds(program)
         self.skipping = 0  # how many of the latest steps in a row were not finite
         self._skipped = 0
         self._pending: tuple[int, Arrays] | None = None

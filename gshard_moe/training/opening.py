@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from etils import epath
 
 from gshard_moe.cluster.processes import on_all, on_leader, require_same
 from gshard_moe.config import Config, DataConfig, Direction
+from gshard_moe.data.prepared.folder import with_prepared
 from gshard_moe.errors import UserError
 from gshard_moe.kernels.choice import fastest_dtype
 from gshard_moe.runs.record import Record, Teacher, require_new
@@ -27,6 +28,7 @@ def open_run(
     path: epath.Path,
     init_from: PathName | None = None,
     directions_of: Callable[[DataConfig], Collection[Direction]] = lambda data: (),
+    has_vocabulary: bool = False,
 ) -> Opened:
     """The leader reads the records, so that all processes resolve the config alike."""
     record, parent = Record.find(path, shared=True), None
@@ -46,6 +48,7 @@ def open_run(
         asked = str(options["teacher"]), str(options.get("step", "latest"))
         teacher = choose_teacher(*asked, "tokens", record)
         config = config.with_values({"train.objective_options.step": teacher.step})
+    config = with_prepared(config, has_vocabulary or bool(parent or (record and record.origin)))
     dtype = on_all(fastest_dtype, lambda found: found[0])  # devices open only if all ask
     config = resolve(config, record, parent, dtype=dtype, directions_of=directions_of)
     return Opened(config, record, parent, teacher)
@@ -53,8 +56,9 @@ def open_run(
 
 def require_same_config(config: Config) -> None:
     """Refuses processes whose configs differ. Each host may have the text at its own path."""
-    paths = {"train": True, "dev": True, "test": True, "vocab": {"model", "target_model"}}
-    require_same("config", config.model_dump(mode="json", exclude={"data": paths}))  # type: ignore[arg-type]
+    paths: dict[str, Any] = dict.fromkeys(["train", "dev", "test", "prepared"], True)
+    paths["vocab"] = {"model", "target_model"}
+    require_same("config", config.model_dump(mode="json", exclude={"data": paths}))
 
 
 def choose_teacher(

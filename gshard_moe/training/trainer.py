@@ -13,10 +13,11 @@ from gshard_moe.cluster.gpus import idle_hardware
 from gshard_moe.cluster.processes import is_leader, leader_first, on_all, on_leader, require_same
 from gshard_moe.config import Config, DataConfig, Direction, changed_keys
 from gshard_moe.config.run import require_config
-from gshard_moe.data.corpus.discovery import training_corpus
+from gshard_moe.data.prepared.stream import TrainingRows
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.models import VocabSizes
+from gshard_moe.preparation.rows import open_corpus
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.runs.ranking import Patience
 from gshard_moe.runs.record import Record, exclusive, write_start
@@ -74,7 +75,7 @@ class Trainer:
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(reporting_write_errors(self.path))
             self._check_lock = cleanup.enter_context(exclusive(self.path))
-            opened = open_run(config, self.path, init_from, _directions_of)
+            opened = open_run(config, self.path, init_from, _directions_of, bool(vocabulary))
             self.config, self.record, parent, self.teacher = opened
             self._build(parent, mesh, vocabulary)
             self._resume(cleanup)
@@ -101,13 +102,13 @@ class Trainer:
         self._vocabulary = inputs.find_vocabulary(config, self.texts.corpus, self.record, given)
         self._program = TrainStep(config, VocabSizes(*self._vocabulary.sizes), mesh, objective)
         on_all(lambda: require_room(self._program))
-        self._rows = inputs.prepare_rows(config, self._vocabulary, self.texts)
+        self._corpus = inputs.prepare_rows(config, self._vocabulary, self.texts)
         self._frozen = objective.load_frozen(self._vocabulary, mesh)
         _describe(self._program)
 
     def _resume(self, cleanup: contextlib.ExitStack) -> None:
         """Takes the state from the newest sound checkpoint, or else makes the first."""
-        program, rows = self._program, sum(map(len, self._rows.parts))
+        program, rows = self._program, sum(bitext.rows for bitext in self._corpus)
         self._saving = Checkpointing(self.path, self.record, self.config, self._vocabulary, rows)
         cleanup.callback(self._saving.writer.close)
         self.step, found = self._saving.resume(program.state_shapes)
@@ -253,12 +254,20 @@ class Trainer:
             log.info("Resuming from step %d", self.step)
         meter = Meter(program, self._saving.watch)
         remaining = max(self.config.train.steps - self.step, 0)
-        batches = inputs.feed(self._rows, program, seen.rows, remaining)
+        batches = inputs.feed(self._rows(), program, seen.rows, remaining)
         return _Running(update, meter.timed(batches), meter, metrics_log)
+
+    def _rows(self) -> TrainingRows:
+        """A schedule of the data counts steps, whose rows depend on the earlier batch sizes."""
+        earlier = self.record.starts if self.record else ()
+        starts = [(own.from_step, own.rows_seen, own.config.data.batch_rows) for own in earlier]
+        now = self.step, self._saving.seen.rows, self.config.data.batch_rows
+        rows_before = functools.partial(inputs.rows_before, starts=[(0, 0, now[2]), *starts, now])
+        return TrainingRows(self.config, self._corpus, self._vocabulary, rows_before)
 
 
 def _directions_of(data: DataConfig) -> Collection[Direction]:
-    return leader_first(lambda: training_corpus(data)).sizes
+    return leader_first(lambda: open_corpus(data)).sizes
 
 
 def _tell_of_changes(record: Record, config: Config, texts: inputs.Texts) -> None:

@@ -1,16 +1,10 @@
 import json
 import random
 
-import numpy as np
 import pytest
 
 from gshard_moe.cli import main
-from gshard_moe.config import DataConfig
-from gshard_moe.data.batching import token_cache as rows
-from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.languages import scripts
-from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
-from gshard_moe.errors import UserError
 from tests.commands import settings
 
 
@@ -69,28 +63,6 @@ def test_planted_faults_are_found(check):
 
 def test_swapped_sides_are_found(check):
     assert "sides were swapped" in check(sentences(20)[::-1], sentences(5, 1))
-
-
-def test_workers_make_the_same_rows_and_a_failure_publishes_none(write, tmp_path, monkeypatch):
-    for language, lines in zip(("ru", "en"), sentences(300), strict=True):
-        write(f"t.{language}", "\n".join(lines))
-    config = DataConfig(train=f"{tmp_path}/t.{{lang}}", directions=["ru-en", "en-ru"])
-    vocabulary = build_vocabulary(config, corpus := training_corpus(config))
-    monkeypatch.setattr(rows, "CHUNK_PAIRS", 70)
-    found = []
-    for threshold in 0, 100:
-        monkeypatch.setenv("GSHARD_MOE_CACHE", str(tmp_path / f"cache{threshold}"))
-        monkeypatch.setattr(rows, "_PARALLEL_CHUNKS", threshold)
-        parts = rows.cached_rows(corpus, vocabulary, 64)
-        assert [part.counts["pairs"] for part in parts] == [300, 300]
-        found.append([part[i] for part in parts for i in range(len(part))])
-    np.testing.assert_array_equal(*found)
-
-    write("t.en", b"a\n" * 200 + b"\xff")
-    with pytest.raises(UserError):
-        rows.cached_rows(corpus, vocabulary, 65)
-    assert len(list(tmp_path.glob("cache100/rows/*"))) == 2
-    assert not list(tmp_path.glob("cache100/partial/*"))
 
 
 def test_scripts():

@@ -170,9 +170,9 @@ main(sys.argv[4:])
 @pytest.mark.parametrize(
     ("place", "after", "number"),
     [
-        ("new folder", "gshard_moe.audit.clean._write", signal.SIGTERM),
-        ("empty folder", "gshard_moe.audit.clean._write", signal.SIGKILL),
-        ("bucket", "gshard_moe.storage.writes.upload", signal.SIGKILL),
+        ("new folder", "gshard_moe.preparation.clean._join", signal.SIGTERM),
+        ("empty folder", "gshard_moe.preparation.clean._join", signal.SIGKILL),
+        ("bucket", "gshard_moe.preparation.clean._join", signal.SIGKILL),
     ],
 )
 def test_clean_can_be_repeated_after_being_killed(faulty, tmp_path, request, place, after, number):

@@ -72,6 +72,17 @@ def test_nothing_trains_if_doctor_fails(calls, start):
     assert next(calls(*start, *FLAGS, failing="doctor")) == (["doctor", *FLAGS],)
 
 
+@pytest.mark.slow
+def test_a_corpus_is_prepared_on_the_cluster_that_the_recipe_starts(tmp_path):
+    (srun := tmp_path / "srun").write_text('#!/bin/sh\nshift\nexec "$@" --host=127.0.0.1')
+    srun.chmod(0o755)
+    env = {"SLURMD_NODENAME": "127.0.0.1", "SLURM_JOB_ID": str(os.getpid())}
+    env["PATH"] = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.defpath])
+    recipe = [RECIPES / "slurm_prepare.sh", "--config=tiny", f"--output={tmp_path}/a b"]
+    subprocess.run(recipe, env=os.environ | env, timeout=300, check=True)
+    assert (tmp_path / "a b/manifest.json").exists()
+
+
 def test_the_parts_of_the_kubernetes_recipe_agree():
     service, job = YAML(typ="safe").load_all(RECIPES / "kubernetes.yaml")
     pod = job["spec"]["template"]["spec"]

@@ -49,7 +49,7 @@ def test_a_bad_row_is_an_error_unless_training_skips_it(write, read, name, conte
         read(path)
     source = {"path": path, "bad_rows": "skip"}
     assert read(source) == {"de-en": PAIRS}
-    assert [(row["file"], row["line"]) for row in report(source).bad_rows()] == [(path, line)]
+    assert [(row["file"], row["line"]) for row in report(source).first_bad_rows] == [(path, line)]
     for split in "dev", "test":
         with pytest.raises(UserError, match=f"A {split} set never skips"):
             held_out(source, split)
@@ -62,7 +62,7 @@ def test_a_bad_line_takes_its_partner_with_it(write, read, tmp_path):
     source = {"path": f"{tmp_path}/c.{{lang}}", "bad_rows": "skip"}
     found = read(source, ["de-en", "en-de"])
     assert found == {"de-en": PAIRS, "en-de": [pair[::-1] for pair in PAIRS]}
-    rows = report(source, ["de-en", "en-de"]).bad_rows()
+    rows = report(source, ["de-en", "en-de"]).first_bad_rows
     assert [(row["file"], row["line"]) for row in rows] == [(path, 4)]
     write("c.en", english.replace(b"row\n", b""))
     with pytest.raises(UserError, match="has 7 lines but"):

@@ -5,11 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gshard_moe.config import DataConfig
-from gshard_moe.data.batching.batches import TrainingRows, to_batch
+from gshard_moe.config import Config, DataConfig
+from gshard_moe.data.batching.batches import to_batch
 from gshard_moe.data.batching.packing import pack
 from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
+from tests.stored import training_rows
 
 END, START = 9, 10
 SENTENCE = st.lists(st.integers(0, 8), max_size=11).map(lambda ids: (*ids, END))
@@ -55,8 +56,8 @@ def stream(write, tmp_path):
             for d, w in [("de-en", 1), ("fr-en", french)]
         ]
         config = DataConfig(train=train, directions="xx-en", row_length=32, **options)
-        vocabulary = build_vocabulary(config, corpus := training_corpus(config))
-        batch = TrainingRows(config, corpus, vocabulary, seed).load(np.array(rows))
+        vocabulary = build_vocabulary(config, training_corpus(config))
+        batch = training_rows(Config(data=config, seed=seed), vocabulary).load(np.array(rows))
         return [tuple(vocabulary.decode_target(ids[:-1]) for ids in p) for p in pairs_in(batch)]
 
     return stream
@@ -74,8 +75,3 @@ def test_a_row_depends_on_its_number_and_the_seed_alone(stream):
     late = 10**9
     assert stream([late, -1, 5]) == stream([late]) + stream([5])
     assert stream(range(20)) != stream(range(20), seed=1)
-
-
-def test_skipped_pairs_are_counted(stream, caplog):
-    stream([0])
-    assert "425 pairs; skipped 1 empty and 1 longer" in caplog.text

@@ -10,13 +10,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gshard_moe.config import DataConfig
-from gshard_moe.data.batching.batches import TrainingRows
+from gshard_moe.config import Config, DataConfig
 from gshard_moe.data.corpus.discovery import held_out_corpus, training_corpus
 from gshard_moe.data.files import archives
 from gshard_moe.data.files.lines import LONGEST_LINE, one_line
-from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
+from tests.stored import training_rows
 
 PAIRS = [
     ('"Grüße", sagte er; ja', '"Greetings," he said; yes'),
@@ -115,9 +114,8 @@ SAVINGS = [
 
 
 def token_ids(source):
-    config = DataConfig(train=source, directions="xx-en", row_length=64)
-    corpus = training_corpus(config)
-    return TrainingRows(config, corpus, build_vocabulary(config, corpus), 0).load(np.arange(4))
+    data = DataConfig(train=source, directions="xx-en", row_length=64)
+    return training_rows(Config(data=data)).load(np.arange(4))
 
 
 @pytest.mark.parametrize("form", [*FORMS, "quoted.tsv", "text"])

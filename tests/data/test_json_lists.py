@@ -89,7 +89,7 @@ def test_a_bad_item_is_named_by_its_number_and_can_be_skipped(write, read, item,
         read(path)
     source = {"path": path, "bad_rows": "skip"}
     assert read(source) == {"de-en": PAIRS}
-    assert [row["line"] for row in report(source).bad_rows()] == [3]
+    assert [row["line"] for row in report(source).first_bad_rows] == [3]
 
 
 @pytest.mark.parametrize(

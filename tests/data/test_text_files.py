@@ -1,11 +1,16 @@
+import functools
 import hashlib
+import http.server
+import ssl
+import threading
 import zipfile
 
 import pytest
+import trustme
 from xopen import xopen
 
 from gshard_moe.data.files import download
-from gshard_moe.errors import UserError
+from gshard_moe.errors import RunError, UserError
 
 
 def test_only_line_feeds_end_lines(write, read):
@@ -92,11 +97,28 @@ def test_downloads_are_verified_and_kept(write, read, server, tmp_path, monkeypa
     assert read(source, checksums={"t.de": right}) == {"de-en": [("a", "b")]}
 
 
+def test_a_company_s_own_authority_is_trusted(write, read, tmp_path, monkeypatch):
+    write("t.de", "eins"), write("t.en", "one")
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    monkeypatch.setattr(download, "RETRIES", 0)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        source = {"path": f"https://127.0.0.1:{server.server_port}/t.{{lang}}"}
+        with pytest.raises(UserError, match="CERTIFICATE_VERIFY_FAILED"):
+            read(source)
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", write("ca.pem", authority.cert_pem.bytes()))
+        assert read(source) == {"de-en": [("eins", "one")]}
+        server.shutdown()
+
+
 def test_a_broken_download_is_tried_again_and_leaves_no_half(write, read, server, monkeypatch):
     write("ü t.de", "ganz"), write("ü t.en", "whole"), write("ü t.de.cut", "")
     source = {"path": server + "/ü t.{lang}"}
     monkeypatch.setattr(download, "RETRIES", 0)
-    with pytest.raises(UserError, match="Could not download"):
+    with pytest.raises(RunError, match="Could not download"):
         read(source)
     write("ü t.de.cut", "")
     monkeypatch.setattr(download, "RETRIES", 1)

@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 import tensorflow_datasets as tfds
 
-from gshard_moe.errors import UserError
+from gshard_moe.errors import RunError, UserError
 from tests.commands import command, metrics, settings
 
 PAIRS = [(f"{n} Hunde für dich", f"{n} dogs for you") for n in range(30)]
@@ -59,6 +59,27 @@ def test_every_schema_gives_the_pairs(schema, tmp_path, read):
     assert len(read(source | {"split": "train[:4]"})["de-en"]) == 4
     with pytest.raises(UserError, match="no split 'test'"):
         read(source | {"split": "test"})
+
+
+@pytest.mark.parametrize("name", ["gone.zip", "wrong.zip"])
+def test_a_download_that_fails_is_explained(name, server, write, tmp_path, read, monkeypatch):
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            return tfds.core.DatasetInfo(builder=self, features=SCHEMAS["by_language"][0])
+
+        def _split_generators(self, manager):
+            return {"train": self._generate_examples(manager.download_and_extract(url))}
+
+        def _generate_examples(self, path):
+            return []
+
+    url = f"{server}/{name}"
+    (tmp_path / "wrong.zip").write_text("<html>This domain is for sale.</html>")
+    monkeypatch.setattr(tfds, "builder", lambda *_, **__: Builder(data_dir=tmp_path / "data"))
+    with pytest.raises(RunError, match="Could not download tfds:talks"):
+        read({"path": "tfds:talks", "data_dir": str(tmp_path)})
 
 
 def test_an_unknown_name(tmp_path, read):

@@ -4,6 +4,7 @@ import pytest
 
 from gshard_moe.config import DataConfig, Direction
 from gshard_moe.data.corpus.discovery import training_corpus
+from gshard_moe.data.tokenizers import word_memo
 from gshard_moe.data.tokenizers.imported import read_vocabulary
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
@@ -73,9 +74,13 @@ def test_separate_vocabularies_are_stored_and_can_be_given(build, write, tmp_pat
         build(model=paths[2])
 
 
-def test_many_sentences_get_the_ids_that_each_gets_alone(build):
+@pytest.mark.parametrize("limit", [{}, {"_SLOT_BITS": 3}, {"_MOST_TOKENS": 10}])
+def test_many_sentences_get_the_ids_that_each_gets_alone(build, monkeypatch, limit):
+    for name, value in limit.items():
+        monkeypatch.setattr(word_memo, name, value)
     pieces, rng = build().source, random.Random(0)
     parts = ["ein", "Hund", "e", "dogs", " ", " ", "  ", "\t", "\xa0", "12", "中", ","]
+    parts += ["Hundehun", "Hundehund" * 4, "e" * 63]  # words are hashed by 8 bytes, up to 64
     texts = ["".join(rng.choices(parts, k=rng.randrange(9))) for _ in range(3000)]
-    for sentences in texts, [*texts, "a\u2581 b"]:
+    for sentences in texts, texts[::-1], [*texts, "a\u2581 b"]:
         assert pieces.encode(sentences) == [pieces.encode([text])[0] for text in sentences]

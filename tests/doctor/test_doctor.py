@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -9,12 +11,14 @@ import pytest
 import gshard_moe
 from gshard_moe.cli import main
 from gshard_moe.cluster import gpus
-from gshard_moe.doctor import exchange, kernels, storage
+from gshard_moe.doctor import corpus, exchange, kernels, storage
 from gshard_moe.doctor.checks import checked
 from gshard_moe.hardware import chips
 from gshard_moe.kernels import grouped
 from gshard_moe.models import VocabSizes
 from gshard_moe.sharding import make_mesh
+from gshard_moe.storage.buckets import upload
+from gshard_moe.storage.paths import as_path
 from gshard_moe.training.step import TrainStep
 from tests.cluster.running import finish, train
 from tests.commands import argv, free_address
@@ -33,6 +37,8 @@ CHECKS = [
     "kernels",
     "workdir",
     "corpus",
+    "disk",
+    "input",
 ]
 
 
@@ -111,10 +117,36 @@ def test_an_all_to_all_that_is_wrong_or_slow(monkeypatch):
 
 def test_a_corpus_that_takes_long_is_left(monkeypatch):
     done = threading.Event()
-    monkeypatch.setattr(storage, "_READING_SECONDS", 0.01)
-    monkeypatch.setattr(storage, "find_texts", lambda _: done.wait())
-    assert checked("", lambda: storage.check_corpus(None)).status == "warning"
+    monkeypatch.setattr(corpus, "_READING_SECONDS", 0.01)
+    monkeypatch.setattr(corpus, "find_texts", lambda *_: done.wait())
+    assert checked("", lambda: corpus.check_corpus(None)).status == "warning"
+    assert "prepare` first" in checked("", lambda: corpus.check_input([None] * 4, None)).text
     done.set()
+
+
+def test_too_little_disk_for_the_corpus_or_the_checkpoints(tmp_path):
+    def finding(checkpoints, *overrides):
+        config = gshard_moe.load_config("tiny", overrides)
+        return checked("", lambda: storage.check_disk(config, tmp_path / "a/b", checkpoints))
+
+    free = shutil.disk_usage(tmp_path).free
+    assert (finding(free // 2).status, finding(2 * free).status) == ("ok", "warning")
+    for language in "de", "en":
+        (tmp_path / f"t.{language}").touch()
+        os.truncate(tmp_path / f"t.{language}", free // 2)  # sparse, so it takes no room
+    text = f"data.train={tmp_path}/t.{{lang}}"
+    assert finding(0, text).status == "warning"
+    assert finding(0, text, "data.prepared=elsewhere").status == "ok"
+
+
+def test_input_that_is_slower_than_a_step(store, bucket, tmp_path, monkeypatch):
+    gshard_moe.prepare(gshard_moe.load_config("tiny", ["data.directions=de-en"]), tmp_path)
+    upload(tmp_path, as_path(bucket))
+    overrides = [f"data.prepared={bucket}", "data={directions: de-en, batch_rows: 4}"]
+    opened = gshard_moe.load_config("tiny", overrides), None, None, None
+    monkeypatch.setattr(store, "latency", 0.02)
+    assert checked("", lambda: corpus.check_input(opened, 10)).status == "ok"
+    assert "hosts' region" in checked("", lambda: corpus.check_input(opened, 0.004)).text
 
 
 def together(*flags_of_each):

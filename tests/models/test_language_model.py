@@ -9,11 +9,12 @@ from flax import nnx
 
 from gshard_moe import Generator
 from gshard_moe.config import Direction, load_config
-from gshard_moe.data.batching.batches import TrainingRows
 from gshard_moe.data.corpus.discovery import training_corpus
+from gshard_moe.data.prepared.stream import TrainingRows
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.likelihood import Likelihood
+from gshard_moe.preparation.rows import with_rows
 from gshard_moe.sharding import make_mesh
 from tests import small
 from tests.commands import metrics
@@ -48,10 +49,10 @@ def test_cached_decoding_equals_the_full_pass():
 def test_a_long_line_fills_several_rows_and_loses_no_token(tmp_path):
     lines = [" ".join(map(str, range(60))), "", "a short line"]
     (tmp_path / "text.txt").write_text("\n".join(lines))
-    data = load_config("tiny_lm", [f"data.train={tmp_path}/text.txt"]).data
-    vocabulary = build_vocabulary(data, corpus := training_corpus(data))
-    rows = TrainingRows(data, corpus, vocabulary, 0)
-    batch = rows.load(np.arange(len(rows.parts[0])))
+    config = load_config("tiny_lm", [f"data.train={tmp_path}/text.txt"])
+    vocabulary = build_vocabulary(config.data, corpus := training_corpus(config.data))
+    prepared = with_rows(corpus, vocabulary, {})
+    batch = TrainingRows(config, prepared, vocabulary).load(np.arange(prepared.bitexts[0].rows))
     tokens = [i for ids in vocabulary.encode_target(lines[::2]) for i in ids]
     assert len(tokens) > 4 * 32 and not batch["source_segment"].any()
     assert sorted(batch["target"][batch["target_segment"] > 0]) == sorted(tokens)

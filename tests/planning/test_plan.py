@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from gshard_moe import check
 from gshard_moe.config import load_config
 from gshard_moe.hardware.chips import peak_flops
 from gshard_moe.planning.plan import plan
@@ -166,7 +167,26 @@ def test_the_plan_opens_with_its_verdict_hours_and_checkpoint(capsys):
     verdict, run, *_ = capsys.readouterr().out.splitlines()
     assert verdict.startswith("It fits: a device needs 11.")
     # At the manual's 2.03 steps a second, and with 619.4B weights of 4 bytes.
-    assert run == "At peak rates, 250,000 steps take 34.2 hours. A checkpoint holds 2.26 TiB."
+    assert run.startswith(
+        "At peak rates, 250,000 steps take 34.2 hours. A checkpoint holds 2.26 TiB"
+    )
+
+
+def test_the_disk_that_a_host_needs_is_near_what_the_cache_takes(corpora, tmp_path, monkeypatch):
+    monkeypatch.setenv("GSHARD_MOE_CACHE", str(tmp_path))
+    text = f"data.train={corpora}/multi30k/train.{{lang}}.gz", "data.directions=xx-en"
+    needed = planned("multi30k", "h100:1", *text)["cache_bytes"]
+    check(load_config("multi30k", text))
+    used = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    assert 0.7 < needed / used < 1.5
+
+
+@pytest.mark.parametrize(
+    ("change", "size"),
+    [("data.prepared=gs://a/b", 0), ("data.train=tfds:opus", None), ("data.train=no.{lang}", None)],
+)
+def test_a_corpus_that_needs_no_disk_or_cannot_be_seen(change, size):
+    assert planned("tiny", "h100:1", change)["cache_bytes"] == size
 
 
 def test_a_checkpoint_holds_the_weights_and_both_moments_on_any_mesh():

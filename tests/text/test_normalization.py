@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gshard_moe.text.normalization import normalize, with_plain_punctuation
+from gshard_moe.text.normalization import normalize, normalize_each, with_plain_punctuation
 
 PLAIN = "Ein Mädchen läuft über eine Brücke."
 
@@ -49,3 +49,10 @@ def test_once_is_enough(text):
 
 def test_plain_punctuation():
     assert with_plain_punctuation("« Oui » – „ja“, it’s…") == '"Oui" - "ja", it\'s...'
+
+
+@given(
+    st.lists(st.text("ab \t\x7f\xa0\xad\u0301\u200e\ufe0f\u1100\u1161é", max_size=3), max_size=70)
+)
+def test_many_texts_are_normalised_as_each_is_alone(texts):
+    assert normalize_each(texts) == list(map(normalize, texts))

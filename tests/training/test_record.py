@@ -10,7 +10,7 @@ import pytest
 
 import gshard_moe
 from gshard_moe import Trainer, UserError
-from gshard_moe.data.batching.batches import TrainingRows
+from gshard_moe.data.prepared.stream import TrainingRows
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.record import Record
 from tests.commands import metrics

@@ -1,1 +1,1 @@
-"""From sentence pairs to batches: the token cache, packing and mixing."""
+"""From sentence pairs to batches: tokenising, judging and packing."""

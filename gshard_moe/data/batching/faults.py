@@ -1,7 +1,4 @@
-"""What can be wrong with a sentence pair: finding it, and repairing the text where possible.
-
-The token cache keeps a byte of `Fault` flags for each pair.
-"""
+"""What can be wrong with a sentence pair: finding it, and repairing the text where possible."""
 
 import collections
 import enum
@@ -10,7 +7,6 @@ import re
 from collections.abc import Collection, Sequence
 
 import ftfy
-import numpy as np
 import regex
 from fontTools import unicodedata
 
@@ -22,7 +18,6 @@ from gshard_moe.storage.cache import cached_json
 
 _LETTER = regex.compile(r"\p{L}")
 _TAGS_ALONE = re.compile(r"(<[/?!]?[A-Za-z][^<>]*>\s*)+")
-_BLOCK = 1 << 20
 
 _ENTITY = re.compile(r"&#?\w+;")
 _ESCAPED_IN_XML = frozenset("&<>\"'")
@@ -73,38 +68,6 @@ def only_markup(texts: Sequence[str]) -> list[int]:
     return [i for i, text in enumerate(texts) if _TAGS_ALONE.fullmatch(text)]
 
 
-def flag_duplicates(hash_N2: np.ndarray, flag_N: np.ndarray) -> None:
-    """Flags all but the first of equal pairs. It works in blocks to save memory."""
-    blocks = [slice(start, start + _BLOCK) for start in range(0, len(flag_N), _BLOCK)]
-
-    def pair_hashes(block: slice) -> np.ndarray:
-        return hash_N2[block, 0] * np.uint64(0x9E3779B97F4A7C15) + hash_N2[block, 1]
-
-    pair_N = np.empty(len(flag_N), np.uint64)
-    for block in blocks:
-        pair_N[block] = pair_hashes(block)
-    pair_N.sort()
-    repeated_R = np.unique(pair_N[1:][pair_N[1:] == pair_N[:-1]])
-    is_seen_R = np.zeros(len(repeated_R), bool)
-    for block in blocks:
-        index_K, place_K = find_among(pair_hashes(block), repeated_R)
-        is_repeat_K = np.ones(len(index_K), bool)
-        place_U, first_U = np.unique(place_K, return_index=True)
-        is_repeat_K[first_U] = is_seen_R[place_U]
-        is_seen_R[place_U] = True
-        is_repeat_K &= flag_N[block][index_K] & Fault.empty.value == 0
-        flag_N[block][index_K[is_repeat_K]] |= Fault.duplicates.value
-
-
-def find_among(value_N: np.ndarray, sorted_R: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The indices of the values that are in `sorted_R`, and their places there."""
-    if not len(sorted_R):
-        return np.zeros(0, int), np.zeros(0, int)
-    place_N = np.minimum(sorted_R.searchsorted(value_N), len(sorted_R) - 1)
-    index_K = np.flatnonzero(sorted_R[place_N] == value_N)
-    return index_K, place_N[index_K]
-
-
 def _characters(encoding: str, codes: bytes) -> str:
     return re.escape(codes.decode(encoding, "ignore"))
 
@@ -131,7 +94,7 @@ _MISREAD = _misread_utf8()
 
 def is_xml(bitext: Bitext) -> bool:
     """Whether so many lines have tags that `&lt;` must stay escaped in all of them."""
-    sample = [text for file in bitext.files[:2] for text in file.sample().values()]
+    sample = [text for file in bitext.files[:2] for text in file.sample.values()]
     return sum(bool(_TAG.search(text)) for text in sample) > _LEAST_TAGGED * len(sample)
 
 
@@ -196,7 +159,7 @@ def main_scripts(file: TextFile, language: str) -> dict[str, float]:
     usual = scripts(language)
 
     def count() -> dict[str, float]:
-        texts = repaired(list(file.sample().values()), in_xml=False)
+        texts = repaired(list(file.sample.values()), in_xml=False)
         counts = collections.Counter(filter(None, (script_of(text, usual) for text in texts)))
         most = max(counts.values(), default=0)
         least = min(max(_LEAST_SHARE * counts.total(), _LEAST_LINES), most)

@@ -1,4 +1,4 @@
-"""One worker's share of the token cache: a chunk of pairs, tokenised, packed and measured."""
+"""A chunk of pairs: tokenised, packed and measured."""
 
 import collections
 import itertools
@@ -16,6 +16,7 @@ from gshard_moe.data.batching.packing import pack
 from gshard_moe.data.tokenizers.protocol import Tokenizer
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 _ASCII_MARKS = b" \t!\"#%&'()*,-./:;?@[\\]_`{}"  # symbols, such as + and $, carry meaning
 _OTHER_MARK = regex.compile(
     r"[[\p{P}\p{Z}\p{Cc}\p{Default_Ignorable_Code_Point}\u00b4\u02bc]--\p{ASCII}]", regex.VERSION1
@@ -25,7 +26,6 @@ _OTHER_MARK = regex.compile(
 class Job(NamedTuple):
     """What all the chunks of one bitext share."""
 
-    vocabulary: Vocabulary
     direction: Direction
     tag: str | None
     row_length: int
@@ -36,21 +36,20 @@ class Job(NamedTuple):
 class Chunk(NamedTuple):
     rows_R2L: np.ndarray
     counts: collections.Counter[str]
-    hash_N2: np.ndarray
+    hash_N: np.ndarray  # of each pair, with its direction
     wording_N2: np.ndarray  # of `wording_hashes`
     length_N2: np.ndarray  # in characters
     flag_N: np.ndarray  # of `Fault`s
 
 
-def tokenize_chunk(job: Job, source_text: str, target_text: str) -> Chunk:
-    """Each text is a chunk's lines joined by LF, which is quicker to send than a list."""
-    vocabulary, given = job.vocabulary, (source_text.split("\n"), target_text.split("\n"))
+def tokenize_chunk(job: Job, vocabulary: Vocabulary, given: Sequence[Sequence[str]]) -> Chunk:
+    """`given` has the sources and the targets."""
     sides = [vocabulary.normalized(texts) for texts in given]
     length_N2 = np.stack([np.fromiter(map(len, texts), int) for texts in sides], axis=1)
     is_filled_N = length_N2.min(1) > 0
     line_F = np.flatnonzero(is_filled_N)  # F counts the pairs without an empty side
     texts = [list(itertools.compress(side, is_filled_N.tolist())) for side in sides]
-    ids = vocabulary.encode(job.direction, texts[0], texts[1], job.row_length, job.tag)
+    ids = vocabulary.encode_normalized(job.direction, texts[0], texts[1], job.row_length, job.tag)
     is_long_F = np.maximum(ids[0].length_N, ids[1].length_N) > job.row_length
     kept_sources, kept_targets = (side.take(np.flatnonzero(~is_long_F)) for side in ids)
     rows_R2L = pack(kept_sources, kept_targets, job.row_length)
@@ -61,10 +60,7 @@ def tokenize_chunk(job: Job, source_text: str, target_text: str) -> Chunk:
         tokens = _token_counts(ids[i].token_T, getattr(vocabulary, name))
         counts.update({f"{name}_{kind}": count for kind, count in tokens.items()})
         counts[f"{name}_characters"] = int(length_N2[line_F, i].sum())
-        # From here on a line is judged as `clean` would leave it. Garbling needs the given text,
-        # as its invisible characters stand for bytes.
-        for line, (text, fault) in repairs(given[i], job.in_xml).items():
-            [sides[i][line]] = vocabulary.normalized([text])
+        for line, fault in _repair(sides[i], given[i], job, vocabulary).items():
             flag_N[line] |= fault.value
         flag_N[in_wrong_script(sides[i], job.scripts[i])] |= Fault.wrong_script.value
         flag_N[only_markup(sides[i])] |= Fault.markup.value
@@ -75,7 +71,29 @@ def tokenize_chunk(job: Job, source_text: str, target_text: str) -> Chunk:
         flag_N[hash_N2[:, 0] == hash_N2[:, 1]] |= Fault.copies.value
     flag_N[~is_filled_N] = Fault.empty.value
     length_N2 = np.minimum(length_N2, 65535).astype(np.uint16)
-    return Chunk(rows_R2L, counts, hash_N2, wording_N2, length_N2, flag_N)
+    hash_N = hash_N2[:, 0] * _MIXER + hash_N2[:, 1] + hashes([str(job.direction)])
+    return Chunk(rows_R2L, counts, hash_N, wording_N2, length_N2, flag_N)
+
+
+def chunk_wordings(job: Job, vocabulary: Vocabulary, given: Sequence[Sequence[str]]) -> np.ndarray:
+    """The `wording_N2` of `tokenize_chunk`, without the rest of its work."""
+    sides = [vocabulary.normalized(texts) for texts in given]
+    for texts, raw in zip(sides, given, strict=True):
+        _repair(texts, raw, job, vocabulary)
+    return np.stack([wording_hashes(texts) for texts in sides], axis=1)
+
+
+def _repair(
+    texts: list[str], given: Sequence[str], job: Job, vocabulary: Vocabulary
+) -> dict[int, Fault]:
+    """Makes the normalised `texts` what `clean` would leave, as lines are judged in that form.
+
+    Garbling shows only in the `given` text, whose invisible characters stand for bytes.
+    """
+    found = repairs(given, job.in_xml)
+    for line, (text, _) in found.items():
+        [texts[line]] = vocabulary.normalized([text])
+    return {line: fault for line, (_, fault) in found.items()}
 
 
 def _token_counts(token_T: np.ndarray, tokenizer: Tokenizer) -> dict[str, int]:

@@ -14,6 +14,7 @@ import numpy as np
 
 _WINDOW = 50
 _MOST_WINDOWS = 2000
+_SHIFTED_WINDOWS = 100  # are enough to show that nearly all are shifted
 _NEIGHBOURS = 15  # on each side, for a local mean
 _WEAKEST_LINK = 0.45  # the least correlation that the best parts of a sound corpus have
 _LEAST_SPREAD = 0.15  # lengths that vary less than this say nothing
@@ -57,7 +58,8 @@ def misaligned_stretches(length_N2: np.ndarray) -> list[tuple[int, int]]:
     if np.quantile(link_W, 0.98) < _WEAKEST_LINK:
         return whole if _is_misaligned(x_N, y_N) else []
     # Where neighbours are alike, some windows of a shifted file pass for sound ones.
-    if _is_shifted(x_WP, y_WP).mean() > _NEARLY_ALL:
+    some = slice(None, None, len(x_WP) // _SHIFTED_WINDOWS or 1)
+    if _is_shifted(x_WP[some], y_WP[some]).mean() > _NEARLY_ALL:
         return whole
 
     is_sound_W = link_W >= np.median(link_W[link_W >= _WEAKEST_LINK])

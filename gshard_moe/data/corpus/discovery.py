@@ -19,44 +19,50 @@ from gshard_moe.data.formats.line_aligned import AlignedFiles, MonolingualFiles
 from gshard_moe.data.formats.readers import OpenSource
 from gshard_moe.data.formats.record_files import RecordFiles
 from gshard_moe.data.languages import is_language, is_placeholder, variants
+from gshard_moe.data.workers import Workspace, concurrently
 from gshard_moe.errors import UserError
 
 _MARKUP, _NOTHING = "markup", "no text"
 
 
-def training_corpus(config: DataConfig) -> Corpus:
-    """The training text. Every direction that is named must have some."""
+def training_corpus(config: DataConfig, space: Workspace | None = None) -> Corpus:
+    """The training text, staged in `space` or the cache. Each named direction must have some."""
+    space = space or Workspace.in_cache()
     if not config.train or not config.directions:
         raise UserError(
             "The config needs data.train and data.directions, as in "
             "data: {directions: [de-en], train: 'corpus/train.{lang}'}; "
             "for a language model, directions: [en]."
         )
-    opened = [_open_source(config, source, "train") for source in config.train]
     patterns = [Direction.parse(text) for text in config.directions]
     is_guessed = any(ANY_LANGUAGE in pattern for pattern in patterns)
     with _advising_on_bad_rows("train"):
-        found = _languages(opened, config.named_languages) if is_guessed else set()
+        opened = _open_all(config, "train", space)
+        found = _languages(opened, config.named_languages, space) if is_guessed else set()
         sides = [[found if name == ANY_LANGUAGE else [name] for name in p] for p in patterns]
         pairs = {Direction(a, b) for both in sides for a, b in itertools.product(*both) if a != b}
         candidates = expand(config.directions, pairs)
-        corpus = _bitexts(config, opened, candidates or patterns, "train")
+        corpus = _bitexts(config, opened, candidates or patterns, "train", space)
     for pattern in patterns:
-        if not any(_matches(pattern, bitext.direction) for bitext in corpus):
+        if not any(matches(pattern, bitext.direction) for bitext in corpus):
             reasons = "; ".join(_why_not(text, pattern) for text in opened)
             raise UserError(f"data.train has no text for {pattern}: {reasons}.")
-    reports = (
+    reports = [
         SourceReport.of(str(source), text, [b for b in corpus if b.source == i], is_guessed)
         for i, (source, text) in enumerate(zip(config.train, opened, strict=True))
-    )
-    return Corpus(tuple(corpus), config.temperature, tuple(reports), config.normalize)
+    ]
+    skipped = [rows for text in opened for rows in text.skipped.values()]
+    return Corpus(config, corpus, reports, skipped, space)
 
 
-def held_out_corpus(config: DataConfig, split: str, trained: Iterable[Direction]) -> list[Bitext]:
+def held_out_corpus(
+    config: DataConfig, split: str, trained: Iterable[Direction], space: Workspace | None = None
+) -> list[Bitext]:
     """The dev or test text, for those directions that have some."""
-    opened = [_open_source(config, source, split) for source in getattr(config, split)]
+    space = space or Workspace.in_cache()
     with _advising_on_bad_rows(split):
-        return _bitexts(config, opened, expand(config.directions, trained), split)
+        opened = _open_all(config, split, space)
+        return _bitexts(config, opened, expand(config.directions, trained), split, space)
 
 
 def narrowed(config: DataConfig, directions: Sequence[Direction]) -> DataConfig:
@@ -64,7 +70,8 @@ def narrowed(config: DataConfig, directions: Sequence[Direction]) -> DataConfig:
     config = config.updated(directions=list(map(str, directions)))
 
     def serves(source: Source, split: str) -> bool:
-        return bool(_open_source(config, source, split).files(_served(source, directions)))
+        text = _open_source(config, source, split, Workspace.in_cache())
+        return bool(text.files(served(source, directions)))
 
     kept = {
         split: [source for source in getattr(config, split) if serves(source, split)]
@@ -80,29 +87,29 @@ def expand(names: Sequence[str], known: Iterable[Direction]) -> list[Direction]:
     directions = []
     for pattern in map(Direction.parse, names):
         wild = ANY_LANGUAGE in pattern
-        directions += [d for d in known if _matches(pattern, d)] if wild else [pattern]
+        directions += [d for d in known if matches(pattern, d)] if wild else [pattern]
     return list(dict.fromkeys(directions))
 
 
-def _served(source: Source, directions: Sequence[Direction]) -> list[Direction]:
+def served(source: Source, directions: Sequence[Direction]) -> list[Direction]:
     """Those of `directions` that the source's own `directions` allow."""
     allowed = set(expand(source.directions, directions) if source.directions else directions)
     return [direction for direction in directions if direction in allowed]
 
 
-def _matches(pattern: Direction, direction: Direction) -> bool:
+def matches(pattern: Direction, direction: Direction) -> bool:
     return all(
         wanted in (ANY_LANGUAGE, got) for wanted, got in zip(pattern, direction, strict=True)
     )
 
 
-def _languages(opened: Sequence[OpenSource], named: set[str]) -> set[str]:
+def _languages(opened: Sequence[OpenSource], named: set[str], space: Workspace) -> set[str]:
     """The languages that `xx` may stand for.
 
     A regional tag such as en-GB counts as en if the config names en, or if it is a source's only
     English and another source has en.
     """
-    own = [text.languages() for text in opened]
+    own = concurrently(lambda text: text.languages(), opened, space.is_remote)
     bare = {tag for tags in own for tag in tags if "-" not in tag}
     found = set()
     for text, tags in zip(opened, own, strict=True):
@@ -122,15 +129,18 @@ def _languages(opened: Sequence[OpenSource], named: set[str]) -> set[str]:
 
 
 def _bitexts(
-    config: DataConfig, opened: list[OpenSource], directions: list[Direction], split: str
+    config: DataConfig,
+    opened: Sequence[OpenSource],
+    directions: Sequence[Direction],
+    split: str,
+    space: Workspace,
 ) -> list[Bitext]:
-    corpus = []
-    for i, (source, text) in enumerate(zip(getattr(config, split), opened, strict=True)):
-        wanted = _served(source, directions)
-        if not wanted:
-            continue
+    def of_source(i: int) -> list[Bitext]:
+        source, text = getattr(config, split)[i], opened[i]
+        if not (wanted := served(source, directions)):
+            return []
         found = text.files(wanted)
-        require_few_skipped(str(source), text.skipped)
+        require_few_skipped(str(source), text.skipped.values())
         unfit = _unfit_languages(found, config.named_languages, source)
         text.left_out |= unfit
         found = {d: files for d, files in found.items() if unfit.keys().isdisjoint(d)}
@@ -139,23 +149,26 @@ def _bitexts(
                 f"data.{split} has no text for {wanted[0]} in {source}: "
                 f"{_why_not(text, wanted[0])}."
             )
-        for direction, files in found.items():
-            origin = fill(str(source), direction, "*")
-            bitext = Bitext(direction, tuple(files), source.weight, source.tag, origin, i)
+        bitexts = [
+            Bitext(direction, tuple(files), source.tag, fill(str(source), direction, "*"), i)
+            for direction, files in found.items()
+        ]
+        for bitext in bitexts:
             if not bitext.size:
-                raise UserError(f"{files[0].file.name}, in data.{split}, is empty.")
+                raise UserError(f"{bitext.files[0].name}, in data.{split}, is empty.")
             if split != "train":
                 _refuse_blank(bitext, split)
-            corpus.append(bitext)
-    return corpus
+        return bitexts
+
+    by_source = concurrently(of_source, range(len(opened)), space.is_remote)
+    return list(itertools.chain.from_iterable(by_source))
 
 
 def _refuse_blank(bitext: Bitext, split: str) -> None:
     for language, file in zip(bitext.direction, bitext.files, strict=False):
         if language and not file.contents.sampled:
             raise UserError(
-                f"The '{language}' text of {file.file.name}, in data.{split}, "
-                "holds only empty lines."
+                f"The '{language}' text of {file.name}, in data.{split}, holds only empty lines."
             )
 
 
@@ -202,7 +215,7 @@ def _unfit_kind(file: TextFile, partner: TextFile | None) -> str | None:
     contents = file.contents
     if not contents.sampled:
         return _NOTHING if file.lines else None
-    if contents.is_markup and not (file.origin and file.origin.has_inline_markup):
+    if contents.is_markup and not file.has_inline_markup:
         return _MARKUP
     if contents.is_numbers:
         return "only numbers or identifiers"
@@ -210,34 +223,39 @@ def _unfit_kind(file: TextFile, partner: TextFile | None) -> str | None:
 
 
 def _unfit_message(file: TextFile, language: str, kind: str) -> str:
-    name = file.file.name
-    what = f"The column for '{language}' in {name}" if file.origin else name
+    name = file.name
+    what = f"The column for '{language}' in {name}" if file.is_column else name
     if kind == _MARKUP:
         remedy = (
             "Take the text out of it first. For TMX, XLIFF, JSON or WMT's XML, name one file, "
             "without {lang}, and set the source's format if the extension does not tell it."
         )
     else:
-        remedy = (file.origin and file.origin.advice) or "Check the source's columns or files."
+        remedy = file.advice or "Check the source's columns or files."
     return f"{what} holds {kind}, such as '{file.contents.example}', and not sentences. {remedy}"
 
 
-def _open_source(config: DataConfig, source: Source, split: str) -> OpenSource:
+def _open_all(config: DataConfig, split: str, space: Workspace) -> list[OpenSource]:
+    return [_open_source(config, source, split, space) for source in getattr(config, split)]
+
+
+def _open_source(config: DataConfig, source: Source, split: str, space: Workspace) -> OpenSource:
     is_monolingual = any(not Direction.parse(name).source for name in config.directions)
     if split != "train":  # a score on fewer lines could not be compared with published ones
-        source = source.updated(bad_rows="error")
+        source, config = source.updated(bad_rows="error"), config.updated(join_files=True)
     # Imported on demand: these libraries take a while to load.
     if source.kind == "cldr":
         from gshard_moe.data.formats.cldr import Cldr
 
-        return Cldr(source.split or split)
+        return Cldr(source.split or split, space)
     if source.kind == "tfds":
-        from gshard_moe.data.formats.tfds import MonolingualTfds, Tfds
+        from gshard_moe.data.formats.tfds import MonolingualTfds, open_tfds
 
-        kind = MonolingualTfds if is_monolingual else Tfds
-        return kind(source, split, config)
+        if is_monolingual:
+            return MonolingualTfds(source, split, space)
+        return open_tfds(source, split, config, space)
     if is_monolingual:
-        return MonolingualFiles(source, config.checksums)
+        return MonolingualFiles(source, config, space)
     if source.kind == "aligned":
-        return AlignedFiles(source, config.checksums)
-    return RecordFiles(source, config)
+        return AlignedFiles(source, config, space)
+    return RecordFiles(source, config, space)

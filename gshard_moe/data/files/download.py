@@ -1,4 +1,4 @@
-"""Finding the file at a path or URL. What is remote is downloaded into the cache."""
+"""Finding the file at a path or URL. What a URL names is downloaded into the cache."""
 
 import contextlib
 import contextvars
@@ -14,9 +14,10 @@ from typing import Any
 from gshard_moe.data.files import archives
 from gshard_moe.data.files.archives import File
 from gshard_moe.data.files.stand_ins import refuse_stand_in
-from gshard_moe.errors import UserError
+from gshard_moe.errors import RunError, UserError
 from gshard_moe.storage import buckets
 from gshard_moe.storage.cache import cached, entry_path
+from gshard_moe.storage.objects import Blob
 
 log = logging.getLogger(__name__)
 
@@ -68,16 +69,15 @@ def split_archive(path: str) -> tuple[str, str | None]:
 def find_file(name: str, checksums: Mapping[str, str]) -> File | None:
     """The file at a path or URL, or None if there is none. `checksums` go by file name."""
     path, member = split_archive(name)
-    if buckets.is_in_bucket(path):
-        found = from_bucket(path)
-    elif is_url(path):
-        is_allowed = not _CACHED_ONLY.get() or is_downloaded(path, checksums)
-        found = _from_url(path, checksums) if is_allowed else None
-    else:
-        found = Path(path) if Path(path).is_file() else None
-    if not found or (member and not archives.has_member(found, member)):
+    blob = None
+    if not is_url(path):
+        blob = Blob.find(path)
+    elif not _CACHED_ONLY.get() or is_downloaded(path, checksums):
+        copy = _from_url(path, checksums)
+        blob = Blob.local(copy) if copy else None
+    if not blob or (member and not archives.has_member(blob, member)):
         return None
-    return File(name, found, member or None)
+    return File(name, blob, member or None)
 
 
 def missing(name: str) -> str:
@@ -88,10 +88,10 @@ def missing(name: str) -> str:
 def from_bucket(name: str) -> Path | None:
     """A local copy of the object's current version, or None if there is no such object."""
     path = buckets.bucket_path(name)
+    if not (blob := Blob.find(name)):
+        return None
     with buckets.explaining_buckets():
-        if not (version := buckets.version(path)):
-            return None
-        entry = cached("downloads", [name, version], lambda new: path.copy(new / path.name))
+        entry = cached("downloads", blob, lambda new: path.copy(new / path.name))
     return entry / path.name
 
 
@@ -104,7 +104,7 @@ def _from_url(url: str, checksums: Mapping[str, str]) -> Path | None:
         status, reason = refusal.args
         if status in _MISSING:
             return None
-        raise _failure(url, reason) from None
+        raise UserError(_failure(url, reason)) from None
     return entry / name
 
 
@@ -120,7 +120,7 @@ def _fetch(url: str, folder: Path, name: str, expected: str | None) -> None:
     over_http = pooch.HTTPDownloader(
         timeout=60,
         headers={"Accept-Encoding": "identity"},  # the bytes that the checksum is of
-        verify=trusted.cafile or trusted.capath or True,
+        verify=os.environ.get("REQUESTS_CA_BUNDLE") or trusted.cafile or trusted.capath or True,
         hooks={"response": announce},
     )
 
@@ -138,7 +138,8 @@ def _fetch(url: str, folder: Path, name: str, expected: str | None) -> None:
     try:
         files.fetch(name, downloader=download)
     except requests.RequestException as error:
-        raise _failure(url, error) from None
+        is_wrong = isinstance(error, ValueError | requests.exceptions.SSLError)
+        raise (UserError if is_wrong else RunError)(_failure(url, error)) from None
     except ValueError as error:
         reason = str(error).partition(". Deleted")[0]
         raise UserError(
@@ -148,8 +149,8 @@ def _fetch(url: str, folder: Path, name: str, expected: str | None) -> None:
         refuse_stand_in(url, file.read(8192))
 
 
-def _failure(url: str, reason: object) -> UserError:
-    return UserError(
+def _failure(url: str, reason: object) -> str:
+    return (
         f"Could not download {url}: {reason}. "
         "Try again, or point the config at a local copy with --set."
     )

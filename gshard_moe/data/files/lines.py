@@ -1,25 +1,20 @@
-"""Decoding bytes into lines of text, and keeping count of the rows that cannot be read.
+"""Decoding bytes into lines of text.
 
 Only LF ends a line, so no other character can shift an alignment. A row that cannot be read is an
 error, unless its source has `bad_rows: skip`.
 """
 
 import codecs
-import contextlib
 import io
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from gshard_moe.data.files.archives import File
 from gshard_moe.errors import UserError
 
 NOT_UNICODE = "has a text that is not valid Unicode"
-
-_LISTING = "bad_rows.jsonl"
 
 Skip = Callable[[str, int, str], object]  # (file, line, reason)
 
@@ -48,29 +43,6 @@ codecs.register_error(__name__, lambda error: (INVALID, error.end))
 
 class BadRow(UserError):
     """A fault in a single row, which `bad_rows: skip` would pass over."""
-
-
-class SkippedRows(NamedTuple):
-    rows: int  # all that were read, including the skipped ones
-    number: int  # of skipped rows
-    folder: Path  # in the cache
-
-    def read(self) -> Iterator[dict[str, Any]]:
-        """The file, line and reason of each skipped row."""
-        with (self.folder / _LISTING).open(encoding="utf-8") as listing:
-            yield from map(json.loads, listing)
-
-
-@contextlib.contextmanager
-def listing_in(folder: Path) -> Iterator[Skip]:
-    """Gives a function that lists a skipped row in `folder`.
-
-    The list is on disk because a file in the wrong format has millions of bad rows.
-    """
-    with (folder / _LISTING).open("w", encoding="utf-8") as listing:
-        yield lambda file, line, reason: print(
-            json.dumps({"file": file, "line": line, "reason": reason}), file=listing
-        )
 
 
 def one_line(text: str) -> str:

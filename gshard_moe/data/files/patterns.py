@@ -1,5 +1,6 @@
 """Names with placeholders, such as `train.{pair}.{lang}.gz`."""
 
+import functools
 import glob
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 from gshard_moe.config import Direction
 from gshard_moe.data.files.archives import File, members
 from gshard_moe.data.files.download import find_file, is_downloaded, is_url, split_archive
+from gshard_moe.data.workers import concurrently
 from gshard_moe.errors import UserError
 from gshard_moe.storage import buckets
 
@@ -36,10 +38,11 @@ def both_orders(
 ) -> list[Direction]:
     """The direction and its reverse, as files named for de-en also serve en-de.
 
-    The one whose files are already downloaded comes first.
+    Once the files of one are downloaded, the server is not asked for the other's.
     """
     pairs = direction, Direction(direction.target, direction.source)
-    return sorted(pairs, key=lambda p: not is_downloaded(fill(pattern, p, p.source), checksums))
+    downloaded = [p for p in pairs if is_downloaded(fill(pattern, p, p.source), checksums)]
+    return downloaded or list(pairs)
 
 
 def values_found(pattern: str, name: str, checksums: Mapping[str, str]) -> dict[str, str]:
@@ -73,7 +76,15 @@ def files_named(name: str, checksums: Mapping[str, str]) -> list[File]:
     """The files that match `name`, in which `*` is a wildcard."""
     is_plain = "*" not in name or Path(name).exists()
     names = [name] if is_plain else matching(_with_gaps(name).split(_GAP), checksums)
-    return [file for name in names if (file := find_file(name, checksums))]
+    find = functools.partial(find_file, checksums=checksums)
+    return list(filter(None, concurrently(find, names, buckets.is_in_bucket(name))))
+
+
+def wildcard_values(pattern: str, file: File) -> tuple[str, ...]:
+    """What each `*` of the pattern stands for in the name of a file that it matches."""
+    literals = _with_gaps(pattern).split(_GAP)
+    match = re.fullmatch("([^/]*)".join(map(re.escape, literals)), file.name)
+    return match.groups() if match else (file.name,)
 
 
 def matching(literals: list[str], checksums: Mapping[str, str]) -> list[str]:
@@ -87,7 +98,7 @@ def matching(literals: list[str], checksums: Mapping[str, str]) -> list[str]:
     return [
         f"{archive.name}/{name}"
         for archive in archives
-        for name in sorted(members(archive.path))
+        for name in sorted(members(archive.blob))
         if regex.fullmatch(name)
     ]
 
@@ -105,6 +116,6 @@ def _listed(literals: list[str]) -> list[str]:
     pattern = "*".join(map(glob.escape, literals))
     if not buckets.is_in_bucket(pattern):
         return sorted(glob.glob(pattern))
-    bucket, _, rest = pattern.removeprefix(buckets.PREFIX).partition("/")
+    bucket, rest = buckets.split_bucket(pattern)
     with buckets.explaining_buckets():
-        return sorted(map(str, buckets.bucket_path(buckets.PREFIX + bucket).glob(rest)))
+        return sorted(map(str, buckets.bucket_path(bucket).glob(rest)))

@@ -1,206 +1,131 @@
-"""One side of a corpus: a file of sentences, what they look like, and where each came from."""
+"""One side of a corpus: its sentences, what they look like, and where each came from."""
 
 import bisect
 import dataclasses
-import hashlib
+import functools
 import itertools
-import json
-import re
+import math
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gshard_moe.data.files.archives import File
-from gshard_moe.data.files.lines import INNER_RETURN, INVALID, one_line_each, raw_lines
-from gshard_moe.errors import UserError
-from gshard_moe.storage.cache import cached
+from gshard_moe.data.files.contents import Contents
+from gshard_moe.data.files.staging import MOST_SAMPLED, Piece
+from gshard_moe.storage.cache import json_digest
 
-# Figures, dates and the like; and identifiers or addresses, which have no spaces.
-_NUMBER = re.compile(r"[\W_]*\d[\W\d_]*|(?=\S*(\d|://))[!-~]+|\d{4}-\d\d-\d\d[ T][\d:.+Z ]+(UTC)?")
-_MARKUP = re.compile(
-    r"<[/?!]?[A-Za-z][^<>]*>"  # a tag alone
-    r"|<(seg|tuv?|s|p|w|li|td|tr|div|source|target|string|trans-unit)\b[^<>]*>.*"
-    r'|[\[{]\s*\{?"[^"]+"\s*:.*|"[^"]+"\s*:\s*(".*",?|[\[{])|[\[\]{}],?'  # JSON
-)
-_LABEL = re.compile(r"(?=.{1,30}$)[\w&/+-]+( [\w&/+-]+){0,2}")
-_WORD = re.compile(r"[A-Za-z_-]+")
-_CLOSING_MARKS = tuple(".!?\u3002\uff01\uff1f\u0964")
-
-_VERSION = 2
-_MOST_SAMPLED, _SAMPLED_CHARACTERS = 900, 400
+_SAMPLED_PIECES = 16
 
 
-class Contents(NamedTuple):
-    """How many of the sampled lines look like each kind of content. None of them is empty."""
+class Excerpt(NamedTuple):
+    """Some lines of one block. It is small enough to send to a worker."""
 
-    sampled: int
-    distinct: int
-    numbers: int
-    markup: int
-    labels: int  # short, and without a sentence's punctuation
-    words: int
-    sentences: int  # of five words or more, and with a closing mark
-    example: str
+    piece: Piece
+    block: int
+    which: slice | np.ndarray
 
-    @classmethod
-    def of(cls, lines: Sequence[str]) -> Self:
-        def count(test: Callable[[str], object]) -> int:
-            return sum(map(bool, map(test, lines)))
+    def read(self) -> list[str]:
+        """Decodes only these lines."""
+        text = self.piece.text(self.block)
+        end_N = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
+        start_K, end_K = np.append(0, end_N[:-1] + 1)[self.which], end_N[self.which]
+        if isinstance(self.which, slice):
+            return text[start_K[0] : end_K[-1]].decode().split("\n")
+        return [text[a:b].decode() for a, b in zip(start_K.tolist(), end_K.tolist(), strict=True)]
 
-        return cls(
-            sampled=len(lines),
-            distinct=len(set(lines)),
-            numbers=count(_NUMBER.fullmatch),
-            markup=count(_MARKUP.fullmatch),
-            labels=count(_LABEL.fullmatch),
-            words=count(_WORD.fullmatch),
-            sentences=count(lambda line: line.count(" ") >= 4 and not line[-1].isalnum()),
-            example=lines[len(lines) // 2][:60] if lines else "",
-        )
-
-    @property
-    def is_numbers(self) -> bool:
-        return self.sampled >= 3 and self.numbers > 0.8 * self.sampled
-
-    @property
-    def is_markup(self) -> bool:
-        return self.markup > 0.5 * self.sampled
-
-    def is_labels_for(self, other: "Contents") -> bool:
-        """Whether these lines look like class labels for `other`, and not translations.
-
-        Translations vary as much as their sources do, and are about as long.
-        """
-        if self.sampled < 4:
-            return False
-        variety = min(other.distinct, self.sampled)
-        if 10 * self.distinct <= min(variety, 300) and not self.example.endswith(_CLOSING_MARKS):
-            return True
-        are_few = 2 * self.distinct <= min(variety, 100)
-        are_short = self.labels > 0.8 * self.sampled
-        are_words = self.words > 0.9 * self.sampled
-        return other.sentences > 0.5 * other.sampled and ((are_few and are_short) or are_words)
+    def places(self) -> Iterator[dict[str, Any]]:
+        return map(self.piece.located, self.piece.places(self.block)[self.which])
 
 
-class Origin(NamedTuple):
-    """Where each line came from, for text that was extracted from tables or other files."""
+def read_excerpts(excerpts: Sequence[Excerpt]) -> list[str]:
+    return list(itertools.chain.from_iterable(excerpt.read() for excerpt in excerpts))
 
-    names: Sequence[str]
-    table: Path  # [N,3] of uint32: a record's number, its file's place in `names`, and its line
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TextFile:
+    """The lines of a file, or of several that a `*` names. Their number and digest are known."""
+
+    name: str
+    parts: Sequence[Sequence[Piece]]  # the pieces of each file
+    is_column: bool = False  # of a table or the like, and not a file of its own
     advice: str = ""  # the remedy to show if the text turns out not to be sentences
     has_inline_markup: bool = False  # so that any tags belong to the sentences
 
+    @functools.cached_property
+    def pieces(self) -> list[Piece]:
+        return list(itertools.chain.from_iterable(self.parts))
 
-class Text(NamedTuple):
-    """A file that is still to be scanned."""
+    @property
+    def lines(self) -> int:
+        return self._starts[-1]
 
-    file: File
-    encoding: str | None = None
-    origin: Origin | None = None
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of the text, so that it outlives moves and, in one piece, compression and encodings."""
+        digests = [piece.digest for piece in self.pieces]
+        return digests[0] if len(digests) == 1 else json_digest(digests)
 
-    def place(self, index: int) -> dict[str, Any]:
-        """The user's file and line that hold the text at `index`."""
-        if not self.origin:
-            return {"file": self.file.name, "line": index + 1}
-        _, name, line = np.fromfile(self.origin.table, np.uint32, 3, offset=12 * index).tolist()
-        return {"file": self.origin.names[name], "line": line}
+    @property
+    def contents(self) -> Contents:
+        return max((piece.contents for piece in self.pieces), key=lambda own: own.sampled)
 
+    def numbered_pieces(self) -> list[tuple[int, Piece]]:
+        """Each with the index of its first line."""
+        firsts = itertools.accumulate((piece.lines for piece in self.pieces), initial=0)
+        return list(zip(firsts, self.pieces, strict=False))
 
-@dataclasses.dataclass(frozen=True)
-class TextFile:
-    """A scanned file: its number of lines, its digest and a sample are known."""
+    def each_file(self) -> list[Self]:
+        return [dataclasses.replace(self, parts=[part]) for part in self.parts]
 
-    file: File
-    encoding: str | None
-    lines: int
-    digest: str  # of the text, so that it outlives moves, compression and encodings
-    contents: Contents
-    entry: Path  # of the scan, in the cache
-    origin: Origin | None = None
-    skipped: tuple[int, ...] = ()  # the file's lines that are left out, counted from 0
-
-    @classmethod
-    def scan(
-        cls,
-        file: File,
-        encoding: str | None = None,
-        origin: Origin | None = None,
-        skipped: tuple[int, ...] = (),
-    ) -> Self:
-        """Reads the whole file, unless the cache knows its path, size and modification time."""
-        key = [_VERSION, file.stamp, encoding, skipped]
-        entry = cached("scans", key, lambda new: _scan(file, encoding, skipped, new))
-        lines, digest, contents = json.loads((entry / "scan.json").read_text())
-        return cls(file, encoding, lines, digest, Contents(*contents), entry, origin, skipped)
+    def with_pieces(self, replaced: Callable[[Piece], Piece]) -> Self:
+        return dataclasses.replace(self, parts=[list(map(replaced, part)) for part in self.parts])
 
     def blocks(self) -> Iterator[list[str]]:
-        return map(one_line_each, _raw_blocks(self.file, self.encoding, self.skipped))
+        return (lines for piece in self.pieces for lines, _ in piece.read())
 
     def read(self) -> Iterator[str]:
         return itertools.chain.from_iterable(self.blocks())
 
-    def at(self, index_K: np.ndarray) -> list[str]:
-        """The lines at these indices, which are sorted and may repeat."""
-        found: list[str] = []
-        start = 0
-        for block in _raw_blocks(self.file, self.encoding, self.skipped):
-            own_K = index_K[len(found) : index_K.searchsorted(start + len(block))]
-            found += one_line_each(map(block.__getitem__, (own_K - start).tolist()))
-            start += len(block)
-            if len(found) == len(index_K):
-                break
-        return found
+    def between(self, start: int, stop: int) -> list[Excerpt]:
+        starts = self._starts
+        return [
+            Excerpt(*self._blocks[i], slice(max(start - starts[i], 0), stop - starts[i]))
+            for i in range(self._block_of(start), self._block_of(stop - 1) + 1)
+        ]
 
-    def sample(self) -> dict[int, str]:
-        """The start of a few hundred non-empty lines, evenly spread, by their index."""
-        return dict(json.loads((self.entry / "sample.json").read_text()))
+    def picked(self, index_K: np.ndarray) -> list[Excerpt]:
+        """The lines at these indices, which are sorted and may repeat."""
+        groups = np.split(index_K, index_K.searchsorted(self._starts[1:-1]))
+        return [
+            Excerpt(*block, own_K - start)
+            for block, start, own_K in zip(self._blocks, self._starts, groups, strict=False)
+            if len(own_K)
+        ]
+
+    def at(self, index_K: np.ndarray) -> list[str]:
+        return read_excerpts(self.picked(index_K))
 
     def place(self, index: int) -> dict[str, Any]:
-        """The user's file and line for the text at `index`, allowing for skipped lines."""
-        skipped = self.skipped
-        index += bisect.bisect_right(range(len(skipped)), index, key=lambda i: skipped[i] - i)
-        return Text(self.file, self.encoding, self.origin).place(index)
+        """The user's file and line that hold the text at `index`."""
+        return next(self.between(index, index + 1)[0].places())
 
+    @functools.cached_property
+    def sample(self) -> dict[int, str]:
+        """The start of a few hundred non-empty lines, evenly spread, by their index."""
+        available = sum(piece.contents.sampled for piece in self.pieces)
+        stride = max(min(len(self.pieces) // _SAMPLED_PIECES, available // MOST_SAMPLED), 1)
+        chosen = self.numbered_pieces()[::stride]
+        found = [(first + i, text) for first, own in chosen for i, text in own.sample().items()]
+        return dict(found[:: math.ceil(len(found) / MOST_SAMPLED) or 1])
 
-def invalid_lines(text: Text) -> tuple[int, list[int]]:
-    """The number of lines, and the indices of those that are not valid Unicode."""
-    count, found = 0, []
-    for block in raw_lines(text.file.chunks(), text.file.name, text.encoding, lenient=True):
-        found += [i for i, line in enumerate(block, count) if INVALID in line]
-        count += len(block)
-    return count, found
+    def _block_of(self, index: int) -> int:
+        return bisect.bisect_right(self._starts, index) - 1
 
+    @functools.cached_property
+    def _blocks(self) -> list[tuple[Piece, int]]:
+        return [(piece, i) for piece in self.pieces for i in range(len(piece.blocks))]
 
-def _raw_blocks(file: File, encoding: str | None, skipped: Sequence[int]) -> Iterator[list[str]]:
-    start, unwanted = 0, set(skipped)
-    for block in raw_lines(file.chunks(), file.name, encoding, lenient=bool(skipped)):
-        yield [s for i, s in enumerate(block, start) if i not in unwanted] if skipped else block
-        start += len(block)
-
-
-def _scan(file: File, encoding: str | None, skipped: Sequence[int], entry: Path) -> None:
-    digest, count, returns = hashlib.sha256(), 0, 0
-    sample: dict[int, str] = {}
-    stride = 1
-    for raw in _raw_blocks(file, encoding, skipped):
-        if "\r" in (whole := "\n".join(raw)):
-            returns += len(INNER_RETURN.findall(whole))
-        block = one_line_each(raw)
-        digest.update("\n".join([*block, ""]).encode())
-        for i in range(-count % stride, len(block), stride):
-            if block[i]:
-                sample[count + i] = block[i][:_SAMPLED_CHARACTERS]
-        count += len(block)
-        while len(sample) > _MOST_SAMPLED:
-            stride *= 3  # odd, so that both kinds are sampled where two kinds of line alternate
-            sample = {i: text for i, text in sample.items() if i % stride == 0}
-    if returns >= max(count, 1):
-        raise UserError(
-            f"{file.name} has {count:,} lines, and {returns:,} carriage returns within them, so "
-            "it is unclear where a sentence ends. Save it with one kind of line end."
-        )
-    found = count, digest.hexdigest(), Contents.of(list(sample.values()))
-    (entry / "scan.json").write_text(json.dumps(found))
-    (entry / "sample.json").write_text(json.dumps(list(sample.items())))
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        """The first line of each block, and then the number of lines."""
+        return list(itertools.accumulate((own.blocks[i] for own, i in self._blocks), initial=0))

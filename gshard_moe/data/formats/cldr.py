@@ -14,10 +14,12 @@ import babel
 from babel import Locale, dates, lists, numbers, units
 
 from gshard_moe.config import Direction
+from gshard_moe.data.files.lines import Skip
 from gshard_moe.data.files.text_file import TextFile
 from gshard_moe.data.formats.columns import Record
 from gshard_moe.data.formats.readers import OpenSource, Reading
-from gshard_moe.data.formats.records import RecordReader
+from gshard_moe.data.formats.records import Portion, RecordReader
+from gshard_moe.data.workers import Workspace
 from gshard_moe.errors import UserError
 
 # From the largest training set to the smallest.
@@ -40,10 +42,10 @@ Phrase = Callable[[Locale], str]
 
 
 class Cldr(OpenSource):
-    def __init__(self, split: str) -> None:
+    def __init__(self, split: str, space: Workspace) -> None:
         if split not in ("train", "dev", "test"):
             raise UserError(f"cldr has no split '{split}'. Choose from: train, dev, test.")
-        super().__init__()
+        super().__init__(space)
         self.split = split
 
     def languages(self) -> set[str]:
@@ -66,22 +68,25 @@ class Cldr(OpenSource):
     def _reader(self, pair: Direction) -> RecordReader:
         name = f"cldr ({self.split})"
         key = ["cldr", _VERSION, babel.__version__, self.split]
-        parts = [(Reading(name, None), self._records(pair))]
-        return RecordReader(name, key, lambda _: parts, [str(pair)])
+        portion = Portion(key, functools.partial(_readings, name, self.split, pair))
+        return RecordReader(name, [[portion]], [str(pair)], self.space)
 
-    def _records(self, direction: Direction) -> Iterator[Record]:
-        rarer = max(set(direction) - {"en"}, key=LANGUAGES.index)
-        rank = LANGUAGES.index(rarer) / (len(LANGUAGES) - 1)
-        size = round(_LARGEST * (_SMALLEST / _LARGEST) ** rank)
-        phrases = _phrases()[self.split]
-        locales = {language: Locale(language) for language in direction}
-        if self.split == "train":
-            chosen = random.Random(rarer).sample(phrases, size)
-        else:
-            drawn = random.Random(rarer).sample(phrases, 2 * _HELD_OUT)
-            chosen = [p for p in drawn if not _is_ambiguous(p, locales[rarer])][:_HELD_OUT]
-        for phrase in chosen:
-            yield {language: phrase(locale) for language, locale in locales.items()}
+
+def _readings(
+    name: str, split: str, direction: Direction, skip: Skip | None
+) -> Iterator[tuple[Reading, Iterator[Record]]]:
+    rarer = max(set(direction) - {"en"}, key=LANGUAGES.index)
+    rank = LANGUAGES.index(rarer) / (len(LANGUAGES) - 1)
+    size = round(_LARGEST * (_SMALLEST / _LARGEST) ** rank)
+    phrases = _phrases()[split]
+    locales = {language: Locale(language) for language in direction}
+    if split == "train":
+        chosen = random.Random(rarer).sample(phrases, size)
+    else:
+        drawn = random.Random(rarer).sample(phrases, 2 * _HELD_OUT)
+        chosen = [p for p in drawn if not _is_ambiguous(p, locales[rarer])][:_HELD_OUT]
+    records: Iterator[Record] = ({tag: own(x) for tag, x in locales.items()} for own in chosen)
+    yield Reading(name, skip), records
 
 
 @functools.cache

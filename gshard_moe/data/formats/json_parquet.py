@@ -9,6 +9,7 @@ from typing import Any
 
 import ijson
 
+from gshard_moe.data.files import archives
 from gshard_moe.data.files.lines import INVALID, LONGEST_LINE, NOT_UNICODE
 from gshard_moe.data.formats.columns import (
     AMBIGUOUS_CODES,
@@ -53,6 +54,7 @@ def read_json(file: SourceFile) -> Iterator[Record]:
 
 def _list_items(file: SourceFile) -> Iterator[Any]:
     """A syntax error cannot be skipped, because nothing tells where the broken item ends."""
+    file.require_whole()
     file.unit, number = "item", 0
     events = ijson.basic_parse(ijson.from_iter(_standard_json(file)))
     try:
@@ -134,24 +136,43 @@ def _json_lines(file: SourceFile) -> Iterator[Any]:
 
 @register_reader("parquet")
 def read_parquet(file: SourceFile) -> Iterator[Record]:
+    return read_row_groups(None, file)
+
+
+def read_row_groups(groups: range | None, file: SourceFile) -> Iterator[Record]:
+    file.unit = "row"
+    with _parquet_file(file.name, file.open()) as table:
+        before = sum(
+            table.metadata.row_group(i).num_rows for i in range(groups[0] if groups else 0)
+        )
+        batches = table.iter_batches(4096, groups, use_threads=False)
+        yield from read_objects(_parquet_rows(batches, before, file), file.hints, file)
+
+
+def row_group_runs(file: archives.File) -> list[range]:
+    """Cuts a large Parquet file into runs of row groups, each for one worker."""
+    with _parquet_file(file.name, file.open()) as table:
+        count = table.num_row_groups
+    step = max(int(count * archives.PIECE_BYTES / file.size), 1)
+    return [range(first, min(first + step, count)) for first in range(0, count, step)]
+
+
+@contextlib.contextmanager
+def _parquet_file(name: str, opening: contextlib.AbstractContextManager[Any]) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError:
-        raise UserError(
-            f"{file.name} needs PyArrow. Install it: pip install '.[parquet]'"
-        ) from None
-    file.unit = "row"
+        raise UserError(f"{name} needs PyArrow. Install it: pip install '.[parquet]'") from None
     try:
-        with file.open() as stream:
-            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(4096, use_threads=False)
-            yield from read_objects(_parquet_rows(batches, file), file.hints, file)
+        with opening as stream:
+            yield pyarrow.parquet.ParquetFile(stream)
     except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"Cannot read {file.name}: {error}") from None
+        raise UserError(f"Cannot read {name}: {error}") from None
 
 
-def _parquet_rows(batches: Iterator[Any], reading: Reading) -> Iterator[Any]:
+def _parquet_rows(batches: Iterator[Any], before: int, reading: Reading) -> Iterator[Any]:
     rows = itertools.chain.from_iterable(map(_as_objects, batches))
-    for reading.line, row in enumerate(rows, 1):
+    for reading.line, row in enumerate(rows, before + 1):
         if row is None:
             reading.bad_row(NOT_UNICODE)
         else:

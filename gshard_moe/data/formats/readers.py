@@ -12,15 +12,29 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from gshard_moe.config import Direction
 from gshard_moe.data.files.archives import File
-from gshard_moe.data.files.lines import BadRow, Skip, SkippedRows, decode_text, raw_lines
+from gshard_moe.data.files.download import from_bucket
+from gshard_moe.data.files.lines import BadRow, Skip, decode_text, raw_lines
 from gshard_moe.data.files.patterns import why_no_language
 from gshard_moe.data.files.text_file import TextFile
 from gshard_moe.data.formats.columns import Hints, Record
+from gshard_moe.data.workers import Workspace
 from gshard_moe.errors import UserError
 from gshard_moe.plugins import Registry
+from gshard_moe.storage.buckets import is_in_bucket
+
+
+class SkippedRows(NamedTuple):
+    rows: int  # all that were read, including the skipped ones
+    number: int  # of skipped rows
+    read: Callable[[], Iterator[dict[str, Any]]]  # the file, line and reason of each
+
+
+class Unsplittable(Exception):
+    """A reader has been given a span of the named file, whose rows turn out not to be lines."""
 
 
 class OpenSource(abc.ABC):
@@ -28,9 +42,10 @@ class OpenSource(abc.ABC):
 
     has_exact_names = False  # whether a language must be asked for just as `languages` spells it
 
-    def __init__(self) -> None:
+    def __init__(self, space: Workspace) -> None:
+        self.space = space
         # These two grow as files are listed and read.
-        self.skipped: set[SkippedRows] = set()
+        self.skipped: dict[str, SkippedRows] = {}  # by a key, as directions share their rows
         self.left_out: dict[str, str] = {}  # why a column or file is not taken for a language
 
     @abc.abstractmethod
@@ -61,6 +76,7 @@ class Reading:
         self.unit = unit
         self.is_lenient = skip is not None
         self.skipped = 0
+        self.head_lines = 0  # whose records belong to an earlier span of the file
         self.other_columns: set[str] = set()  # those that are not taken for languages
         self.advice = ""  # the remedy to show if a column turns out not to hold sentences
         self.has_inline_markup = False  # its format tells the texts from the markup around them
@@ -73,8 +89,13 @@ class Reading:
         """
         if not self._skip:
             raise BadRow(f"{self.name}, {self.unit} {self.line} {fault}. {remedy}".rstrip())
-        self.skipped += 1
-        self._skip(self.name, self.line, fault)
+        if not self.is_in_head:
+            self.skipped += 1
+            self._skip(self.name, self.line, fault)
+
+    @property
+    def is_in_head(self) -> bool:
+        return 0 < self.line <= self.head_lines
 
 
 class SourceFile(Reading):
@@ -84,6 +105,7 @@ class SourceFile(Reading):
         super().__init__(file.name, skip)
         self.encoding = encoding
         self.hints = hints
+        self.head_lines = file.span.head_lines if file.span else 0
         self._file = file
 
     @property
@@ -91,7 +113,12 @@ class SourceFile(Reading):
         """The path of the file, still compressed, for a library that takes no stream."""
         if self._file.member:
             raise UserError(f"The reader of {self.name} needs a file of its own. Unpack it first.")
-        return self._file.path
+        location = self._file.blob.location
+        return (is_in_bucket(location) and from_bucket(location)) or Path(location)
+
+    def require_whole(self) -> None:
+        if self._file.span:
+            raise Unsplittable(self.name)
 
     def open(self) -> contextlib.AbstractContextManager[io.BufferedReader]:
         """Its bytes, decompressed."""

@@ -9,17 +9,16 @@ import functools
 import html.parser
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from gshard_moe.data.files.archives import File
 from gshard_moe.data.files.lines import LONGEST_LINE, decode_text, one_line, raw_lines
-from gshard_moe.data.files.text_file import Origin, Text
+from gshard_moe.data.files.staging import Draft, Recipe
 from gshard_moe.errors import UserError
-from gshard_moe.storage.cache import cached, cached_json
+from gshard_moe.storage.cache import cached_json
 
 _VERSION = 2
 _START = re.compile(r"\s*(<[?!][^>]*>\s*)*<(srcset|refset|tstset|mteval)\b", re.IGNORECASE)
@@ -33,24 +32,14 @@ class _Segment(NamedTuple):
     text: str
 
 
-def as_plain_text(files: Sequence[File], encoding: str | None, lenient: bool) -> list[Text]:
-    """Converts those of a source file and its references that are SGM to plain text."""
-    is_sgm = [_is_sgm(file, encoding) for file in files]
-    texts = []
-    for i, file in enumerate(files):
-        if not is_sgm[i]:
-            texts.append(Text(file, encoding))
-            continue
-        leader = files[is_sgm.index(True)]
-        key = [_VERSION, file.stamp, leader.stamp, encoding, lenient]
-        folder = cached("text", key, functools.partial(_write, file, leader, encoding, lenient))
-        for k in range(len(list(folder.glob("*.places"))) if i else 1):
-            origin = Origin([file.name], folder / f"{k}.places")
-            texts.append(Text(File(file.name, folder / str(k)), None, origin))
-    return texts
+def sgm_recipe(file: File, leader: File, encoding: str | None, lenient: bool) -> Recipe:
+    """Stages each reference in `file`, in the order of the segments of `leader`."""
+    write = functools.partial(_write, file, leader, encoding, lenient)
+    key = [_VERSION, file.stamp, leader.stamp, encoding, lenient]
+    return Recipe(key, write, file.size, [file, leader])
 
 
-def _is_sgm(file: File, encoding: str | None) -> bool:
+def is_sgm(file: File, encoding: str | None) -> bool:
     def look() -> bool:
         return bool(
             _START.match(next(decode_text([file.checked_start()], file.name, encoding, True)))
@@ -59,8 +48,7 @@ def _is_sgm(file: File, encoding: str | None) -> bool:
     return cached_json("starts", [_VERSION, file.stamp, encoding], look)
 
 
-def _write(file: File, leader: File, encoding: str | None, lenient: bool, folder: Path) -> None:
-    """Writes each reference in `file`, in the order of the segments of `leader`."""
+def _write(file: File, leader: File, encoding: str | None, lenient: bool, draft: Draft) -> None:
     order = dict.fromkeys(segment.key for segment in _segments(leader, encoding, lenient))
     found = collections.defaultdict(list)
     for segment in _segments(file, encoding, lenient):
@@ -79,8 +67,7 @@ def _write(file: File, leader: File, encoding: str | None, lenient: bool, folder
         # Where a reference is lacking the first stands in, which changes no score.
         filled = ([s for s in found[key] if s.text] or found[key] for key in order)
         segments = [own[k if k < len(own) else 0] for own in filled]
-        (folder / str(k)).write_bytes("".join(f"{s.text}\n" for s in segments).encode())
-        np.array([(0, 0, s.line) for s in segments], np.uint32).tofile(folder / f"{k}.places")
+        draft[str(k)].add([s.text for s in segments], np.array([(0, 0, s.line) for s in segments]))
 
 
 def _segments(file: File, encoding: str | None, lenient: bool) -> Iterator[_Segment]:

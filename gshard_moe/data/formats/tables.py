@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from gshard_moe.data.files.contents import Contents
 from gshard_moe.data.files.lines import LONGEST_LINE
-from gshard_moe.data.files.text_file import Contents
 from gshard_moe.data.formats.columns import (
     SAMPLE_ROWS,
     Hints,
@@ -54,6 +54,9 @@ def _records(file: SourceFile, delimiters: Sequence[str]) -> Iterator[Record]:
     hints = file.hints
     start = list(itertools.islice(file.lines(), 1000))
     is_plain_tsv = len(delimiters) == 1 and not quotes_fields(file.lines())
+    # A span may end within a quoted field, and then only its start shows the quoting.
+    if not is_plain_tsv or quotes_fields(iter(start[:SAMPLE_ROWS])):
+        file.require_whole()
 
     def refuse(line: int, error: csv.Error) -> None:
         file.line = line

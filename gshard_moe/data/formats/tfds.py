@@ -3,26 +3,28 @@
 import functools
 import importlib
 import importlib.util
+import itertools
 import logging
 import pkgutil
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+import requests
 import tensorflow_datasets as tfds
+import urllib3
 
 from gshard_moe.config import DataConfig, Direction, Source
 from gshard_moe.config.data import TFDS_PREFIX
-from gshard_moe.data.files.archives import File
-from gshard_moe.data.files.lines import Skip
-from gshard_moe.data.files.text_file import Text, TextFile
+from gshard_moe.data.files.lines import Skip, raw_lines
+from gshard_moe.data.files.staging import Draft, Recipe, stage
+from gshard_moe.data.files.text_file import TextFile
 from gshard_moe.data.formats.columns import Hints, Record
 from gshard_moe.data.formats.json_parquet import read_objects
-from gshard_moe.data.formats.line_aligned import on_both_sides, scan_aligned
-from gshard_moe.data.formats.readers import Reading
-from gshard_moe.data.formats.records import RecordReader
-from gshard_moe.errors import UserError
-from gshard_moe.storage.cache import cached
+from gshard_moe.data.formats.line_aligned import for_each_language, stage_lines, without_invalid
+from gshard_moe.data.formats.readers import OpenSource, Reading
+from gshard_moe.data.formats.records import Portion, RecordReader
+from gshard_moe.data.workers import Workspace
+from gshard_moe.errors import RunError, UserError
 from gshard_moe.storage.paths import as_path
 
 log = logging.getLogger(__name__)
@@ -30,45 +32,67 @@ log = logging.getLogger(__name__)
 
 _SPLIT_NAMES = {"train": ["train"], "dev": ["validation", "dev"], "test": ["test"]}
 _TOKENIZED = ("ted_multi_translate", "ted_hrlr_translate")  # tokenised with Moses (Qi et al. 2018)
+_CHUNK_EXAMPLES = 10_000
+_BAD_DOWNLOADS = (
+    tfds.download.DownloadError,
+    tfds.core.download.download_manager.NonMatchingChecksumError,
+    tfds.core.download.extractor.ExtractError,
+    tfds.core.download.extractor.UnsafeArchiveError,
+)
 _NEEDS_TENSORFLOW = "needs TensorFlow. Install the extra: pip install '.[tensorflow]'"
 
 
-class Tfds(RecordReader):
-    def __init__(self, source: Source, split: str, config: DataConfig) -> None:
-        self.source = source
-        self.name = str(source).removeprefix(TFDS_PREFIX)
-        self.builder = _prepared(self.name, source.data_dir)
-        splits = self.builder.info.splits
-        self.split = source.split or next((s for s in _SPLIT_NAMES[split] if s in splits), split)
+class _Split(NamedTuple):
+    """One split of a prepared dataset, in a form that a worker can open too."""
+
+    name: str
+    data_dir: str | None
+    split: str
+
+    @classmethod
+    def of(cls, source: Source, split: str) -> Self:
+        name = str(source).removeprefix(TFDS_PREFIX)
+        splits = _prepared(name, source.data_dir).info.splits
+        chosen = source.split or next((s for s in _SPLIT_NAMES[split] if s in splits), split)
         try:
-            shards = splits[self.split].file_instructions
+            splits[chosen].file_instructions  # noqa: B018
         except (KeyError, ValueError, AssertionError):
             raise UserError(
-                f"tfds:{self.name} has no split '{self.split}', only {', '.join(splits)}. "
-                f"Write {{path: 'tfds:{self.name}', split: 'train[:1000]'}} to choose one."
+                f"tfds:{name} has no split '{chosen}', only {', '.join(splits)}. "
+                f"Write {{path: 'tfds:{name}', split: 'train[:1000]'}} to choose one."
             ) from None
-        stats = [tfds.core.Path(shard.filename).stat() for shard in shards]
-        stamps = [(stat.length, stat.mtime) for stat in stats]
-        columns = source.columns if isinstance(source.columns, dict) else {}
-        self.hints = Hints(columns, sorted(config.named_languages))
-        self._stamp = [str(self.builder.data_dir), self.split, stamps]
-        self._is_tokenized = self.name.startswith(_TOKENIZED)
-        key = [self._stamp, self.hints]
-        super().__init__(
-            str(source), key, self._parts, config.directions, source.bad_rows == "skip"
-        )
+        return cls(name, source.data_dir, chosen)
 
-    def _parts(self, skip: Skip | None) -> Iterator[tuple[Reading, Iterable[Record]]]:
-        if len(self.hints.columns) == 1:
-            raise UserError(f"For translation, the columns of tfds:{self.name} need two languages.")
+    @property
+    def builder(self) -> Any:
+        return _prepared(self.name, self.data_dir)
+
+    def stamp(self) -> Any:
+        shards = self.builder.info.splits[self.split].file_instructions
+        stats = [tfds.core.Path(shard.filename).stat() for shard in shards]
+        return [str(self.builder.data_dir), self.split, [(x.length, x.mtime) for x in stats]]
+
+    def readings(
+        self, hints: Hints, skip: Skip | None
+    ) -> Iterator[tuple[Reading, Iterable[Record]]]:
         reading = Reading(f"tfds:{self.name}", skip, "example")
 
         def counted() -> Iterator[Any]:
             for reading.line, example in enumerate(self._examples(), 1):
                 yield example
 
-        records = read_objects(counted(), self.hints, reading)
-        yield reading, map(_detokenized_record, records) if self._is_tokenized else records
+        records = read_objects(counted(), hints, reading)
+        is_tokenized = self.name.startswith(_TOKENIZED)
+        yield reading, map(_detokenized_record, records) if is_tokenized else records
+
+    def stage_feature(self, feature: str, language: str, lenient: bool, draft: Draft) -> None:
+        lines = (example[feature].rstrip(b"\n") for example in self._examples())
+        if self.name.startswith(_TOKENIZED):
+            lines = (_detokenize(line.decode(), language).encode() for line in lines)
+        groups = iter(lambda: list(itertools.islice(lines, _CHUNK_EXAMPLES)), [])
+        chunks = (b"\n".join([*group, b""]) for group in groups)
+        name = f"tfds:{self.name}"
+        stage_lines(name, raw_lines(chunks, name, None, lenient), draft)
 
     def _examples(self) -> Iterable[Any]:
         log.info("Reading tfds:%s, split %s", self.name, self.split)
@@ -79,43 +103,56 @@ class Tfds(RecordReader):
         raise UserError(f"tfds:{self.name} is stored as TFRecord, which {_NEEDS_TENSORFLOW}.")
 
 
-class MonolingualTfds(Tfds):
+def open_tfds(source: Source, split: str, config: DataConfig, space: Workspace) -> RecordReader:
+    dataset = _Split.of(source, split)
+    hints = Hints(_columns(source), sorted(config.named_languages))
+    if len(hints.columns) == 1:
+        raise UserError(f"For translation, the columns of {source} need two languages.")
+    portion = Portion([dataset.stamp(), hints], functools.partial(dataset.readings, hints))
+    lenient = source.bad_rows == "skip"
+    return RecordReader(str(source), [[portion]], config.directions, space, lenient)
+
+
+class MonolingualTfds(OpenSource):
     """The lines of one text feature, for a language model."""
+
+    def __init__(self, source: Source, split: str, space: Workspace) -> None:
+        super().__init__(space)
+        self._source, self._dataset = source, _Split.of(source, split)
 
     def languages(self) -> set[str]:
         return set()
 
     def files(self, directions: Sequence[Direction]) -> dict[Direction, list[TextFile]]:
-        return on_both_sides(self.source, directions, self._text_file, self._scan)
+        features = for_each_language(self._source, directions, self._feature)
+        return {d: [self._text(feature, d.target)] * 2 for d, feature in features.items()}
 
     def why_not(self, direction: Direction) -> str:
         return "its language must be named in data.directions"
 
-    def _scan(self, files: list[File]) -> list[TextFile]:
-        scanned, skipped = scan_aligned(list(map(Text, files)), self.source.bad_rows == "skip")
-        self.skipped |= skipped
-        return scanned
-
-    def _text_file(self, direction: Direction) -> File:
+    def _feature(self, direction: Direction) -> str:
         language = direction.target
-        features = self.builder.info.features
+        features = self._dataset.builder.info.features
         texts = [name for name, kind in features.items() if isinstance(kind, tfds.features.Text)]
-        given = self.hints.columns.get(language)
+        given = _columns(self._source).get(language)
         wanted = [given] if given else [language, "text", *(texts if len(texts) == 1 else ())]
         if not (name := next((name for name in wanted if name in texts), None)):
             raise UserError(
-                f"Which feature of tfds:{self.name} holds the text? Name one of {texts} in the "
+                f"Which feature of {self._source} holds the text? Name one of {texts} in the "
                 f"source, as in columns: {{{language}: NAME}}."
             )
+        return name
 
-        def write(folder: Path) -> None:
-            lines = (example[name].rstrip(b"\n") for example in self._examples())
-            if self._is_tokenized:
-                lines = (_detokenize(line.decode(), language).encode() for line in lines)
-            with (folder / "text").open("wb") as file:
-                file.writelines(line + b"\n" for line in lines)
+    def _text(self, feature: str, language: str) -> TextFile:
+        name, lenient = str(self._source), self._source.bad_rows == "skip"
+        write = functools.partial(self._dataset.stage_feature, feature, language, lenient)
+        [made] = stage(self.space, [Recipe([self._dataset.stamp(), feature, lenient], write)])
+        text = TextFile(name, [[made.piece("text", [name])]])
+        return without_invalid([text], self)[0] if lenient else text
 
-        return File(str(self.source), cached("text", ["tfds", self._stamp, name], write) / "text")
+
+def _columns(source: Source) -> dict[str, Any]:
+    return source.columns if isinstance(source.columns, dict) else {}
 
 
 def _register(name: str) -> None:
@@ -156,7 +193,12 @@ def _prepared(name: str, data_dir: str | None) -> Any:
         if "tensorflow" not in str(error):
             raise
         raise UserError(f"Preparing tfds:{name} {_NEEDS_TENSORFLOW}.") from None
-    except (ValueError, OSError, tfds.download.DownloadError) as error:
+    except (requests.RequestException, urllib3.exceptions.HTTPError, *_BAD_DOWNLOADS) as error:
+        raise RunError(
+            f"Could not download tfds:{name}: {str(error).strip().removesuffix('.')}. Try again. "
+            "If its host is gone, point the config at a copy, or take the preset opus100."
+        ) from None
+    except (ValueError, OSError) as error:
         raise UserError(f"Cannot load tfds:{name}: {error}") from None
     return builder
 

@@ -1,12 +1,14 @@
 """Growing a vocabulary for fine-tuning: new tags, missing characters and more pieces."""
 
 import collections
+import dataclasses
 import json
 import logging
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import regex
 import tokenizers
 
@@ -22,6 +24,8 @@ _LETTERS = regex.compile(rf"{SPACE}?[\p{{L}}\p{{M}}]*")  # only these merge: no 
 _FIRST_SYMBOL = 0x10000
 _MOST_PARTS = 12
 _MOST_LIKE = 1024  # old pieces from which new ones are drawn
+# A model learns to read bytes if they are this share of the tokens in this many sampled sentences.
+_BYTE_SHARE, _BYTE_SAMPLE = 0.001, 10_000
 
 
 class Drawn(NamedTuple):
@@ -44,6 +48,8 @@ def vocabulary_for(
     vocabulary, tag_origins = old.extended(corpus)
     if added := [name for name in vocabulary.target_languages if name not in old.target_languages]:
         log.info("New languages for this model: %s", ", ".join(added))
+    if not vocabulary.reads_bytes and _has_many_bytes(vocabulary.source, corpus):
+        vocabulary = dataclasses.replace(vocabulary, is_tuned_on_bytes=True)
     changes: list[Change] = []
     if config.train.objective != "distillation":  # a student must keep its teacher's tokens
         vocabulary, changes = _with_lost_characters(vocabulary, corpus)
@@ -62,6 +68,11 @@ def new_ids(changes: Sequence[Change], side: int) -> set[int]:
     for rows in (change[side] for change in changes):
         found.update(rows.ids if isinstance(rows, Drawn) else (i for i in rows if rows[i] != [i]))
     return found
+
+
+def _has_many_bytes(tokenizer: Tokenizer, corpus: Corpus) -> bool:
+    token_T = tokenizer.ragged(sample_text(corpus, (0,), _BYTE_SAMPLE)).token_T
+    return bool(np.isin(token_T, tokenizer.byte_ids()).sum() > _BYTE_SHARE * len(token_T))
 
 
 def _with_lost_characters(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gshard_moe.config import Direction
-from gshard_moe.data.corpus.mixture import Corpus
+from gshard_moe.data.corpus.mixture import Mixture
 from gshard_moe.data.languages import closest
 from gshard_moe.data.tokenizers.prompts import Prompts
 from gshard_moe.data.tokenizers.protocol import NewPiece
@@ -171,13 +171,13 @@ class ImportedVocabulary(Vocabulary):
         allowed_V[list(self.ids.banned)] = False
         return allowed_V
 
-    def extended(self, corpus: Corpus) -> tuple[Self, Origins]:
+    def extended(self, corpus: Mixture[Any]) -> tuple[Self, Origins]:
         prompts = self.prompts.extended(corpus.sizes)
-        tags = tuple(dict.fromkeys([*self.tags, *sorted({b.tag for b in corpus if b.tag})]))
+        tags = tuple(dict.fromkeys([*self.tags, *corpus.tags]))
         tokens = [*prompts.tokens(), *map(tag_mark, tags)]
         new = [token for token in tokens if token not in self._source_ids]
         tokenizer = self.tokenizer.appended(0, new, []) if new else self.tokenizer
-        wider = self.of(tokenizer, prompts, self.ids, tags, corpus.normalizes)
+        wider = self.of(tokenizer, prompts, self.ids, tags, corpus.config.normalize)
         origins = {wider._source_ids[token]: self._relatives(corpus) for token in new}
         is_source_only = self.ids.target_rows and self.source is not self.target
         return wider, (origins, {} if is_source_only else origins)
@@ -189,7 +189,7 @@ class ImportedVocabulary(Vocabulary):
     def sealed(self) -> Self:
         return self
 
-    def _relatives(self, corpus: Corpus) -> list[int]:
+    def _relatives(self, corpus: Mixture[Any]) -> list[int]:
         """The ids that a new language token starts from: the corpus's other targets, or all."""
         tokens = self.prompts.tokens()
         codes = (closest(d.target, self.prompts.targets) for d in corpus.sizes)
@@ -206,3 +206,12 @@ def read_vocabulary(read: Callable[[str], bytes], folder: object) -> Vocabulary:
     index = json.loads(read(INDEX))
     kind = ImportedVocabulary if "prompts" in index else Vocabulary
     return kind.from_index(index, read, folder)
+
+
+def as_json(vocabulary: Vocabulary) -> dict[str, str]:
+    """A form in which to send it to another process."""
+    return {name: content.hex() for name, content in vocabulary.files().items()}
+
+
+def from_json(files: Mapping[str, str]) -> Vocabulary:
+    return read_vocabulary(lambda name: bytes.fromhex(files[name]), "another process")

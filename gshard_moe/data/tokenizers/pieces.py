@@ -1,6 +1,5 @@
 """SentencePiece models: training one, and turning text into its ids and back."""
 
-import array
 import collections
 import functools
 import hashlib
@@ -14,12 +13,11 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from gshard_moe.data.tokenizers.protocol import MERGE_BONUS, SPACE, NewPiece, Ragged
+from gshard_moe.data.tokenizers.word_memo import WordMemo
 from gshard_moe.errors import UserError
 from gshard_moe.storage.cache import json_digest
 
 _MANY = 2000  # sentences, from which on it pays to encode word by word
-_MOST_WORDS, _LONGEST_WORD = 300_000, 40  # limits of the memo of encoded words
-_BETWEEN = "\n"
 _RESERVED = 256 + 2  # the bytes, the unknown piece and the word boundary
 
 UNKNOWN = "<unk>"
@@ -58,21 +56,6 @@ def _character_room(size: int) -> int:
     return (size - _RESERVED) // 2 + 1
 
 
-class _Words(dict[str, bytes]):
-    """A memo of each word's ids, as the bytes of int32s. The sentence separator gives -1."""
-
-    def __init__(self, processor: Any) -> None:
-        self._processor = processor
-
-    def __missing__(self, word: str) -> bytes:
-        if len(self) > _MOST_WORDS:
-            self.clear()
-        ids = array.array("i", [-1] if word == _BETWEEN else self._processor.encode(word)).tobytes()
-        if len(word) <= _LONGEST_WORD:
-            self[word] = ids
-        return ids
-
-
 class Pieces:
     def __init__(self, model: bytes, origin: object = "The vocabulary") -> None:
         self.model = model
@@ -84,10 +67,6 @@ class Pieces:
             raise UserError(f"{origin} is not a SentencePiece model.") from None
         self.size: int = self._processor.vocab_size()
         self.unknown: int = self._processor.unk_id()
-        self._words = _Words(self._processor)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _shared, (self.model,)  # so that a worker keeps its words from chunk to chunk
 
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
         return list(self.ragged(sentences))
@@ -95,14 +74,15 @@ class Pieces:
     def ragged(self, sentences: Sequence[str]) -> Ragged:
         if len(sentences) == 1:  # for a list, SentencePiece would start threads
             return Ragged.of([self._processor.encode(sentences[0])])
-        text = f" {_BETWEEN} ".join([*sentences, ""])
-        is_plain = SPACE not in text and text.count(_BETWEEN) == len(sentences)
-        if len(sentences) < _MANY or not is_plain or not self._word_by_word:
-            return Ragged.of(self._processor.encode(list(sentences)))
-        # Words repeat, and looking one up is several times quicker than encoding it.
-        token_T = np.frombuffer(b"".join(map(self._words.__getitem__, text.split(" "))), np.int32)
-        length_N = np.diff(np.flatnonzero(token_T < 0), prepend=-1) - 1
-        return Ragged(token_T[token_T >= 0], length_N)
+        if len(sentences) >= _MANY and self._word_by_word:
+            text = "\n".join([*sentences, ""])
+            if SPACE not in text and text.count("\n") == len(sentences):
+                return self._memo.ragged(text.encode())
+        return Ragged.of(self._processor.encode(list(sentences)))
+
+    @functools.cached_property
+    def _memo(self) -> WordMemo:
+        return WordMemo(functools.partial(self._processor.encode, num_threads=1))
 
     @functools.cached_property
     def _word_by_word(self) -> bool:
@@ -174,12 +154,6 @@ class Pieces:
                     scores[text] = joined if parts else lowest
                 model.pieces.add(piece=text, score=scores[text])
         return Pieces(model.SerializeToString())
-
-
-@functools.lru_cache(2)
-def _shared(model: bytes) -> Pieces:
-    """Loads a model once in each worker."""
-    return Pieces(model)
 
 
 def _rare_characters(sentences: Sequence[str], room: int) -> list[int]:

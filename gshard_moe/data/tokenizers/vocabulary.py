@@ -14,14 +14,14 @@ from typing import Any, Self
 import numpy as np
 
 from gshard_moe.config import DataConfig, DecodeConfig, Direction
-from gshard_moe.data.corpus.mixture import Corpus
+from gshard_moe.data.corpus.mixture import Corpus, Mixture
 from gshard_moe.data.files.download import find_file
 from gshard_moe.data.files.lines import one_line
 from gshard_moe.data.tokenizers.pieces import Pieces, train_pieces
 from gshard_moe.data.tokenizers.protocol import NewPiece, Ragged, Tokenizer
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.storage.cache import cached, json_digest
-from gshard_moe.text.normalization import normalize
+from gshard_moe.text.normalization import normalize_each
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,6 @@ LANGUAGE_MARK = "<lang:{}>"
 _END = "</s>"
 _CONTROL_BYTE = re.compile("<0x([01].|7F)>")
 _VERSION = 1
-# A model learns to read bytes if they are this share of the tokens in this many sampled sentences.
-_BYTE_SHARE, _BYTE_SAMPLE = 0.001, 10_000
 _SMALLEST = 300  # vocabulary that can be trained, since 256 of its pieces are bytes
 
 # For the source's table and the target's: the old rows whose mean a changed row starts from.
@@ -95,7 +93,7 @@ class Vocabulary:
 
     def normalized(self, texts: Sequence[str]) -> list[str]:
         """The texts as training reads them: normalised, unless `data.normalize` is off."""
-        return list(map(normalize, texts) if self.normalizes else texts)
+        return normalize_each(texts) if self.normalizes else list(texts)
 
     def start(self, language: str) -> int:
         """The decoder's first input: the tag of the target language."""
@@ -146,21 +144,37 @@ class Vocabulary:
         tag: str | None = None,
     ) -> tuple[Ragged, Ragged]:
         """The ids of both sides. A language model has empty sources, and its long lines are cut."""
+        sources, targets = self.normalized(sources), self.normalized(targets)
+        return self.encode_normalized(direction, sources, targets, row_length, tag)
+
+    def encode_normalized(
+        self,
+        direction: Direction,
+        sources: Sequence[str],
+        targets: Sequence[str],
+        row_length: int,
+        tag: str | None,
+    ) -> tuple[Ragged, Ragged]:
+        target_ids = self._framed_targets(direction.target, targets)
         if direction.source:
-            return self.encode_pairs(direction, sources, targets, tag)
-        parts = self._framed_targets(direction.target, targets).cut(row_length)
+            return self._framed_sources(direction, sources, tag), target_ids
+        parts = target_ids.cut(row_length)
         return Ragged.of([[]] * len(parts)), parts
 
     def encode_pairs(
         self, direction: Direction, sources: Sequence[str], targets: Sequence[str], tag: str | None
     ) -> tuple[Ragged, Ragged]:
-        prefix = self.source_prefix(direction, tag)
-        source_ids = self.source.ragged(self.normalized(sources)).framed(prefix, self.ends[0])
-        return source_ids, self._framed_targets(direction.target, targets)
+        """For a translator, whose source language may be unknown."""
+        source_ids = self._framed_sources(direction, self.normalized(sources), tag)
+        return source_ids, self._framed_targets(direction.target, self.normalized(targets))
 
-    def _framed_targets(self, language: str, targets: Sequence[str]) -> Ragged:
-        ids = self.target.ragged(self.normalized(targets))
-        return ids.framed(self.target_prefix(language), self.ends[1])
+    def _framed_sources(
+        self, direction: Direction, texts: Sequence[str], tag: str | None
+    ) -> Ragged:
+        return self.source.ragged(texts).framed(self.source_prefix(direction, tag), self.ends[0])
+
+    def _framed_targets(self, language: str, texts: Sequence[str]) -> Ragged:
+        return self.target.ragged(texts).framed(self.target_prefix(language), self.ends[1])
 
     def encode_target(self, sentences: Sequence[str]) -> list[list[int]]:
         return list(self.target.ragged(self.normalized(sentences)).framed([], self.ends[1]))
@@ -200,21 +214,17 @@ class Vocabulary:
             ids += [i for i in byte_ids if _CONTROL_BYTE.fullmatch(self.target.piece(i))]
         return ids
 
-    def extended(self, corpus: Corpus) -> tuple[Self, Origins]:
+    def extended(self, corpus: Mixture[Any]) -> tuple[Self, Origins]:
         """Adds the languages and tags of `corpus`.
 
         Their embeddings start from that of the first target language.
         """
         languages, tags = _tags_of(corpus)
-        token_T = self.source.ragged(sample_text(corpus, (0,), _BYTE_SAMPLE)).token_T
-        byte_count = np.isin(token_T, self.source.byte_ids()).sum()
-        has_many_bytes = bool(byte_count > _BYTE_SHARE * len(token_T))
         wider = dataclasses.replace(
             self,
             target_languages=tuple(dict.fromkeys([*self.target_languages, *languages])),
             tags=tuple(dict.fromkeys([*self.tags, *tags])),
-            normalizes=corpus.normalizes,
-            is_tuned_on_bytes=self.is_tuned_on_bytes or has_many_bytes,
+            normalizes=corpus.config.normalize,
         )
         first = self._marks[_language_mark(self.target_languages[0])]
         pairs = [(ids, self._marks.get(name, first)) for name, ids in wider._marks.items()]
@@ -298,12 +308,11 @@ def build_vocabulary(config: DataConfig, corpus: Corpus) -> Vocabulary:
     else:
         source = pieces(vocab.model, vocab.size, (0,))
         target = pieces(vocab.target_model, vocab.target_size or vocab.size, (1,))
-    return Vocabulary(source, target, languages, tags, normalizes=corpus.normalizes)
+    return Vocabulary(source, target, languages, tags, normalizes=corpus.config.normalize)
 
 
-def _tags_of(corpus: Corpus) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    languages, tags = {b.direction.target for b in corpus}, {b.tag for b in corpus if b.tag}
-    return tuple(sorted(languages)), tuple(sorted(tags))
+def _tags_of(corpus: Mixture[Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    return tuple(sorted({direction.target for direction in corpus.sizes})), tuple(corpus.tags)
 
 
 def load_pieces(name: str, config: DataConfig) -> Pieces:
@@ -314,17 +323,8 @@ def load_pieces(name: str, config: DataConfig) -> Pieces:
 
 
 def sample_text(corpus: Corpus, sides: Sequence[int], most: int) -> list[str]:
-    """Sentences drawn as training draws them, so that small languages get their share."""
-    quotas = _quotas(corpus, most // len(sides))
-    drawn = (bitext.sample(quota) for bitext, quota in zip(corpus, quotas, strict=True))
-    texts = (line[side] for lines in drawn for line in lines for side in sides)
-    return list(map(normalize, texts) if corpus.normalizes else texts)
-
-
-def _quotas(corpus: Corpus, most: int) -> list[int]:
-    counts = [bitext.size for bitext in corpus]
-    total = min(sum(counts), most)
-    return [max(1, round(total * share)) for share in corpus.shares(counts)]
+    texts = corpus.sample(sides, most)
+    return normalize_each(texts) if corpus.config.normalize else texts
 
 
 def _trained(config: DataConfig, corpus: Corpus, size: int, sides: tuple[int, ...]) -> Pieces:
@@ -334,8 +334,8 @@ def _trained(config: DataConfig, corpus: Corpus, size: int, sides: tuple[int, ..
         log.info("Training a vocabulary of up to %d pieces", size)
         return train_pieces(sample_text(corpus, sides, most), size, algorithm)
 
-    quotas = _quotas(corpus, most // len(sides))
+    quotas = corpus.quotas(most // len(sides))
     digests = [[bitext.files[side].digest for side in sides] for bitext in corpus]
-    key = [_VERSION, algorithm, size, quotas, digests, corpus.normalizes]
+    key = [_VERSION, algorithm, size, quotas, digests, corpus.config.normalize]
     entry = cached("vocabularies", key, lambda new: (new / _MODEL).write_bytes(train()))
     return Pieces((entry / _MODEL).read_bytes())

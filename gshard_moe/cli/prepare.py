@@ -1,0 +1,36 @@
+"""Tokenise a corpus once, into a folder that training streams from.
+
+The same command resumes after a kill, and adds new sources or files without redoing the others.
+
+Example:
+  gshard-moe prepare --config=my.yaml --output=gs://bucket/corpus --scheduler=tcp://head:8786
+  gshard-moe train --config=my.yaml --set data.prepared=gs://bucket/corpus
+"""
+
+import json
+import shlex
+
+import gshard_moe
+from gshard_moe.cli import check, flags
+from gshard_moe.cli.terminal import printable
+
+
+def define(values: flags.Flags) -> None:
+    flags.define_config(values)
+    flags.text(values, "output", "A new folder, or one that was prepared before.")
+    flags.text(values, "init_from", "Use the vocabulary of this run, to fine-tune or resume it.")
+    flags.define_scheduler(values)
+    flags.switch(values, "json", "Print JSON in place of tables.")
+
+
+def run(values: flags.Flags) -> None:
+    config, output = flags.config(values), flags.required(values, "output")
+    flags.load_plugins(values)
+    summary = gshard_moe.prepare(
+        config, output, scheduler=values.scheduler, init_from=values.init_from
+    )
+    if values.json:
+        print(json.dumps(summary, indent=2))
+        return
+    check.show(summary)
+    print(f"To train on it, add: --set {printable(shlex.quote(f'data.prepared={output}'))}")
