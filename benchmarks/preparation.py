@@ -71,7 +71,7 @@ class Usage(NamedTuple):
     output: str
 
 
-def write_corpus(folder: Path, millions: int) -> None:
+def write_corpus(folder: Path, millions: int, dev_lines: int = 2000) -> None:
     """`t.{lang}` and `dev.{lang}`. Each million has another word at the end of its lines."""
     rng, letters = np.random.default_rng(0), list("abcdefghijklmnopqrstuvwxyz")
     words = np.array(
@@ -84,7 +84,7 @@ def write_corpus(folder: Path, millions: int) -> None:
     for language in "de", "en":
         half_N2 = halves[size_N2, rng.integers(halves.shape[1], size=size_N2.shape)]
         text = "".join(half_N2[:, 0] + " " + half_N2[:, 1] + "\n")
-        (folder / f"dev.{language}").write_text("\n".join(text.split("\n", 2000)[:-1]))
+        (folder / f"dev.{language}").write_text("\n".join(text.split("\n", dev_lines)[:-1]))
         with (folder / f"t.{language}").open("w") as file:
             for word in list(dict.fromkeys(words))[:millions]:
                 file.write(text.replace("\n", f" {word}\n"))
@@ -211,7 +211,7 @@ def memory(folder: Path) -> Results:
 
 def manifest(folder: Path) -> Results:
     """The large manifest is made up, and only the shards of its first batch exist."""
-    write_corpus(folder, 1)
+    write_corpus(folder, 1, dev_lines=10)  # for each direction
     prepare(folder)
     enlarge(Path(shutil.copytree(folder / "out", folder / "large")), 200, 13_000 * MILLION)
     small, large = (
