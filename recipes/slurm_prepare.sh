@@ -19,4 +19,5 @@ trap 'kill $(jobs -p)' EXIT
 quiet=(--no-dashboard --dashboard-address=127.0.0.1:0)
 dask scheduler --host="$host" --port="$port" "${quiet[@]}" &
 srun --kill-on-bad-exit=0 dask worker "tcp://$host:$port" --nthreads=1 "${quiet[@]}" &
-gshard-moe prepare --scheduler="tcp://$host:$port" "$@"
+gshard-moe prepare --scheduler="tcp://$host:$port" "$@" &
+wait -n  # so that the job also ends if the scheduler or all workers do

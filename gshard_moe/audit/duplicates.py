@@ -29,6 +29,7 @@ class Hashed(NamedTuple):
 
     name: str
     lines: int
+    salt: int  # only pairs with the same one count as equal
 
 
 class Duplicates(NamedTuple):
@@ -85,7 +86,7 @@ def read_hashes(store: Store, shard: Hashed) -> tuple[np.ndarray, np.ndarray]:
     """Each pair's hash, and its `Fault`s."""
     content = store.get_needed(shard.name)
     hash_N = np.frombuffer(content, "<u8", shard.lines)
-    return hash_N, np.frombuffer(content, np.uint8, offset=hash_N.nbytes)
+    return hash_N ^ np.uint64(shard.salt), np.frombuffer(content, np.uint8, offset=hash_N.nbytes)
 
 
 def find_duplicates(space: Workspace, shards: Sequence[Hashed], folder: str) -> list[Duplicates]:

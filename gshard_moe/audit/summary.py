@@ -44,6 +44,11 @@ def summarize(corpus: Prepared, steps: int) -> dict[str, Any]:
         texts += [f"{name}: {text}" for text in warnings.of_direction(entry, corpus.translates)]
     # A direction's total can hide the faults of one of its sources.
     texts += [text for own in corpus if own.direction in pooled for text in _count_warnings(own)]
+    texts += [
+        f"{source} is not in the prepared folder, so it was not searched for leaks. Run "
+        "`gshard-moe prepare` again to add it."
+        for source in corpus.unaudited
+    ]
     return {
         "directions": directions,
         "sources": sources,

@@ -8,6 +8,7 @@ Example:
 """
 
 import json
+import os
 import shlex
 
 import gshard_moe
@@ -18,19 +19,21 @@ from gshard_moe.cli.terminal import printable
 def define(values: flags.Flags) -> None:
     flags.define_config(values)
     flags.text(values, "output", "A new folder, or one that was prepared before.")
-    flags.text(values, "init_from", "Use the vocabulary of this run, to fine-tune or resume it.")
+    flags.text(values, "init_from", "Prepare for fine-tuning this run.")
+    flags.text(values, "workdir", "Prepare for resuming this run, by default with its own config.")
     flags.define_scheduler(values)
     flags.switch(values, "json", "Print JSON in place of tables.")
 
 
 def run(values: flags.Flags) -> None:
-    config, output = flags.config(values), flags.required(values, "output")
+    output = flags.required(values, "output")
+    runs = {"init_from": values.init_from, "workdir": values.workdir}
+    config = gshard_moe.load_run_config(values.config, flags.overrides(values), **runs)
     flags.load_plugins(values)
-    summary = gshard_moe.prepare(
-        config, output, scheduler=values.scheduler, init_from=values.init_from
-    )
+    summary = gshard_moe.prepare(config, output, scheduler=values.scheduler, **runs)
     if values.json:
         print(json.dumps(summary, indent=2))
         return
     check.show(summary)
-    print(f"To train on it, add: --set {printable(shlex.quote(f'data.prepared={output}'))}")
+    folder = output if "://" in output else os.path.abspath(os.path.expanduser(output))
+    print(f"To train on it, add: --set data.prepared={printable(shlex.quote(folder))}")

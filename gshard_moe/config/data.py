@@ -1,18 +1,19 @@
 """Corpora, vocabulary and batches. docs/configuration.md explains each key."""
 
-import itertools
+import contextlib
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    Discriminator,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    Tag,
+    ValidationError,
+    WrapValidator,
     model_validator,
 )
 
@@ -114,6 +115,11 @@ class Source(Section):
             raise ValueError("its last_step comes before its first_step")
         return self
 
+    @property
+    def use(self) -> dict[str, Any]:
+        """How training uses its text."""
+        return self.model_dump(include={"weight", "tag", "first_step", "last_step"})
+
     def is_used_at(self, step: int) -> bool:
         return (self.first_step or 1) <= step <= (self.last_step or step)
 
@@ -131,21 +137,20 @@ class Source(Section):
 _Sources = Annotated[tuple[Source, ...], BeforeValidator(as_list)]
 
 
-def _check_schedule(points: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:
-    if not points or any(a >= b for (a, _), (b, _) in itertools.pairwise(points)):
-        raise ValueError(
-            "list pairs of a step and a temperature in order, as in [[0, 1], [1000, 5]]"
-        )
-    return points
+def _check_temperature(value: Any, convert: Callable[[Any], Any]) -> Any:
+    with contextlib.suppress(ValidationError):
+        value = convert(value)
+        steps = [step for step, _ in value] if isinstance(value, tuple) else [0]
+        if steps and steps == sorted(set(steps)):
+            return value
+    raise ValueError(
+        "give a number above 0, or pairs of a step and such a number in order, as in "
+        f"[[0, 1], [1000, 5]]; got {value!r}"
+    )
 
 
-_Schedule = Annotated[
-    tuple[tuple[NonNegativeInt, PositiveFloat], ...], AfterValidator(_check_schedule)
-]
-_Temperature = Annotated[
-    Annotated[PositiveFloat, Tag("number")] | Annotated[_Schedule, Tag("schedule")],
-    Discriminator(lambda value: "schedule" if isinstance(value, list | tuple) else "number"),
-]
+_Schedule = tuple[tuple[NonNegativeInt, PositiveFloat], ...]
+_Temperature = Annotated[PositiveFloat | _Schedule, WrapValidator(_check_temperature)]
 
 
 class VocabConfig(Section):

@@ -7,11 +7,14 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
+import logging
 import multiprocessing.pool
 import multiprocessing.resource_tracker
 import os
 import pickle
 import signal
+import threading
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,14 +26,18 @@ from gshard_moe.errors import RunError, UserError
 from gshard_moe.storage.cache import cache_root
 from gshard_moe.storage.objects import SCRATCH, Store
 
+log = logging.getLogger(__name__)
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _PENDING = 2048  # tasks, which bounds the driver's memory
 _THREADS = 32
-_IDLE_SECONDS = 20  # after which a local worker ends, also if the driver was killed
+_IDLE_SECONDS = 20  # after which a local worker ends
 _CONNECTING_SECONDS = 30
 _RESUMES = "Finished work is kept, and the same command goes on from there."
+
+_pools: set[Any] = set()  # of local workers
 
 
 class Workspace(NamedTuple):
@@ -57,7 +64,7 @@ class Workspace(NamedTuple):
         if self.client:
             return _in_order(self._on_cluster, calls)
         if is_heavy and self.starts_processes and _cores() > 1:
-            return _in_order(_on_a_core, calls)
+            return _on_cores(calls)
         return (call() for call in calls)
 
     def _on_cluster(self, call: Callable[[], Any]) -> Any:
@@ -72,6 +79,8 @@ def workspace(store: Store, scheduler: str | None) -> Iterator[Workspace]:
         yield Workspace(store)
         return
     with _connect(scheduler) as client:
+        count = len(client.nthreads())
+        log.info("The cluster has %d workers%s", count, "" if count else "; waiting for the first")
         store.put(probe := f"{SCRATCH}/{uuid.uuid4().hex}.probe", b"")
         try:
             yield Workspace(store, client, probe)
@@ -85,7 +94,7 @@ def concurrently(
     """In threads if each call `waits` for a bucket or a cluster. The first error is raised."""
     if not waits or len(items) < 2:
         return list(map(call, items))
-    with multiprocessing.pool.ThreadPool(min(len(items), _THREADS)) as pool:
+    with _stopping_workers(), multiprocessing.pool.ThreadPool(min(len(items), _THREADS)) as pool:
         return list(pool.imap(call, items))
 
 
@@ -157,12 +166,43 @@ def _cores() -> int:
     return loky.cpu_count()
 
 
-def _on_a_core(call: Callable[[], Any]) -> Any:
+def _on_cores(calls: Iterable[Callable[[], Any]]) -> Iterator[Any]:
+    with _stopping_workers():
+        yield from _in_order(_on_a_core, calls)
+
+
+@contextlib.contextmanager
+def _stopping_workers() -> Iterator[None]:
+    """After an error or Ctrl-C, Python would wait for running tasks before it exits."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt):
+        # Another thread's error may be the first in order, and must not become a killed worker.
+        while _pools and threading.current_thread() is threading.main_thread():
+            _pools.pop().shutdown(kill_workers=True)
+        raise
+
+
+def _pool() -> Any:
     import loky
 
+    watch = {"initializer": _end_with, "initargs": (os.getpid(),)}
+    return loky.get_reusable_executor(timeout=_IDLE_SECONDS, env=dict(os.environ), **watch)
+
+
+def _end_with(driver: int) -> None:
+    def watch() -> None:
+        while os.getppid() == driver:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _on_a_core(call: Callable[[], Any]) -> Any:
     warnings.filterwarnings("ignore", "A worker stopped while some jobs")  # as idle ones do
     multiprocessing.resource_tracker.ensure_running()  # starting it later would unblock SIGINT
-    pool = loky.get_reusable_executor(timeout=_IDLE_SECONDS, env=dict(os.environ))
+    _pools.add(pool := _pool())
 
     def submit() -> Any:
         # Workers inherit this thread's mask. One that gets Ctrl-C would print a traceback.

@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 _CHUNK = 10_000  # lines, which is the most work that a kill loses
 _KIND, _COMPLETE = "translations", "complete"
-_KEPT = {"weight", "tag", "first_step", "last_step"}  # of a source
 
 
 def translated_corpus(
@@ -35,6 +34,8 @@ def translated_corpus(
 
     `earlier` has the translations that this student began with, which it keeps.
     """
+    if data.prepared:
+        log.info("A prepared folder has no text to translate, so data.train is read.")
     corpus = list(leader_first(lambda: training_corpus(data)))
     require_same("text", list(map(_identity, corpus)))
     made = leader_first(lambda: _made(earlier))
@@ -53,7 +54,7 @@ def translated_corpus(
             Source(
                 files={language: str(path) for language, path in files.items()},
                 directions=(str(bitext.direction),),
-                **data.train[bitext.source].model_dump(include=_KEPT),
+                **data.train[bitext.source].use,
             )
         )
     return data.updated(train=sources, prepared=None)

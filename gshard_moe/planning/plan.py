@@ -8,7 +8,8 @@ import jax
 from gshard_moe.config import Config
 from gshard_moe.config.run import require_config
 from gshard_moe.data.corpus.disk import cache_bytes
-from gshard_moe.errors import UserError
+from gshard_moe.data.prepared.folder import with_prepared
+from gshard_moe.errors import RunError, UserError
 from gshard_moe.hardware.chips import GIB, NETWORK_GBPS
 from gshard_moe.models.sizes import idle_parameters, step_flops
 from gshard_moe.planning import estimate
@@ -36,7 +37,13 @@ def plan(
     """
     require_config(config)
     chips = Topology.parse(topology, network_gbps)
+    doubts = []
+    try:
+        config = with_prepared(config, has_vocabulary=False)
+    except (UserError, RunError) as error:  # a plan is often made before the corpus is prepared
+        doubts.append(f"These figures are for the config's own rows and vocabulary: {error}")
     summary = _summary(config, chips, mesh, compile)
+    summary["warnings"] += doubts
     if config.train.objective != "cross_entropy":
         summary["warnings"].append("These figures are for cross-entropy, not for train.objective.")
     exceeds_default = summary["bytes_per_device"] > 0.75 * chips.device_memory

@@ -292,9 +292,9 @@ def _pattern(bitext: Bitext) -> str:
 def _sources(data: DataConfig, kept: Sequence[Bitext]) -> list[Source]:
     sources = []
     for number, (first, *rest) in itertools.groupby(kept, lambda bitext: bitext.source):
-        same = data.train[number].model_dump(include={"weight", "tag", "first_step", "last_step"})
         directions = [str(bitext.direction) for bitext in (first, *rest)]
-        sources.append(Source.checked({"path": _pattern(first), "directions": directions} | same))
+        text = {"path": _pattern(first), "directions": directions}
+        sources.append(Source.checked(text | data.train[number].use))
     return sources
 
 

@@ -42,10 +42,15 @@ def grown_vocabulary(
     if isinstance(corpus, Corpus):
         return vocabulary_for(config, parent_config, old, corpus)
     if corpus.manifest.parent == old.digest:
-        found = new_vocabulary(corpus), corpus.manifest.growth
+        found, sizes = (new_vocabulary(corpus), corpus.manifest.growth), corpus.manifest.data.vocab
     else:
         wider, origins = old.extended(corpus)
-        found = wider, [origins]
+        found, sizes = (wider, [origins]), parent_config.data.vocab
+    if (config.data.vocab.size, config.data.vocab.target_size) != (sizes.size, sizes.target_size):
+        raise UserError(
+            f"{corpus.store.root} serves data.vocab.size {sizes.size} and target_size "
+            f"{sizes.target_size}. Give `prepare --init_from` the same sizes as `train`."
+        )
     corpus.require_tokens_of(found[0])
     return found
 

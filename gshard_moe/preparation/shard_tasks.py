@@ -51,6 +51,7 @@ class Shard(NamedTuple):
     key: str  # of the file that it is from
     number: int  # among the shards of that file
     job: Job
+    salt: int  # a repeat in a source with another weight, tag or steps is there on purpose
     sides: list[list[Excerpt]]
 
     @property
@@ -63,7 +64,7 @@ class Shard(NamedTuple):
 
     @property
     def hashed(self) -> Hashed:
-        return Hashed(f"{self.note_name}.hashes", self.lines)
+        return Hashed(f"{self.note_name}.hashes", self.lines, self.salt)
 
 
 class Note(NamedTuple):
@@ -104,13 +105,15 @@ def cut_into_shards(corpus: Corpus, vocabulary: Vocabulary, row_format: RowForma
     shards, size = [], CHUNK_PAIRS * SHARD_CHUNKS
     for i, (bitext, job) in enumerate(zip(corpus, jobs, strict=True)):
         tokens, before = tokenization(vocabulary, bitext.direction, bitext.tag), 0
+        salt = xxhash.xxh3_64_intdigest(json.dumps(corpus.config.train[bitext.source].use).encode())
         for sides in zip(*(side.each_file() for side in bitext.files[:2]), strict=True):
             texts, lines = [side.digest for side in sides], sides[0].lines
             key = short_digest([_VERSION, texts, tokens, row_format, CHUNK_PAIRS, SHARD_CHUNKS])
             for number, start in enumerate(range(0, lines, size)):
                 stop = min(start + size, lines)
                 excerpts = [side.between(start, stop) for side in sides]
-                shards.append(Shard(i, before + start, stop - start, key, number, job, excerpts))
+                place = i, before + start, stop - start
+                shards.append(Shard(*place, key, number, job, salt, excerpts))
             before += lines
     return shards
 

@@ -1,6 +1,7 @@
 """Real Dask schedulers and workers on loopback, each with a cache of its own."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -37,6 +38,7 @@ class Cluster:
 
     def _start(self, *arguments):
         env = os.environ | {"GSHARD_MOE_CACHE": str(self._folder / f"cache{len(self._started)}")}
+        env["DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT"] = "15s"  # to a worker that was killed
         program = [sys.executable, "-m", "dask", *arguments, *LOOPBACK]
         self._started.append(subprocess.Popen(program, env=env, cwd=self._folder))
         return self._started[-1]
@@ -67,8 +69,9 @@ def test_workers_give_what_one_machine_gives(cluster, tokenized, tmp_path, monke
     assert summary["sources"][0]["duplicates"] == cleaned["reasons"]["duplicates"] == 300
     assert not tokenized
 
-    prepare(config(), "alone"), gshard_moe.clean(config(), "cleaned_alone")
-    assert files(Path("out")) == files(Path("alone"))
+    Path("out").rename("together")
+    prepare(config(), "out"), gshard_moe.clean(config(), "cleaned_alone")
+    assert files(Path("together")) == files(Path("out"))
     assert files(Path("cleaned")) == files(Path("cleaned_alone"))
 
 
@@ -121,5 +124,30 @@ def test_a_killed_worker_and_a_killed_driver_lose_only_what_they_hold(tmp_path):
     finally:
         own.close()
     assert sum(path.stat().st_mtime_ns != time for path, time in before.items()) <= 1
-    prepare(config(), "alone")
-    assert files(Path("out")) == files(Path("alone"))
+    Path("out").rename("together")
+    prepare(config(), "out")
+    assert files(Path("together")) == files(Path("out"))
+
+
+SLEEPER = """
+import pathlib, time
+from gshard_moe.data import workers
+
+def task(name):
+    pathlib.Path(name).touch()
+    time.sleep(600)
+
+workers._cores = lambda: 2
+list(workers.Workspace.in_cache().map(task, ["started"], True))
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_local_workers_end_with_their_driver_in_the_middle_of_a_task(number):
+    driver = subprocess.Popen([sys.executable, "-c", SLEEPER], stderr=subprocess.PIPE)
+    while not Path("started").exists():
+        assert driver.poll() is None
+        time.sleep(0.05)
+    driver.send_signal(number)
+    driver.communicate(timeout=60)  # the workers hold the pipe too
+    assert driver.returncode == -number

@@ -61,9 +61,8 @@ def test_a_new_shard_or_source_is_added_without_redoing_the_others(tokenized, st
 
     write_pairs(Path("text/train.fr-en.0"), "fr", 11)
     write_pairs(Path("more"), "de", 7)
-    both = (
-        "data={train: ['text/train.{pair}.*.{lang}', 'more.{lang}'], dev: 'text/dev.{pair}.{lang}'}"
-    )
+    same = "dev: 'text/dev.{pair}.{lang}', test: 'text/test.{pair}.{lang}'"
+    both = f"data={{train: ['text/train.{{pair}}.*.{{lang}}', 'more.{{lang}}'], {same}}}"
     summary = prepare(config(both), "out")
     assert not any(name.startswith("train.de") for name in staged)
     assert tokenized == [11, 7] and before.items() < files(OUT, "rows/*").items()
@@ -73,12 +72,50 @@ def test_a_new_shard_or_source_is_added_without_redoing_the_others(tokenized, st
     }
 
 
-def test_a_new_target_language_gets_a_tag_and_the_pieces_stay():
+def test_a_direction_is_added_unless_runs_could_not_resume(tokenized):
+    prepare(config(), "one_target")
+    with pytest.raises(UserError, match="would change the tokens of de-en"):
+        prepare(config("data.directions=[xx-en, en-de]"), "one_target")
+    with pytest.raises(UserError, match="holds fr-en, and this config does not"):
+        prepare(config("data.directions=de-en"), "one_target")
+
+    prepare(config("data.directions=[xx-en, en-de]"), "out")
+    tokenized.clear()
+    prepare(config(wider := "data.directions=[xx-en, en-xx]"), "out")
+    assert tokenized == [60, 60, 60]
+    assert len(set(first_rows(wider, PREPARED)["target_input"][:, 0].tolist())) == 3
+
+
+def test_a_set_that_the_folder_lacks_is_named():
     prepare(config(), "out")
-    [model] = files(OUT, "vocabulary/*/*.model").values()
-    prepare(config(wider := "data.directions=[xx-en, en-de]"), "out")
-    assert set(files(OUT, "vocabulary/*/*.model").values()) == {model}
-    assert len(set(first_rows(wider, PREPARED)["target_input"][:, 0].tolist())) == 2
+    [warning] = check(config(PREPARED, "data.test=text/train.{pair}.a.{lang}"))["warnings"]
+    assert "a.{lang} is not in the prepared folder" in warning
+
+
+def test_a_project_can_be_copied_whole(tmp_path_factory, monkeypatch):
+    summary = prepare(config(), "out")
+    monkeypatch.chdir(shutil.copytree(".", tmp_path_factory.mktemp("moved") / "copy"))
+    assert check(config(PREPARED))["directions"] == summary["directions"]
+
+
+def test_a_given_vocabulary_is_known_by_its_content():
+    for size in 400, 410:
+        prepare(config(f"data.vocab.size={size}", "data.directions=de-en"), f"v{size}")
+    first, second = (f"data.vocab.model={min(Path(x).rglob('*.model'))}" for x in ("v400", "v410"))
+    prepare(config(first), "out")
+    with pytest.raises(UserError, match=r"prepared with data\.vocab\.model"):
+        check(config(second, PREPARED))
+
+
+def test_a_subset_with_a_weight_of_its_own_is_no_duplicate():
+    subset = "{path: 'text/train.{pair}.a.{lang}', weight: 3}"
+    both = config(f"data.train=['text/train.{{pair}}.*.{{lang}}', {subset}]")
+    assert gshard_moe.clean(both, "out", ["duplicates"])["removed"] == 0
+
+
+def test_a_plan_has_the_folder_s_rows():
+    prepare(config("data.row_length=64"), "out")
+    assert gshard_moe.plan(config(PREPARED), "h100:1")["tokens_per_step"] == 8 * 64
 
 
 def test_a_new_test_set_is_searched_for_without_tokenising(tokenized):
@@ -122,7 +159,8 @@ def test_files_that_are_joined_give_the_rows_of_one_file_as_in_earlier_releases(
 
 
 def test_local_workers_make_the_same_shards(monkeypatch, tokenized):
-    prepare(config(), "alone")
+    prepare(config(), "out")
+    OUT.rename("alone")
     tokenized.clear()
     monkeypatch.setattr(shard_tasks, "_MANY_TO_TOKENIZE", 0)
     monkeypatch.setattr(staging, "_HEAVY_BYTES", 0)
@@ -139,6 +177,9 @@ def test_local_workers_make_the_same_shards(monkeypatch, tokenized):
         (["data.directions=[de-en, en-de]"], "not for all of de-en, en-de"),
         (["data.directions=xx-de"], "no text for xx-de, only for de-en, fr-en"),
         (["data.train=text/dev.{pair}.{lang}"], "was not prepared with .*text/dev"),
+        (["data.train=typo/train.{pair}.*.{lang}"], "was not prepared with .*typo/train"),
+        (["data.join_files=true"], "another data.join_files"),
+        (["data.temperature=[1, 5]"], r"at data.temperature: .* as in \[\[0, 1\], "),
         (["data.prepared=text"], "holds no prepared corpus"),
     ],
 )

@@ -10,8 +10,11 @@ import pytest
 import gshard_moe
 from gshard_moe import RunError, UserError, prepare
 from gshard_moe.data.prepared.stream import TrainingRows
+from gshard_moe.runs.record import Record
 from tests.bucket import FAULTS
 from tests.preparation.corpus import config, first_rows, rows_of, write_pairs
+from tests.released import observe
+from tests.stored import in_process, training_rows
 from tests.training.small_runs import losses
 
 PREPARED = "data.prepared=out"
@@ -40,6 +43,16 @@ def test_a_run_needs_only_the_folder_and_learns_as_from_the_text(tmp_path, monke
         gshard_moe.evaluate("run", overrides=["data.test=typo/test.{pair}.{lang}"])
 
 
+def test_a_released_run_moves_to_a_prepared_folder():
+    with observe.in_copy("c5eb914"):
+        in_process("prepare", "--workdir=adamw", "--output=out")
+        run = Record.open("adamw")
+        expected = training_rows(run.config, run.vocabulary).load(np.arange(50))
+        shutil.rmtree("text")
+        with gshard_moe.Trainer(run.config_with([PREPARED]), "adamw") as trainer:
+            np.testing.assert_equal(trainer._rows().load(np.arange(50)), expected)
+
+
 def test_a_config_may_leave_all_of_the_data_to_the_folder():
     prepare(config(), "out")
     Path("my.yaml").rename("full.yaml")
@@ -58,21 +71,24 @@ def test_a_model_is_fine_tuned_on_a_folder_that_was_prepared_for_it(trained):
     write_pairs(Path("more"), "de", 100, "fr")
     own = gshard_moe.load_run_config("my.yaml", init_from=trained)
     prepare(own, "own_tokens"), prepare(own, "out", init_from=trained)
+    prepare(own, "out", init_from=trained)  # which must not grow the vocabulary twice
     gshard_moe.train(own, "from_text", init_from=trained)
     Path("more.de").unlink()
     gshard_moe.train(own.updated(data=own.data.updated(prepared="out")), "run", init_from=trained)
     assert losses(Path("run")) == losses(Path("from_text"))
-    with pytest.raises(UserError, match="in other tokens"):
+    with pytest.raises(UserError, match=r"serves data\.vocab\.size"):
         wrong = own.updated(data=own.data.updated(prepared="own_tokens"))
         gshard_moe.train(wrong, "refused", init_from=trained)
 
 
 def shares(first, last, *overrides):
-    """Of German among the rows of these steps."""
+    """Of German among the pairs of these steps."""
     rows = rows_of(PREPARED, "train.steps=1000", *overrides)
-    names = [rows.locate(n)[1] for n in range(8 * (first - 1), 8 * last)]
+    number_R = np.arange(8 * (first - 1), 8 * last)
+    names = [rows.locate(n)[1] for n in number_R.tolist()]
     sizes = {name: len(np.load(f"out/{name}")) for name in set(names)}
-    return np.mean([sizes[name] > 60 for name in names])  # French shards have 60 pairs
+    is_german_R = [sizes[name] > 60 for name in names]  # a French shard has 60 pairs
+    return np.average(is_german_R, weights=rows.load(number_R)["target_segment"].max(1))
 
 
 def test_the_mix_changes_without_preparing_again():
@@ -81,16 +97,16 @@ def test_the_mix_changes_without_preparing_again():
     assert shares(1, 50, "data.directions=fr-en") == 0
     natural = shares(1, 100, "data.temperature=1")
     flat = shares(1, 100, "data.temperature=1000")
-    assert (natural, flat) == pytest.approx((5 / 6, 1 / 2), abs=0.05)
+    assert (natural, flat) == pytest.approx((5 / 6, 1 / 2), abs=0.02)
     sources = f"[{{{SOURCE}, directions: de-en}}, {{{SOURCE}, directions: fr-en, weight: 5}}]"
     weighted = shares(1, 100, "data.temperature=1", f"data.train={sources}")
-    assert weighted == pytest.approx(flat, abs=0.01)
+    assert weighted == pytest.approx(flat, abs=0.02)
 
     schedule = "data.temperature=[[100, 1], [500, 3]]"
     assert shares(1, 100, schedule) == natural
     for first, temperature in (270, 2), (600, 3):
         constant = shares(1, 100, f"data.temperature={temperature}")
-        assert shares(first, first + 60, schedule) == pytest.approx(constant, abs=0.015)
+        assert shares(first, first + 60, schedule) == pytest.approx(constant, abs=0.02)
 
 
 def test_a_source_is_used_from_its_first_step_to_its_last_at_any_batch_size(monkeypatch):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar
@@ -11,10 +12,12 @@ import numpy as np
 from gshard_moe.config import DataConfig, Direction
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.source_report import Described, SourceReport
+from gshard_moe.data.files.staging import NOTES, Piece, restage
 from gshard_moe.data.files.text_file import Excerpt, read_excerpts
 from gshard_moe.data.formats.readers import SkippedRows
 from gshard_moe.data.workers import Workspace
 from gshard_moe.errors import UserError
+from gshard_moe.text.normalization import normalize_each
 
 Text = TypeVar("Text", bound=Described)
 
@@ -115,7 +118,27 @@ class Corpus(Mixture[Bitext]):
                     for first in range(0, len(own), _BLOCKS_IN_TASK):
                         yield own[first : first + _BLOCKS_IN_TASK]
 
+        restage(self.space, self._pieces(sides))
         is_heavy = sum(self.sizes.values()) > _MANY_PAIRS
         lines = itertools.chain.from_iterable(self.space.map(read_excerpts, tasks(), is_heavy))
         by_side = ([list(itertools.islice(lines, quota)) for _ in sides] for quota in quotas)
         return [text for own in by_side for pair in zip(*own, strict=True) for text in pair]
+
+    def characters(self, sides: Sequence[int]) -> set[str]:
+        """All that these sides have, as training reads them."""
+        task = functools.partial(_characters, self.config.normalize)
+        is_heavy = sum(self.sizes.values()) > _MANY_PAIRS
+        return {one for own in self.space.map(task, self._pieces(sides), is_heavy) for one in own}
+
+    def _pieces(self, sides: Sequence[int]) -> list[Piece]:
+        return [piece for bitext in self for side in sides for piece in bitext.files[side].pieces]
+
+
+def _characters(normalizes: bool, piece: Piece) -> list[str]:
+    def collect() -> list[str]:
+        found: set[str] = set()
+        for lines, _ in piece.read():
+            found.update("".join(normalize_each(lines) if normalizes else lines))
+        return sorted(found)
+
+    return piece.store.remembered(NOTES, ["characters", piece.digest, normalizes], collect)

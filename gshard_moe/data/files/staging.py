@@ -31,6 +31,7 @@ MOST_SAMPLED = 900
 
 _VERSION = 1
 _SAMPLED_CHARACTERS = 400
+_LONG_LINES = 20_000
 _HEAVY_BYTES = 16 << 20  # fewer are read before workers would have started
 
 
@@ -112,7 +113,8 @@ class _PieceWriter:
             self._sample = {i: text for i, text in self._sample.items() if i % self._stride == 0}
 
     def finish(self) -> list[Any]:
-        self._store.put_json(f"{self._address}.sample", list(self._sample.items()))
+        name = _sample_name(self._address, self._count)
+        self._store.put_json(name, list(self._sample.items()))
         contents = Contents.of(list(self._sample.values()))
         return [self._blocks, self._digest.hexdigest(), contents, self._has_places, self._invalid]
 
@@ -142,11 +144,13 @@ class Piece:
 
     def text(self, number: int) -> bytes:
         """A block's lines in UTF-8, each with its end."""
-        return self._fetch(str(number))
+        return self._fetch(f"{self.address}.{number}")
 
     def places(self, number: int) -> np.ndarray:
         if self.has_places:
-            return np.frombuffer(self._fetch(f"{number}.places"), "<u4").reshape(-1, 3)
+            return np.frombuffer(self._fetch(f"{self.address}.{number}.places"), "<u4").reshape(
+                -1, 3
+            )
         place_N3 = np.zeros((self.blocks[number], 3), np.uint32)
         place_N3[:, 2] = sum(self.blocks[:number]) + 1 + np.arange(len(place_N3))
         return place_N3
@@ -159,10 +163,9 @@ class Piece:
         return map(self.block, range(len(self.blocks)))
 
     def sample(self) -> dict[int, str]:
-        return dict(json.loads(self._fetch("sample")))
+        return dict(json.loads(self._fetch(_sample_name(self.address, self.lines))))
 
-    def _fetch(self, suffix: str) -> bytes:
-        name = f"{self.address}.{suffix}"
+    def _fetch(self, name: str) -> bytes:
         if (content := self.store.get_packed(name)) is None:
             self.recipe.run(self.store)
             content = self.store.get_needed(name)
@@ -257,6 +260,11 @@ def _with_lines_moved(error: UserError, shift: int) -> UserError:
         return error
     message = re.sub(r"(?<=, line )\d+", lambda n: str(int(n[0]) + shift), str(error), count=1)
     return type(error)(message)
+
+
+def _sample_name(address: str, lines: int) -> str:
+    """That of a long piece is kept with the notes, as it costs far less than reading it again."""
+    return f"{address.replace(STAGED, NOTES) if lines > _LONG_LINES else address}.sample"
 
 
 def _address(key: str, label: str) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import glob
 import json
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
@@ -12,7 +13,7 @@ from gshard_moe.config import Config, DataConfig, Direction, Source
 from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.discovery import expand, held_out_corpus, matches, served
 from gshard_moe.data.corpus.mixture import Mixture
-from gshard_moe.data.files.download import split_archive
+from gshard_moe.data.files.download import cached_only, find_file, split_archive
 from gshard_moe.data.files.patterns import PLACEHOLDER
 from gshard_moe.data.files.staging import Draft, Recipe, stage
 from gshard_moe.data.files.text_file import TextFile
@@ -22,6 +23,8 @@ from gshard_moe.data.workers import Workspace, concurrently
 from gshard_moe.errors import RunError, UserError, first_few
 from gshard_moe.storage.objects import Store
 from gshard_moe.storage.paths import PathName, as_path
+
+log = logging.getLogger(__name__)
 
 HELD_OUT = "dev", "test"
 
@@ -37,11 +40,19 @@ class Prepared(Mixture[Entry]):
     held_out: Sequence[Entry]
     store: Store
     manifest: Manifest
+    unaudited: Sequence[Source] = ()  # the dev and test sources that the folder lacks
 
     @classmethod
     def open(cls, data: DataConfig) -> Self:
         store, manifest = _open(data)
-        move, known = _move(data, manifest), _directions(manifest)
+        if data.join_files != manifest.data.join_files:
+            raise UserError(
+                f"{store.root} was prepared with another data.join_files, and so has other rows. "
+                "For a run that has begun, give `prepare` its --workdir."
+            )
+        move, known = _move(data, store, manifest), _directions(manifest)
+        if any(move):
+            log.info("Paths in %s stand for those in %s, which were prepared.", *reversed(move))
         directions = expand(data.directions, known)
         bitexts, reports = [], []
         for i, source in enumerate(data.train):
@@ -58,13 +69,13 @@ class Prepared(Mixture[Entry]):
                 raise UserError(
                     f"{store.root} has no text for {pattern}, only for {first_few(known)}."
                 )
-        held_out = [
-            entry
-            for split in HELD_OUT
-            for i, source in enumerate(getattr(data, split))
-            for entry in _entries(manifest, split, i, source, move, directions) or ()
-        ]
-        return cls(data, bitexts, reports, held_out, store, manifest)
+        held_out, unaudited = [], []
+        for split in HELD_OUT:
+            for i, source in enumerate(getattr(data, split)):
+                own = _entries(manifest, split, i, source, move, directions)
+                held_out += own or []
+                unaudited += [source] if own is None else []
+        return cls(data, bitexts, reports, held_out, store, manifest, unaudited)
 
     def row_weights(self, step: int) -> list[float]:
         """The rows to draw from each bitext at a step, for each pair that is drawn."""
@@ -76,7 +87,8 @@ class Prepared(Mixture[Entry]):
             if bitext.tokenization != tokenization(vocabulary, bitext.direction, bitext.tag):
                 raise UserError(
                     f"{self.store.root} holds {bitext.direction} in other tokens than this model "
-                    "reads. Prepare a new folder, with the model's run as --init_from."
+                    "reads. Prepare a new folder, and give it the model's run as --workdir, or "
+                    "its parent as --init_from."
                 )
 
 
@@ -94,6 +106,7 @@ def with_prepared(config: Config, has_vocabulary: bool) -> Config:
     if not config.data.train:
         names = (name for name in ("directions", "train", *HELD_OUT) if not config[f"data.{name}"])
         values |= {f"data.{name}": getattr(manifest.data, name) for name in names}
+        values["data.join_files"] = manifest.data.join_files
     require_settings(store, manifest, config := config.with_values(values), has_vocabulary)
     return config
 
@@ -115,8 +128,10 @@ def held_out_text(data: DataConfig, split: str, trained: Iterable[Direction]) ->
     trained = list(trained)
     store = store_at(data.prepared) if data.prepared else None
     if not (store and (manifest := Manifest.find(store))):
+        if store:
+            log.warning("data.prepared is gone from %s, so data.%s is read.", store.root, split)
         return held_out_corpus(data, split, trained)
-    move, directions = _move(data, manifest), expand(data.directions, trained)
+    move, directions = _move(data, store, manifest), expand(data.directions, trained)
     bitexts = []
     for i, source in enumerate(getattr(data, split)):
         if entries := _entries(manifest, split, i, source, move, directions):
@@ -169,8 +184,17 @@ def _other_settings(manifest: Manifest, config: Config, has_vocabulary: bool) ->
     """The folder's value of each key that decides the rows, where the config has another."""
     kinds = ("row_length",) if has_vocabulary else ("row_length", "normalize", "vocab.")
     stored = {f"data.{key}": x for key, x in manifest.data.leaves() if key.startswith(kinds)}
-    name = os.path.basename  # a given vocabulary may lie elsewhere on this machine
-    return {key: x for key, x in stored.items() if name(str(x)) != name(str(config[key]))}
+
+    def is_same(key: str) -> bool:
+        if not (key.endswith("model") and config[key] and stored[key]):
+            return config[key] == stored[key]
+        with cached_only():
+            given = find_file(config[key], config.data.checksums)
+        if not given:  # as on a host that has only the folder
+            return os.path.basename(config[key]) == os.path.basename(stored[key])
+        return checksum(b"".join(given.chunks())) in manifest.vocabulary.values()
+
+    return {key: value for key, value in stored.items() if not is_same(key)}
 
 
 def _directions(manifest: Manifest) -> list[Direction]:
@@ -206,21 +230,31 @@ def _listed(manifest: Manifest, split: str, source: Source, move: Move) -> list[
     return [i for i, own in enumerate(getattr(manifest.data, split)) if identity(own) in wanted]
 
 
-def _move(data: DataConfig, manifest: Manifest) -> Move:
-    """A config may have been copied to another folder without its text, whose paths then differ."""
-    for move in _possible_moves(data, manifest):
-        if all(_listed(manifest, "train", source, move) for source in data.train):
-            return move
+def _move(data: DataConfig, store: Store, manifest: Manifest) -> Move:
+    """A config may have been copied to another folder, so that its relative paths now differ.
+
+    That is believed if the prepared folder has moved with it, or if its text was left behind.
+    """
+    paths = [path for source in data.train if (path := _first_path(source)).startswith("/")]
+
+    def has_text() -> bool:
+        return any(glob.glob(PLACEHOLDER.sub("*", split_archive(path)[0])) for path in paths)
+
+    def serves(move: Move) -> bool:
+        return all(_listed(manifest, "train", source, move) for source in data.train)
+
+    if not paths or serves(("", "")):
+        return "", ""
+    for then, now in filter(serves, _possible_moves(paths[0], manifest)):
+        has_moved_too = manifest.place.replace(then, now, 1) == store.root != manifest.place
+        if has_moved_too or (os.path.isdir(now) and not has_text()):
+            return then, now
     return "", ""
 
 
-def _possible_moves(data: DataConfig, manifest: Manifest) -> Iterator[Move]:
-    yield "", ""
-    paths = [path for source in data.train if (path := _first_path(source)).startswith("/")]
-    if not paths or any(glob.glob(PLACEHOLDER.sub("*", split_archive(x)[0])) for x in paths):
-        return
+def _possible_moves(path: str, manifest: Manifest) -> Iterator[Move]:
     for source in manifest.data.train:
-        then, now = _first_path(source).split("/"), paths[0].split("/")
+        then, now = _first_path(source).split("/"), path.split("/")
         while then and now and then[-1] == now[-1]:
             then, now = then[:-1], now[:-1]
             yield "/".join([*then, ""]), "/".join([*now, ""])

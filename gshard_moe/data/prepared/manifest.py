@@ -65,6 +65,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     row_format: RowFormat
     reports: list[SourceReport]
     entries: list[Entry]
+    place: str = ""  # where it was written
     vocabulary: dict[str, str] = {}  # the checksum of each of its files
     parent: str | None = None  # the digest of the vocabulary that it grew from, for fine-tuning
     growth: list[Change] = []

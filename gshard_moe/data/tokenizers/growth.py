@@ -5,7 +5,7 @@ import dataclasses
 import json
 import logging
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +24,7 @@ _LETTERS = regex.compile(rf"{SPACE}?[\p{{L}}\p{{M}}]*")  # only these merge: no 
 _FIRST_SYMBOL = 0x10000
 _MOST_PARTS = 12
 _MOST_LIKE = 1024  # old pieces from which new ones are drawn
-# A model learns to read bytes if they are this share of the tokens in this many sampled sentences.
-_BYTE_SHARE, _BYTE_SAMPLE = 0.001, 10_000
+_BYTE_SHARE = 0.001  # of the tokens, from which on a model learns to read bytes
 
 
 class Drawn(NamedTuple):
@@ -48,7 +47,7 @@ def vocabulary_for(
     vocabulary, tag_origins = old.extended(corpus)
     if added := [name for name in vocabulary.target_languages if name not in old.target_languages]:
         log.info("New languages for this model: %s", ", ".join(added))
-    if not vocabulary.reads_bytes and _has_many_bytes(vocabulary.source, corpus):
+    if not vocabulary.reads_bytes and _has_many_bytes(vocabulary, corpus):
         vocabulary = dataclasses.replace(vocabulary, is_tuned_on_bytes=True)
     changes: list[Change] = []
     if config.train.objective != "distillation":  # a student must keep its teacher's tokens
@@ -70,9 +69,13 @@ def new_ids(changes: Sequence[Change], side: int) -> set[int]:
     return found
 
 
-def _has_many_bytes(tokenizer: Tokenizer, corpus: Corpus) -> bool:
-    token_T = tokenizer.ragged(sample_text(corpus, (0,), _BYTE_SAMPLE)).token_T
-    return bool(np.isin(token_T, tokenizer.byte_ids()).sum() > _BYTE_SHARE * len(token_T))
+def _has_many_bytes(vocabulary: Vocabulary, corpus: Corpus) -> bool:
+    tokenizer, excess = vocabulary.source, 0.0
+    for bitext, share in zip(corpus, corpus.shares([own.size for own in corpus]), strict=True):
+        texts = vocabulary.normalized(list(bitext.files[0].sample.values()))
+        is_byte_T = np.isin(tokenizer.ragged(texts).token_T, tokenizer.byte_ids())
+        excess += share * (is_byte_T.sum() - _BYTE_SHARE * len(is_byte_T)) / max(len(texts), 1)
+    return excess > 0
 
 
 def _with_lost_characters(
@@ -82,9 +85,7 @@ def _with_lost_characters(
     changes = []
     for sides in _sides_by_tokenizer(vocabulary, corpus):
         side = sides[0]
-        files = {bitext.files[i].digest: bitext.files[i] for bitext in corpus for i in sides}
-        blocks = (block for file in files.values() for block in file.blocks())
-        lost = _lost_characters(vocabulary.sides[side], map(vocabulary.normalized, blocks))
+        lost = _lost_characters(vocabulary, sides, corpus)
         if lost:
             vocabulary = vocabulary.sealed()
             old = vocabulary.sides[side]
@@ -208,13 +209,15 @@ def _merges(tokenizer: Tokenizer, sentences: Sequence[str], room: int) -> Iterat
         yield NewPiece(text(left + right), (text(left), text(right)))
 
 
-def _lost_characters(tokenizer: Tokenizer, blocks: Iterable[Sequence[str]]) -> list[str]:
+def _lost_characters(vocabulary: Vocabulary, sides: Sequence[int], corpus: Corpus) -> list[str]:
     """The characters that become the unknown piece or nothing, in code point order."""
+    tokenizer = vocabulary.sides[sides[0]]
     if len(tokenizer.byte_ids()) >= 256:  # bytes lose nothing, so the text need not be read
         return []
-    written: set[str] = set()
-    for block in blocks:
-        written.update("".join(block))
+    # A vocabulary may replace some characters, but a joiner is kept only beside its letters.
+    alone = sorted(corpus.characters(sides))
+    plain = zip(vocabulary.normalized(alone), alone, strict=True)
+    written = set("".join(new or old for new, old in plain))
     # Pieces are sought after the tokenizer's own cleaning, which may make three characters of ½.
     read: set[str] = set()
     for character in filter(_is_text, written):

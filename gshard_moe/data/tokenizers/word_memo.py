@@ -21,6 +21,8 @@ _MASK_8 = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 class WordMemo:
     """Knows a word by a hash of 64 bits. Of two that want the same slot, the later one gets it."""
 
+    _known: Ragged  # the ids of each word
+
     def __init__(self, encode: Callable[[list[bytes]], list[list[int]]]) -> None:
         self._encode = encode
         self._lock = threading.Lock()
