@@ -31,7 +31,9 @@ def as_path(name: PathName) -> epath.Path:
         # To `epath`, and so to Orbax and JAX, /gs/a means gs://a. To the system, //gs/a is /gs/a.
         return LocalPath(f"/{name}" if _LIKE_A_BUCKET.match(name) else name)
     if not is_in_bucket(name):
-        raise UserError(f"Cannot use {name}. Give a local path, or one in gs:// or s3://.")
+        raise UserError(
+            f"Cannot use {name}. Give a local path, or one that starts with gs:// or s3://."
+        )
     if special := re.search(r"[*?#[\]]", name):  # removing such a folder could remove others
         raise UserError(f"Cannot use {name}, as '{special[0]}' has a meaning in a bucket's paths.")
     path = bucket_path(name)

@@ -103,8 +103,8 @@ def test_an_export_that_does_not_read_back_is_no_success(original, tmp_path, mon
 def test_a_cache_that_is_damaged_during_a_run_ends_it(run, tmp_path, monkeypatch):
     monkeypatch.setenv("GSHARD_MOE_CACHE", str(tmp_path / "cache"))
     config = small(SPARE, "train.steps=15")
-    with pytest.raises(RunError, match="has no tokens"), Trainer(config, run) as trainer:
-        [rows] = tmp_path.glob("cache/rows/*/rows.int32")
+    with pytest.raises(RunError, match="is damaged"), Trainer(config, run) as trainer:
+        [rows] = tmp_path.glob("cache/rows/*.npy")
         rows.write_bytes(bytes(rows.stat().st_size))
         trainer.train_step()
     assert gshard_moe.train(config, run) == 15 and losses(run)[15] > 1
