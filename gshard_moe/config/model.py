@@ -14,8 +14,14 @@ from pydantic import (
 from gshard_moe.config.section import NO_OPTIONS, Fixed, Fraction, Options, Section
 
 ArchitectureName = Literal["gshard", "t5", "m2m", "marian"]
+Positions = Literal["sinusoidal", "relative", "rotary"]
 Activation = Literal["relu", "gelu", "swish", "swiglu", "geglu"]
 
+_KEYS_OF_POSITIONS = {
+    "rope_base": "rotary",
+    "position_buckets": "relative",
+    "position_distance": "relative",
+}
 GATED_ACTIVATIONS = ("swiglu", "geglu")
 
 StackName = Literal["encoder", "decoder"]
@@ -28,8 +34,8 @@ class Architecture(NamedTuple):
     norm: Literal["rms", "layer"] = "rms"
     norm_first: bool = True  # or else after each residual sum, and none at a stack's end
     biases: bool = False  # in attention and feed-forward layers
-    # A learnt bias on attention's scores, or one of three arrangements of sinusoids.
-    positions: Literal["relative", "interleaved", "fairseq", "halves"] = "interleaved"
+    positions: Positions = "sinusoidal"  # unless `model.positions` says otherwise
+    sinusoids: Literal["interleaved", "fairseq", "halves"] = "interleaved"  # their arrangement
     scales_scores: bool = True  # by the root of the head size
     scaled: Literal["input", "output"] = "input"  # where `model.scale_embeddings` acts
     output_bias: bool = False
@@ -42,11 +48,27 @@ class Architecture(NamedTuple):
 ARCHITECTURES = {
     "gshard": Architecture(),
     "t5": Architecture(positions="relative", scales_scores=False, scaled="output"),
-    "m2m": Architecture(norm="layer", biases=True, positions="fairseq"),
+    "m2m": Architecture(norm="layer", biases=True, sinusoids="fairseq"),
     "marian": Architecture(
-        norm="layer", norm_first=False, biases=True, positions="halves", output_bias=True
+        norm="layer", norm_first=False, biases=True, sinusoids="halves", output_bias=True
     ),
 }
+
+
+class AttentionSizes(NamedTuple):
+    heads: int
+    kv_heads: int  # each serves an equal group of the query heads
+    head_size: int
+
+    @property
+    def width(self) -> int:
+        """Of the queries, and of the result."""
+        return self.heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        """Of the keys, and of the values."""
+        return self.kv_heads * self.head_size
 
 
 class RoutingConfig(Section):
@@ -63,13 +85,19 @@ class RoutingConfig(Section):
     priority: Literal["position", "weight"] = "position"
     second_expert: Literal["all", "random"] = "random"
     threshold: PositiveFloat = 0.5
-    normalize: Literal["before_drop", "after_drop"] = "before_drop"
+    score: Annotated[Literal["softmax", "sigmoid"], Fixed.MODEL] = "softmax"
+    normalize: Literal["before_drop", "after_drop", "none"] = "before_drop"
     dispatch: Literal["auto", "einsum", "index"] = "auto"
     output_masking: Fraction = 0.0
     balance: Annotated[Literal["loss", "bias"], Fixed.MODEL] = "loss"
     bias_rate: NonNegativeFloat = 0.001
     balance_weight: NonNegativeFloat = 0.01
     z_weight: NonNegativeFloat = 0.001
+
+    @property
+    def sums_to_one(self) -> bool:
+        """Whether a token's weights do, before any is dropped. A lone choice keeps its score."""
+        return self.top_k > 1 and self.normalize != "none"
 
     @property
     def num_languages(self) -> int:
@@ -96,6 +124,8 @@ class ModelConfig(Section):
     hidden: Annotated[PositiveInt, Fixed.MODEL] = 2048
     heads: Annotated[PositiveInt, Fixed.MODEL] = 8
     head_size: Annotated[PositiveInt | None, Fixed.MODEL] = None
+    kv_heads: Annotated[PositiveInt | None, Fixed.MODEL] = None
+    qk_norm: Annotated[bool, Fixed.MODEL] = False
     encoder_layers: Annotated[NonNegativeInt, Fixed.MODEL] = 6
     decoder_layers: Annotated[PositiveInt, Fixed.MODEL] = 6
     num_experts: Annotated[PositiveInt, Fixed.MODEL] = 8
@@ -106,6 +136,8 @@ class ModelConfig(Section):
     activation: Annotated[Activation, Fixed.MODEL] = "relu"
     tie_output: Annotated[bool, Fixed.MODEL] = True
     scale_embeddings: Annotated[bool, Fixed.MODEL] = True
+    positions: Annotated[Positions | None, Fixed.MODEL] = None
+    rope_base: Annotated[float, Field(gt=1), Fixed.MODEL] = 10_000.0
     position_buckets: Annotated[int, Field(ge=4), Fixed.MODEL] = 32
     position_distance: Annotated[int, Field(le=2**16), Fixed.MODEL] = 128
     dropout: Fraction = 0.1
@@ -117,7 +149,9 @@ class ModelConfig(Section):
 
     @property
     def switches(self) -> Architecture:
-        return ARCHITECTURES[self.architecture]
+        """The family's, apart from those that a key of its own overrides."""
+        family = ARCHITECTURES[self.architecture]
+        return family._replace(positions=self.positions or family.positions)
 
     @property
     def is_gated(self) -> bool:
@@ -125,8 +159,9 @@ class ModelConfig(Section):
         return self.activation in GATED_ACTIVATIONS
 
     @property
-    def attention_width(self) -> int:
-        return self.heads * self.head_size if self.head_size else self.width
+    def attention(self) -> AttentionSizes:
+        head_size = self.head_size or self.width // self.heads
+        return AttentionSizes(self.heads, self.kv_heads or self.heads, head_size)
 
     @property
     def expert_width(self) -> int:
@@ -162,6 +197,10 @@ class ModelConfig(Section):
                 f"width {self.width} is not a multiple of heads {self.heads}; "
                 "change one, or set model.head_size"
             )
+        if self.heads % self.attention.kv_heads:
+            raise ValueError(
+                f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})"
+            )
         if self.num_experts > 1 and self.moe_every > max(self.encoder_layers, self.decoder_layers):
             raise ValueError(
                 f"moe_every is {self.moe_every}, but no stack has that many layers, so none would "
@@ -184,18 +223,18 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _check_positions(self) -> Self:
         positions = self.switches.positions
-        if positions == "relative":
-            if self.position_distance <= self.position_buckets // 2:
-                raise ValueError("position_distance must be over half of position_buckets")
-            if self.fused_attention:
-                raise ValueError(
-                    "the fused kernels lack t5's relative positions; set model.fused_attention "
-                    "to false"
-                )
-            return self
-        for key in "position_buckets", "position_distance":
-            if getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} has no effect unless model.architecture is t5")
-        if positions != "interleaved" and (self.width % 2 or self.width < 4):
+        for key, kind in _KEYS_OF_POSITIONS.items():
+            if positions != kind and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} has no effect unless model.positions is {kind}")
+        if positions == "relative" and self.position_distance <= self.position_buckets // 2:
+            raise ValueError("position_distance must be over half of position_buckets")
+        if positions == "relative" and self.fused_attention:
+            raise ValueError(
+                "the fused kernels lack relative positions; set model.fused_attention to false"
+            )
+        if positions == "rotary" and self.attention.head_size % 2:
+            raise ValueError("rotary positions need an even model.head_size")
+        has_halves = positions == "sinusoidal" and self.switches.sinusoids != "interleaved"
+        if has_halves and (self.width % 2 or self.width < 4):
             raise ValueError(f"{self.architecture} needs an even model.width of at least 4")
         return self

@@ -24,10 +24,10 @@ def from_dense(fresh: Layer, old: Layer) -> Layer:
     return layer
 
 
-def from_dense_for_top_1(fresh: Layer, old: Layer) -> Layer:
-    """A lone choice is weighted by its probability. That starts at 1/E, which experts undo."""
-    layer, E = from_dense(fresh, old), fresh["wg"].shape[-1]
-    scaled = {key: E * layer[key] for key in ("wo", "bo") if key in layer}
+def from_dense_with_even_router(total: float, fresh: Layer, old: Layer) -> Layer:
+    """For weights that are not normalised. Their sum starts at `total`, which the experts undo."""
+    layer = from_dense(fresh, old)
+    scaled = {key: layer[key] / total for key in ("wo", "bo") if key in layer}
     return layer | scaled | {"wg": _NEARLY_EVEN * layer["wg"]}
 
 

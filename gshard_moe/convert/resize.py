@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from gshard_moe.cluster.processes import leader_first
-from gshard_moe.config import Config, DataConfig, Direction
+from gshard_moe.config import Config, DataConfig, Direction, RoutingConfig
 from gshard_moe.config.model import StackName
 from gshard_moe.config.section import as_list
 from gshard_moe.convert import expert_weights
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 _MEASURED_PAIRS = 500  # of each source and direction
 _NEW_WITH_EXPERTS = (
-    *("model.shared_experts", "model.experts_in", "model.routing.balance"),
+    *("model.shared_experts", "model.experts_in", "model.routing.balance", "model.routing.score"),
     *(f"model.routing.{key}" for key in ("by", "encoder_by", "decoder_by", "languages")),
 )
 _SIDES = {"encoder": "source", "decoder": "target"}
@@ -105,7 +105,7 @@ def _with_count(
             for side, load_DLE in expert_load(old, lines).items()
         }
     else:
-        convert = dict.fromkeys(_SIDES.values(), _growth(before, config.model.routing.top_k))
+        convert = dict.fromkeys(_SIDES.values(), _growth(before, after, config.model.routing))
 
     def converted(weights: Any) -> Any:
         rngs = nnx.Rngs(jax.random.fold_in(hash_key(config.seed), after))
@@ -154,11 +154,17 @@ def _cut_out(
     return old, new
 
 
-def _growth(before: int, top_k: int) -> Callable[[Layer, Layer], Layer]:
+def _growth(before: int, after: int, routing: RoutingConfig) -> Callable[[Layer, Layer], Layer]:
+    if before == 1 and routing.sums_to_one:
+        return expert_weights.from_dense
     if before == 1:
-        return expert_weights.from_dense_for_top_1 if top_k == 1 else expert_weights.from_dense
-    if top_k == 1:
-        log.warning("A top-1 gate scales by a probability, so the outputs will change.")
+        even_score = 1 / after if routing.score == "softmax" else 0.5
+        total = routing.top_k * even_score
+        return functools.partial(expert_weights.from_dense_with_even_router, total)
+    if not routing.sums_to_one or routing.score != "softmax":
+        log.warning(
+            "This gate's weights depend on the new experts too, so the outputs will change."
+        )
     return expert_weights.multiplied
 
 

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -79,9 +80,13 @@ class SubNetwork:
         return expert_weights.pruned(kept_LC, {}, old)
 
     def _needed(self, stack: StackName) -> int:
-        if stack not in self._choices or self._old.routing.top_k == 1:
+        if stack not in self._choices or self._needs_all():
             return self._old.num_experts
         return int(self._is_used(stack).sum(1).max())
+
+    def _needs_all(self) -> bool:
+        routing = self._old.routing
+        return routing.score == "softmax" and not routing.sums_to_one
 
     def _is_used(self, stack: StackName) -> np.ndarray:
         expert_LNK1 = self._choices[stack].expert_LNK[..., None]
@@ -90,8 +95,10 @@ class SubNetwork:
     def _obstacle(self, sparse: Sequence[StackName]) -> str:
         if by_token := [stack for stack in sparse if stack not in self._choices]:
             return f"the {by_token[0]} routes by token, and both stacks have one number of experts"
-        if self._old.routing.top_k == 1:
-            return "a top-1 gate's weight depends on all the experts"
+        if self._needs_all():
+            return (
+                "a top-1 gate's weight, or any that is not normalised, depends on all the experts"
+            )
         return "these languages use them all"
 
 
@@ -109,7 +116,7 @@ def _choices(model: TrainedModel, stack: StackName, languages: Collection[str]) 
 
     logits_LNE = model.placement.jit(logits)(model.weights)
     expert_LNK = np.argsort(-logits_LNE, axis=2, kind="stable")[..., : routing.top_k]
-    share_LNE = np.exp(logits_LNE - logits_LNE.max(2, keepdims=True))
-    share_LNK = np.take_along_axis(share_LNE, expert_LNK, 2)
-    total_LN1 = (share_LNK if routing.top_k > 1 else share_LNE).sum(2, keepdims=True)
-    return _Choices(expert_LNK, share_LNK / total_LN1)
+    score = jax.nn.softmax if routing.score == "softmax" else jax.nn.sigmoid
+    weight_LNK = np.take_along_axis(np.asarray(score(np.asarray(logits_LNE))), expert_LNK, 2)
+    total_LN1 = weight_LNK.sum(2, keepdims=True) if routing.sums_to_one else 1
+    return _Choices(expert_LNK, weight_LNK / total_LN1)

@@ -12,6 +12,7 @@ import numpy as np
 from gshard_moe.config import Config
 from gshard_moe.convert import usage
 from gshard_moe.convert.families.fairseq_style import LONGEST
+from gshard_moe.convert.families.family import attention_misfits
 from gshard_moe.convert.weight_names import layer_numbers
 from gshard_moe.data.tokenizers.imported import ImportedVocabulary
 from gshard_moe.data.tokenizers.vocabulary import INDEX, Vocabulary
@@ -34,6 +35,9 @@ Weights = dict[str, np.ndarray]
 def misfits(config: Config, vocabulary: Vocabulary) -> Iterator[str]:
     if (count := config.model.num_experts) > 1:
         yield f"the format has no experts, and this model has {count}; a dense model fits"
+    if config.model.switches.positions == "rotary":
+        yield "we write no rotary positions to it"
+    yield from attention_misfits(config.model)
 
 
 def write(model: TrainedModel, folder: Path, precision: str) -> None:
@@ -89,7 +93,7 @@ def _stack(model: TrainedModel, stack: str) -> Any:
     spec = make(
         getattr(config, f"{stack}_layers"),
         config.heads,
-        head_dim=config.attention_width // config.heads,
+        head_dim=config.attention.head_size,
         pre_norm=switches.norm_first,
         rms_norm=switches.norm == "rms",
         activation=getattr(specs.Activation, _ACTIVATIONS[config.activation]),
@@ -102,7 +106,7 @@ def _stack(model: TrainedModel, stack: str) -> Any:
         _set_norm(spec, whole, "norm")
     if not is_relative:
         position_L = jnp.arange(max(LONGEST, 3 * model.config.data.row_length))
-        encodings = sinusoids(switches.positions, position_L, config.width)
+        encodings = sinusoids(switches.sinusoids, position_L, config.width)
         spec.position_encodings.encodings = np.asarray(encodings)
     for layer, weights in zip(spec.layer, layers, strict=True):
         _set_layer(layer, weights, switches.scales_scores)

@@ -119,7 +119,7 @@ class Engine:
         """Counts the cache, and one step's attention scores and logits."""
         config, count = self._model.config.model, self._model.placement.count
         item = jnp.dtype(cache_dtype(decode.precision)).itemsize
-        cache = 2 * config.decoder_layers * shape.steps * config.attention_width * item
+        cache = 2 * config.decoder_layers * shape.steps * config.attention.kv_width * item
         scores = 0 if skips_padding() else 4 * config.heads * shape.steps * shape.beams
         logits = 8 * self._model.vocabulary.target.size / count("vocab")
         hypotheses = shape.slots * shape.beams

@@ -94,7 +94,7 @@ def _products(config: Config) -> _Case:
 
 
 def _attention(config: Config) -> _Case:
-    L, D = config.data.row_length, config.model.attention_width // config.model.heads
+    L, D = config.data.row_length, config.model.attention.head_size
     segment_BL = np.stack([1 + 3 * np.arange(L) // L, np.ones(L)]).astype(np.int32)
     mask = Segments(jnp.asarray(segment_BL), jnp.asarray(segment_BL), causal=True)
     inputs = [_random(2, 2, L, D), _random(2, 2, D, L, seed=1), _random(2, 2, L, D, seed=2)]

@@ -25,7 +25,8 @@ from gshard_moe.training.trainer import Trainer
 
 _METHODS = ("tokens", "translations")
 _TEXT = ("directions", "train", "dev", "test", "checksums", "prepared")
-_MEANING = ("architecture", "scale_embeddings", "tie_output")  # of a weight, given its shape
+# What decides the meaning of a weight, given its shape.
+_MEANING = ("switches", "scale_embeddings", "tie_output", "rope_base", "qk_norm")
 
 
 def distill(

@@ -9,7 +9,7 @@ from gshard_moe.kernels import choice
 from gshard_moe.kernels.derivatives import with_backward
 from gshard_moe.kernels.masks import Mask, Segments, dense
 from gshard_moe.kernels.native import attention as native
-from gshard_moe.sharding.layout import Axes, manual, recomputed_manual, shard_count
+from gshard_moe.sharding.layout import Axes, constrain, manual, recomputed_manual, shard_count
 
 _HEADS, _ROWS = ("batch", "heads", None, None), ("batch", None)
 _QUERIES, _KEYS = ("batch", "length", "heads", None), ("batch", None, "heads", None)
@@ -26,7 +26,14 @@ def attend(
     bias_NLT: jax.Array | None = None,
     dropout: Dropout | None = None,
 ) -> jax.Array:
-    """`fused` is `model.fused_attention`. Only the reference has a bias or dropout."""
+    """`fused` is `model.fused_attention`. Only the reference has a bias or dropout.
+
+    Keys and values may have fewer heads, each for an equal group of the queries' heads.
+    """
+    if (group := query_BNLD.shape[1] // key_BNDT.shape[1]) > 1:
+        key_BNDT, value_BNTD = (
+            constrain(x.repeat(group, axis=1), *_HEADS) for x in (key_BNDT, value_BNTD)
+        )
     if bias_NLT is not None or dropout:
         return reference(query_BNLD, key_BNDT, value_BNTD, mask, bias_NLT, dropout)
     form = "reference"

@@ -2,7 +2,7 @@
 
 Each of B slots decodes one sentence with K beams, and is at its own position. As in GShard, the
 beams share one sequence, of which each sees its ancestors, so a cache is never reordered.
-P counts the places in that sequence, and W is the width of all heads.
+P counts the places in that sequence, and W is the width of all the heads of keys.
 """
 
 import dataclasses
@@ -74,8 +74,18 @@ class Ring:
             if view.bias_NT is not None:
                 bias_N1P = view.bias_NT[:, None, distance_T].repeat(P // T, 2)
         sees_BKP = jax.nn.one_hot(beam_BKT, P // T, dtype=bool).reshape(*beam_BKT.shape[:2], P)
-        inputs = query_BKND.swapaxes(1, 2), self.key_BNDP, self.value_BNPD
-        return attention.reference(*inputs, sees_BKP, bias_N1P).swapaxes(1, 2)
+
+        def of_queries(query_BNKD: jax.Array, bias_N1P: jax.Array | None) -> jax.Array:
+            return attention.reference(
+                query_BNKD, self.key_BNDP, self.value_BNPD, sees_BKP, bias_N1P
+            )
+
+        # Mapped over the G query heads that share a key's head, so that the cache is not copied.
+        (B, K, _, D), N = query_BKND.shape, self.key_BNDP.shape[1]
+        query_BNGKD = query_BKND.swapaxes(1, 2).reshape(B, N, -1, K, D)
+        bias_NG1P = None if bias_N1P is None else bias_N1P.reshape(N, -1, 1, P)
+        y_BNGKD = jax.vmap(of_queries, in_axes=(2, 1), out_axes=2)(query_BNGKD, bias_NG1P)
+        return y_BNGKD.reshape(B, -1, K, D).swapaxes(1, 2)
 
 
 @jax.tree_util.register_dataclass

@@ -146,7 +146,7 @@ def decoding_options(dtype: str) -> Options:
 def summary(model: ModelConfig, length: int, rule: str) -> dict[str, str]:
     """What training picks, for its log. Refuses a kernel that is asked for and cannot serve."""
     dtype, routing = jnp.dtype(model.dtype), model.routing
-    head_size = model.attention_width // model.heads
+    head_size = model.attention.head_size
     if model.fused_attention and (limit := _fused_limit(dtype, head_size, length)):
         raise UserError(
             f"On {_device_kind()}, model.fused_attention needs {limit}; or set it to null."

@@ -32,6 +32,13 @@ def softmax_top_k(logits_GSE: jax.Array, bias_E: jax.Array, k: int) -> Choices:
     return form(logits_GSE, bias_E, k)
 
 
+def sigmoid_top_k(logits_GSE: jax.Array, bias_E: jax.Array, k: int) -> Choices:
+    """Scores each expert by itself. For the balance loss they sum to 1, as in DeepSeek-V3."""
+    probs_GSE = jax.nn.softmax(jax.nn.log_sigmoid(logits_GSE))
+    chosen = _top_k(jax.nn.sigmoid(logits_GSE), bias_E, k)
+    return Choices(probs_GSE, jax.nn.logsumexp(logits_GSE, axis=-1), *chosen)
+
+
 def queues(expert_GQ: jax.Array, num_experts: int) -> Queues:
     """Choices queue for their expert in their order. Expert -1 is no choice, and gets -1."""
     form = native_queues if choice.rows(jnp.float32) == "native" else reference_queues
@@ -39,16 +46,21 @@ def queues(expert_GQ: jax.Array, num_experts: int) -> Queues:
 
 
 def reference_top_k(logits_GSE: jax.Array, bias_E: jax.Array, k: int) -> Choices:
-    # Not lax.top_k: a TPU sorts for it, and the partitioner may gather its operand.
     probs_GSE = jax.nn.softmax(logits_GSE)
-    experts, probs, left_GSE = [], [], probs_GSE + bias_E
+    chosen = _top_k(probs_GSE, bias_E, k)
+    return Choices(probs_GSE, jax.nn.logsumexp(logits_GSE, axis=-1), *chosen)
+
+
+def _top_k(score_GSE: jax.Array, bias_E: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """[G,S,K] experts, and their scores."""
+    # Not lax.top_k: a TPU sorts for it, and the partitioner may gather its operand.
+    experts, scores, left_GSE = [], [], score_GSE + bias_E
     for _ in range(k):
         expert_GS = jnp.argmax(left_GSE, axis=-1)
         experts.append(expert_GS)
-        probs.append(_of_expert(probs_GSE, expert_GS))
+        scores.append(_of_expert(score_GSE, expert_GS))
         left_GSE = jnp.where(_is_expert(left_GSE, expert_GS), -jnp.inf, left_GSE)
-    log_partition_GS = jax.nn.logsumexp(logits_GSE, axis=-1)
-    return Choices(probs_GSE, log_partition_GS, jnp.stack(experts, -1), jnp.stack(probs, -1))
+    return jnp.stack(experts, -1), jnp.stack(scores, -1)
 
 
 def reference_queues(expert_GQ: jax.Array, num_experts: int) -> Queues:

@@ -22,6 +22,7 @@ class Context(NamedTuple):
     """What all blocks of a stack are told about the batch."""
 
     padding_BL: jax.Array
+    position_BL: jax.Array  # within each sentence
     mask: Mask
     memory_BTM: jax.Array | None = None  # the encoder's output
     memory_mask: Mask | None = None
@@ -72,8 +73,9 @@ class Block(nnx.Module):
         own_key, cross_key, out_key, gate_key = [None] * KEYS_PER_BLOCK if keys is None else keys
 
         h_BLM = self._enter(self.attention_norm, x_BLM)
-        seen = self.attention.key_value(h_BLM)
-        h_BLM = self.attention(h_BLM, seen, context.mask, own_key, context.bias_NLT)
+        rotation = self.attention.rotation(context.position_BL)
+        seen = self.attention.key_value(h_BLM, rotation)
+        h_BLM = self.attention(h_BLM, seen, context.mask, own_key, context.bias_NLT, rotation)
         x_BLM = self._leave(self.attention_norm, x_BLM, h_BLM, own_key)
 
         if self.cross and self.cross_norm:
@@ -95,8 +97,11 @@ class Block(nnx.Module):
     ) -> tuple[jax.Array, BlockCache]:
         """Decodes one position of each beam."""
         h_BKM = self._enter(self.attention_norm, x_BKM)
-        cache = cache._replace(own=cache.own.append(*self.attention.by_position(h_BKM), own))
-        h_BKM = self.attention.to_cache(h_BKM, cache.own, own)
+        assert own.position_B is not None
+        rotation = self.attention.rotation(own.position_B[:, None])
+        new = self.attention.by_position(h_BKM, rotation)
+        cache = cache._replace(own=cache.own.append(*new, own))
+        h_BKM = self.attention.to_cache(h_BKM, cache.own, own, rotation)
         x_BKM = self._leave(self.attention_norm, x_BKM, h_BKM)
 
         if self.cross and self.cross_norm:

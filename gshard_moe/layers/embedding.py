@@ -23,7 +23,8 @@ class Embedding(nnx.Module):
     ) -> None:
         """One that `writes` is the output layer as well."""
         M, switches = config.width, config.switches
-        self.vocab_size, self.dtype, self.positions = vocab_size, config.dtype, switches.positions
+        self.vocab_size, self.dtype = vocab_size, config.dtype
+        self.sinusoids = switches.sinusoids if switches.positions == "sinusoidal" else None
         scaled = switches.scaled if config.scale_embeddings else None
         self.input_scale = M**0.5 if scaled == "input" else 1
         self.output_scale = M**-0.5 if scaled == "output" else 1
@@ -43,9 +44,9 @@ class Embedding(nnx.Module):
 
     def first_positions(self, count: int) -> jax.Array:
         """[count,M]. Looking positions up in it saves a sine an element."""
-        if self.positions == "relative":
+        if not self.sinusoids:
             return jnp.zeros((count, 1))
-        sinusoid_LM = sinusoids(self.positions, jnp.arange(count), self.table.shape[1])
+        sinusoid_LM = sinusoids(self.sinusoids, jnp.arange(count), self.table.shape[1])
         return jax.lax.optimization_barrier(sinusoid_LM)
 
     def add(self, token_BL: jax.Array, sinusoid_BLM: jax.Array) -> jax.Array:

@@ -10,10 +10,11 @@ from gshard_moe.layers.weights import bias
 
 
 class Norm(nnx.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, size: int | None = None) -> None:
+        size = size or config.width
         self.epsilon = config.switches.norm_epsilon
-        self.scale = nnx.Param(jnp.ones(config.width), logical_axes=(None,))
-        self.shift = bias((config.width,), (None,)) if config.switches.norm == "layer" else None
+        self.scale = nnx.Param(jnp.ones(size), logical_axes=(None,))
+        self.shift = bias((size,), (None,)) if config.switches.norm == "layer" else None
 
     def __call__(self, x_BLM: jax.Array) -> jax.Array:
         if self.shift is None:

@@ -1,4 +1,6 @@
-"""How a model knows where a token stands: sinusoids in its embedding, or a bias on attention."""
+"""How a model knows where a token stands: by its embedding, a bias on attention, or a rotation."""
+
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ _FAIRSEQ_OFFSET = 2  # it counts on from the id of its padding
 
 
 def sinusoids(kind: str, position_BL: jax.Array, width: int) -> jax.Array:
-    """[B,L,M], for any `Architecture.positions` but `relative`."""
+    """[B,L,M], in one of the arrangements of `Architecture.sinusoids`."""
     index_M, half = np.arange(width), width // 2
     if kind == "interleaved":
         is_cosine_M, exponent_M = index_M % 2, index_M // 2 * 2 / width
@@ -22,6 +24,31 @@ def sinusoids(kind: str, position_BL: jax.Array, width: int) -> jax.Array:
         position_BL = position_BL + _FAIRSEQ_OFFSET
     frequency_M = np.float32(10_000.0**-exponent_M)
     return jnp.sin(position_BL[..., None] * frequency_M + np.float32(is_cosine_M * np.pi / 2))
+
+
+class Rotation(NamedTuple):
+    """Rotary positions (Su et al. 2021). As in Llama, element i is paired with i + D/2.
+
+    H counts the pairs of a head.
+    """
+
+    cosine_BL1H: jax.Array
+    sine_BL1H: jax.Array
+
+    @classmethod
+    def at(cls, position_BL: jax.Array, head_size: int, base: float) -> Self:
+        frequency_H = np.float32(base ** -(np.arange(0, head_size, 2) / head_size))
+        angle_BL1H = position_BL[..., None, None] * frequency_H
+        # Or the compiler would compute them again for every head.
+        return jax.lax.optimization_barrier(cls(jnp.cos(angle_BL1H), jnp.sin(angle_BL1H)))
+
+    def __call__(self, x_BLND: jax.Array) -> jax.Array:
+        first_BLNH, second_BLNH = jnp.split(x_BLND.astype(jnp.float32), 2, axis=-1)
+        turned = [
+            first_BLNH * self.cosine_BL1H - second_BLNH * self.sine_BL1H,
+            second_BLNH * self.cosine_BL1H + first_BLNH * self.sine_BL1H,
+        ]
+        return jnp.concatenate(turned, axis=-1).astype(x_BLND.dtype)
 
 
 class RelativePositions(nnx.Module):

@@ -34,7 +34,8 @@ def idle_parameters(model: ModelConfig) -> int:
 def step_flops(config: Config, vocab: VocabSizes) -> int:
     """Three times the forward matrix products on full rows, without routers and dispatch."""
     model, length = config.model, config.data.row_length
-    attention = model.attention_width * (4 * model.width + 2 * length)
+    sizes = model.attention
+    attention = 2 * (sizes.width + sizes.kv_width) * model.width + 2 * sizes.width * length
     dense_layers = model.encoder_layers + model.decoder_layers - _expert_places(model)
     products = (
         (model.encoder_layers + model.decoder_layers * (2 if model.encoder_layers else 1))

@@ -46,6 +46,7 @@ class Seq2Seq(nnx.Module):
         )
         context = Context(
             padding_BL=target_BL == 0,
+            position_BL=batch["target_position"],
             mask=Segments(target_BL, target_BL, causal=True),
             memory_BTM=memory_BTM,
             memory_mask=Segments(target_BL, source_BT),
@@ -69,7 +70,8 @@ class Seq2Seq(nnx.Module):
         languages: Languages | None = None,
     ) -> tuple[jax.Array, RouterStats | None]:
         x_BLM = (self.source_embedding or self.embedding).rows(token_BL, position_BL)
-        context = Context(segment_BL == 0, Segments(segment_BL, segment_BL), languages=languages)
+        mask = Segments(segment_BL, segment_BL)
+        context = Context(segment_BL == 0, position_BL, mask, languages=languages)
         return self.encoder(x_BLM, context, key_B)
 
 
@@ -87,10 +89,10 @@ class LanguageModel(nnx.Module):
         self, batch: Mapping[str, jax.Array], key_B: jax.Array | None = None
     ) -> tuple[jax.Array, dict[str, RouterStats]]:
         """Takes and returns what `Seq2Seq` does."""
-        segment_BL = batch["target_segment"]
+        segment_BL, position_BL = batch["target_segment"], batch["target_position"]
         mask = Segments(segment_BL, segment_BL, causal=True)
-        context = Context(segment_BL == 0, mask, languages=languages_of(batch))
-        x_BLM = self.embedding.rows(batch["target_input"], batch["target_position"])
+        context = Context(segment_BL == 0, position_BL, mask, languages=languages_of(batch))
+        x_BLM = self.embedding.rows(batch["target_input"], position_BL)
         y_BLM, stats = self.decoder(x_BLM, context, key_B)
         return y_BLM, {"target": stats} if stats else {}
 

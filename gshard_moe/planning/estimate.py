@@ -96,7 +96,7 @@ def _recomputed_flops(program: TrainStep) -> float:
         return 0
     if model.remat == "products":  # attention's scores and sums are not kept
         attentions = sum(s.layers * s.attentions for s in stacks)
-        return 4 * attentions * model.attention_width * data.row_length * tokens
+        return 4 * attentions * model.attention.width * data.row_length * tokens
     forward = step_flops(program.config, program.vocab) / 3
     # What comes back from the experts is their last product.
     if model.remat == "exchanges":

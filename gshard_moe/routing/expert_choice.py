@@ -36,6 +36,8 @@ class ExpertChoice(Router):
                 "Experts that choose their tokens can neither route by language nor use a bias. "
                 "Set model.routing.encoder_by to token, and model.routing.balance to loss."
             )
+        if config.score != "softmax":
+            raise UserError("Experts that choose their tokens need model.routing.score=softmax.")
         most = 2 * config.top_k if most_experts is None else most_experts
         if not isinstance(most, int) or most < config.top_k:
             raise UserError(f"most_experts must be a number from top_k up; got {most!r}.")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gshard_moe.errors import UserError
-from gshard_moe.kernels.gate import queues, softmax_top_k
+from gshard_moe.kernels.gate import queues, sigmoid_top_k, softmax_top_k
 from gshard_moe.routing.record import RouterStats, Routing
 
 
@@ -30,7 +30,8 @@ def topk_gating(
     *,
     k: int,
     padding: ArrayLike | None = None,
-    normalize: Literal["before_drop", "after_drop"] = "before_drop",
+    score: Literal["softmax", "sigmoid"] = "softmax",
+    normalize: Literal["before_drop", "after_drop", "none"] = "before_drop",
     priority: Literal["position", "weight"] = "position",
     bias: ArrayLike | None = None,
     second_expert: Literal["all", "random"] = "all",
@@ -45,7 +46,8 @@ def topk_gating(
       capacity: slots an expert has in a group.
       k: choices per token. A lone one keeps its probability as its weight, as in Switch.
       padding: [G,S], true where padded. Padding takes no slot and adds to no loss.
-      normalize: whether a token's weights are scaled to sum to 1 before or after dropping.
+      score: what turns the logits into probabilities.
+      normalize: whether a token's weights are scaled to sum to 1, before or after dropping.
       priority: who gets a slot first: the earliest token, or the one surest of its first choice.
       bias: [E], added to the probabilities for choosing, but not for weighting.
       second_expert: "random" tries each later choice with probability `weight / threshold`.
@@ -56,7 +58,8 @@ def topk_gating(
     logits_GSE = jnp.asarray(logits, jnp.float32)
     if logits_GSE.ndim != 3 or not 1 <= k <= logits_GSE.shape[-1]:
         raise UserError(f"logits must be [G,S,E] with E of at least {k}; got {logits_GSE.shape}.")
-    _check_choice("normalize", normalize, "before_drop", "after_drop")
+    _check_choice("normalize", normalize, "before_drop", "after_drop", "none")
+    _check_choice("score", score, "softmax", "sigmoid")
     _check_choice("priority", priority, "position", "weight")
     _check_choice("second_expert", second_expert, "all", "random")
     G, S, E = logits_GSE.shape
@@ -64,7 +67,8 @@ def topk_gating(
 
     logits_GSE = jnp.where(real_GS[..., None], logits_GSE, 0)  # padding may hold NaN
     bias_E = jnp.zeros(E) if bias is None else jnp.asarray(bias)
-    probs_GSE, log_partition_GS, expert_GSK, prob_GSK = softmax_top_k(logits_GSE, bias_E, k)
+    top_k = softmax_top_k if score == "softmax" else sigmoid_top_k
+    probs_GSE, log_partition_GS, expert_GSK, prob_GSK = top_k(logits_GSE, bias_E, k)
     weight_GSK = _sum_to_one(prob_GSK) if normalize == "before_drop" else prob_GSK
 
     tried_GSK = jnp.broadcast_to(real_GS[..., None], (G, S, k))
@@ -72,7 +76,8 @@ def topk_gating(
         if (key is None) == (uniform is None):
             raise UserError("second_expert='random' needs either key or uniform.")
         draws = jnp.asarray(uniform) if key is None else jax.random.uniform(key, (G, S, k - 1))
-        lucky = draws.reshape(G, S, -1) < weight_GSK[..., 1:] / threshold
+        share_GSK = _sum_to_one(prob_GSK) if normalize == "none" else weight_GSK
+        lucky = draws.reshape(G, S, -1) < share_GSK[..., 1:] / threshold
         tried_GSK &= jnp.pad(lucky, [(0, 0), (0, 0), (1, 0)], constant_values=True)
 
     asked_GSK = jnp.where(tried_GSK, expert_GSK, -1)
@@ -84,7 +89,7 @@ def topk_gating(
 
     tokens_G = real_GS.sum(1, dtype=jnp.float32)
     balance_G = _unnormalized_balance(probs_GSE, expert_GSK[..., 0], real_GS)
-    denominator = S if normalize == "before_drop" else tokens_G + 1e-6 * S
+    denominator = tokens_G + 1e-6 * S if normalize == "after_drop" else S
     return Routing(
         expert=jnp.where(kept_GSK, expert_GSK, -1),
         slot=jnp.where(kept_GSK, slot_GSK, -1),

@@ -38,6 +38,7 @@ class TopK(Router):
             capacity or tokens.padding_GS.shape[1],
             k=config.top_k,
             padding=tokens.padding_GS,
+            score=config.score,
             normalize=config.normalize,
             priority=config.priority if capacity else "position",
             bias=tokens.bias_E,

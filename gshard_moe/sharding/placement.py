@@ -32,7 +32,7 @@ def divisors(model: ModelConfig) -> dict[str, int]:
         "stage": math.gcd(*periods),
         "sequence": 8,  # rows are a multiple of that, as a rule
         "expert": model.num_experts,
-        "model": math.gcd(model.heads, model.width, model.hidden, model.expert_width),
+        "model": math.gcd(model.attention.kv_heads, model.width, model.hidden, model.expert_width),
     }
 
 

@@ -179,7 +179,12 @@ class StackShare:
             return Transfer(collective, frozenset(self.rules[name]), size)
 
         keys = (
-            2 * self.tokens * parts["length"] * model.attention_width * self.item / parts["heads"]
+            2
+            * self.tokens
+            * parts["length"]
+            * model.attention.kv_width
+            * self.item
+            / parts["heads"]
         )
         attentions = self.layers * self.attentions
         # Dropless routing repeats its all-to-alls in the backward pass, whatever `remat` is.
@@ -197,7 +202,8 @@ class StackShare:
         """The results of the products with weights, but for those that an exchange holds."""
         model, parts, tokens = self.model, self.parts, self.tokens
         output = self.stream / parts["embed"]
-        attention = output + 3 * tokens * model.attention_width * self.item / parts["heads"]
+        projected = model.attention.width + 2 * model.attention.kv_width
+        attention = output + tokens * projected * self.item / parts["heads"]
         unit = (2 if model.is_gated else 1) * self.item / parts["mlp"]
         dense = output + tokens * model.hidden * unit
         rows = self.slots + tokens * model.shared_experts if self.slots else tokens
@@ -216,7 +222,10 @@ class StackShare:
     def _insides(self, layers: int, device: Device) -> float:
         model, parts, tokens, item = self.model, self.parts, self.tokens, self.item
         sublayer = 3 * self.stream / parts["embed"]  # the residual, its norm and the dropout mask
-        heads = (2 + 2 * parts["length"]) * model.attention_width * item
+        # The kernels of training get keys and values with a copy for each head of the queries.
+        heads = (2 + 2 * parts["length"]) * model.attention.width * item
+        if model.qk_norm:  # which keeps its inputs
+            heads += (model.attention.width + model.attention.kv_width) * item
         scores = 8 * model.heads * self.length if device.keeps_scores else 0
         attention = sublayer + tokens * (heads + scores) / parts["heads"]
         saved = 3 if model.is_gated else 1  # tensors of the hidden width

@@ -57,6 +57,13 @@ def assert_same_scores(before, after, *directions):
     ("overrides", "languages", "counts", "stacks", "directions"),
     [
         ("routing.by=target_lang activation=swiglu", "de", [1], 0, "en-de fr-de"),
+        (
+            "routing.by=target_lang routing.score=sigmoid routing.normalize=none",
+            "de",
+            [1],
+            0,
+            "en-de fr-de",
+        ),
         ("routing.by=source_lang routing.top_k=1", "fr", [1], 0, "fr-de fr-en"),
         (
             "routing.decoder_by=target_lang architecture=m2m shared_experts=1",

@@ -84,6 +84,14 @@ def test_the_baseline_has_equal_flops(overrides):
     assert step_flops(dense_baseline(config), vocab) == step_flops(config, vocab)
 
 
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_experts_make_up_for_weights_that_are_not_normalised(swept, tmp_path, score):
+    routing = settings(f"model.routing={{score: {score}, normalize: none}}")
+    dense, grown = swept[0] / "dense", tmp_path / "grown"
+    call("resize", f"--workdir={dense}", f"--output={grown}", "--num_experts=8", *routing)
+    np.testing.assert_allclose(log_probabilities(grown), log_probabilities(dense), atol=1e-2)
+
+
 def test_dense_to_experts_keeps_the_outputs_and_then_learns(swept, tmp_path):
     dense, grown = swept[0] / "dense", tmp_path / "grown"
     before, extras = contents(dense), settings("model.shared_experts=1")

@@ -22,24 +22,27 @@ def attended(query_ND, key_TND, value_TND, bias_NT=0):
     return np.einsum("NT,TND->ND", share_NT / share_NT.sum(1, keepdims=True), value_TND)
 
 
-@pytest.mark.parametrize(("D", "dtype"), [(5, "float32"), (200, "float32"), (64, "bfloat16")])
-def test_slots_that_start_at_different_times_see_only_their_own_ancestors(form, D, dtype):
+@pytest.mark.parametrize(
+    ("D", "dtype", "group"),
+    [(5, "float32", 1), (200, "float32", 1), (64, "bfloat16", 1), (20, "float32", 3)],
+)
+def test_slots_that_start_at_different_times_see_only_their_own_ancestors(form, D, dtype, group):
     rng = np.random.default_rng(0)
-    bias_NT = rng.standard_normal((N, T), np.float32)
+    bias_NT = rng.standard_normal((group * N, T), np.float32)
 
     @jax.jit
     def step(kept, new_3BKND, view):
         query, key, value = new_3BKND.astype(dtype)
-        kept = kept.append(key, value, view)
+        kept = kept.append(key[:, :, ::group], value[:, :, ::group], view)
         return kept, kept.attend(query, view).astype(jnp.float32)
 
-    kept, written = form.empty(B, T * K, N, D, dtype), np.zeros((2, B, T, K, N, D))
+    kept, written = form.empty(B, T * K, N, D, dtype), np.zeros((2, B, T, K, group * N, D))
     for clock in range(2 * T + 3):  # round the ring twice
         position_B = clock % np.array([T, 8, 1])
         beam_BKT = np.where(np.arange(T) <= position_B[:, None, None], 0, -1).repeat(K, 1)
         beam_BKT += (beam_BKT == 0) * rng.integers(K, size=(B, K, T))
-        new_3BKND = rng.standard_normal((3, B, K, N, D), np.float32)
-        written[:, np.arange(B), position_B] = new_3BKND[1:]
+        new_3BKND = rng.standard_normal((3, B, K, group * N, D), np.float32)
+        written[:, np.arange(B), position_B] = new_3BKND[1:, :, :, ::group].repeat(group, 3)
         view = cache.View(beam_BKT, np.ones((B, K), bool), position_B, clock, bias_NT)
         kept, found_BKND = step(kept, new_3BKND, view)
         for b, k in np.ndindex(B, K):

@@ -29,7 +29,27 @@ def one_pair_a_row():
     return small.batch_of(np.concatenate(rows))
 
 
-def test_packed_equals_unpacked(model):
+@pytest.fixture(
+    scope="module",
+    params=[
+        DEEP,
+        ("model={positions: rotary, heads: 4, kv_heads: 2, head_size: 6, qk_norm: true}",),
+        ("model={positions: relative, heads: 4, kv_heads: 2}",),
+    ],
+    ids=["sinusoidal", "rotary", "relative"],
+)
+def any_model(request):
+    model, rng = small.model(*request.param), np.random.default_rng(0)
+    for stack in model.encoder, model.decoder:
+        if stack.positions:  # whose biases start at zero
+            stack.positions.table[...] = rng.standard_normal(
+                stack.positions.table.shape, np.float32
+            )
+    return model
+
+
+def test_packed_equals_unpacked(any_model):
+    model = any_model
     alone = logits(model, one_pair_a_row())
     packed = small.batch_of(
         np.pad(rows := pack(SOURCES, TARGETS, 16), [(0, 6 - len(rows)), (0, 0), (0, 0)])
@@ -46,6 +66,12 @@ def test_packed_equals_unpacked(model):
     assert len(seen) == 6
 
 
+def test_the_order_of_the_source_matters(any_model):
+    batch = one_pair_a_row()
+    swapped = batch | {"source": batch["source"][:, [1, 0, *range(2, 16)]]}
+    assert np.abs(logits(any_model, swapped) - logits(any_model, batch))[:, 0].max() > 1e-2
+
+
 def test_later_targets_do_not_change_earlier_logits(model):
     batch = one_pair_a_row()
     changed = batch | {"target_input": batch["target_input"].copy()}
@@ -55,8 +81,8 @@ def test_later_targets_do_not_change_earlier_logits(model):
     assert not np.allclose(after[:, 2], before[:, 2], atol=1e-2)
 
 
-def test_cached_decoding_equals_the_full_pass(model):
-    batch, steps = one_pair_a_row(), 9
+def test_cached_decoding_equals_the_full_pass(any_model):
+    model, batch, steps = any_model, one_pair_a_row(), 9
 
     decode = nnx.jit(lambda model: small.decoded(model, batch, steps))
     real = batch["target_segment"][:, :steps] > 0

@@ -165,3 +165,24 @@ def test_each_later_choice_is_tried_by_its_own_weight():
     logits = np.tile(np.log([0.6, 0.3, 0.1]), (1, 4000, 1))
     routing = topk_gating(logits, 4000, k=3, second_expert="random", key=jax.random.key(0))
     assert routing.stats.load / 4000 == pytest.approx([1, 0.6, 0.2], abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("score", "normalize", "weights"),
+    [
+        ("softmax", "none", [9 / 14, 4 / 14]),
+        ("sigmoid", "none", [0.9, 0.8]),
+        ("sigmoid", "before_drop", [9 / 17, 8 / 17]),
+    ],
+)
+def test_scores_and_their_normalisation(score, normalize, weights):
+    routing = topk_gating(np.log([[[4, 1, 9]]]), 1, k=2, score=score, normalize=normalize)
+    assert routing.expert.tolist() == [[[2, 0]]]
+    assert routing.weight[0, 0] == pytest.approx(weights, abs=1e-6)
+
+
+def test_a_bias_is_added_to_each_sigmoid_and_the_balance_loss_takes_their_shares():
+    logits = np.log([[[4, 1, 9]]])  # whose sigmoids are 0.8, 0.5 and 0.9
+    routing = topk_gating(logits, 1, k=1, score="sigmoid", bias=[0.11, 0, 0])
+    assert (routing.expert.item(), routing.weight.item()) == (0, pytest.approx(0.8))
+    assert routing.aux_loss == pytest.approx(3 * 0.8 / 2.2)

@@ -92,6 +92,17 @@ def test_the_public_architectures(architecture, layout, mesh, more):
     assert_as_on_one_device(mesh, f"sharding.layout={layout}", model=model)
 
 
+@pytest.mark.parametrize(
+    ("layout", "mesh"),
+    [("sequence", "sequence=2,expert=2,model=2"), ("pipeline", "stage=2,expert=2,model=2")],
+)
+@pytest.mark.slow
+def test_rotary_positions_grouped_queries_and_sigmoid_gates(layout, mesh):
+    block = "model={positions: rotary, heads: 4, kv_heads: 2, qk_norm: true}"
+    model = (*MODEL, block, "model.routing={score: sigmoid, normalize: none}")
+    assert_as_on_one_device(mesh, f"sharding.layout={layout}", model=model)
+
+
 def test_the_table_has_every_layout_and_three_nested_ones():
     assert {row[0] for row in TABLE} == LAYOUTS.keys() and len(TABLE) >= len(LAYOUTS) + 3
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gshard_moe.config import ModelConfig
-from gshard_moe.convert.families.family import Names, Settings, Tree, their_choice
+from gshard_moe.convert.families.family import Names, Settings, Tree, block_misfits, their_choice
 from gshard_moe.errors import UserError
 
 LONGEST = 1024  # positions that an export has room for
@@ -76,8 +76,9 @@ def write(model: ModelConfig) -> Tree:
 
 
 def misfits(model: ModelConfig) -> Iterator[str]:
+    yield from block_misfits(model)
     name = model.architecture
     if model.is_gated:
         yield f"{name} needs model.activation=relu, gelu or swish, not {model.activation}"
-    if model.attention_width != model.width:
+    if model.attention.width != model.width:
         yield f"{name} needs model.head_size=null, not {model.head_size}"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.config.model import ARCHITECTURES
 from gshard_moe.errors import UserError
 
 Tree = dict[str, Any]
@@ -70,12 +71,27 @@ def their_choice(value: str, choices: Mapping[str, str]) -> str:
     return next(theirs for theirs, ours in choices.items() if ours == value)
 
 
+def attention_misfits(model: ModelConfig) -> Iterator[str]:
+    if model.attention.kv_heads != model.heads:
+        yield f"it needs model.kv_heads=null, not {model.kv_heads}"
+    if model.qk_norm:
+        yield "it needs model.qk_norm=false"
+
+
+def block_misfits(model: ModelConfig) -> Iterator[str]:
+    """The keys that leave the block of the model's family."""
+    if model.switches != ARCHITECTURES[model.architecture]:
+        yield f"{model.architecture} needs model.positions=null, not {model.positions}"
+    yield from attention_misfits(model)
+
+
 def expert_misfits(model: ModelConfig, name: str, top_k: int) -> Iterator[str]:
     """`name` is the family's model with experts."""
     routing = model.routing
     wanted = {
         "routing.top_k": (routing.top_k, top_k),
         "routing.router": (routing.router, "top_k"),
+        "routing.score": (routing.score, "softmax"),
         "routing.balance": (routing.balance, "loss"),
         "routing.encoder_by": (routing.encoder_by or routing.by, "token"),
         "routing.decoder_by": (routing.decoder_by or routing.by, "token"),
@@ -85,3 +101,5 @@ def expert_misfits(model: ModelConfig, name: str, top_k: int) -> Iterator[str]:
     for key, (value, needed) in wanted.items():
         if value != needed:
             yield f"{name} needs model.{key}={needed}, not {value}, from when it gets experts"
+    if top_k > 1 and routing.normalize == "none":
+        yield f"{name} normalises its weights, so it cannot have model.routing.normalize=none"

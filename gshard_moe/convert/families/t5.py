@@ -8,6 +8,7 @@ from gshard_moe.convert.families.family import (
     Names,
     Settings,
     Tree,
+    block_misfits,
     expert_misfits,
     experts,
     their_choice,
@@ -90,7 +91,7 @@ def _read(settings: Settings) -> Tree:
 
 
 def _write(model: ModelConfig) -> Tree:
-    model = model.updated(head_size=model.attention_width // model.heads)
+    model = model.updated(head_size=model.attention.head_size)
     settings = {theirs: getattr(model, ours) for ours, theirs in _KEYS.items()}
     # For T5, Transformers takes a tied output layer to be a scaled one.
     settings["tie_word_embeddings"] = model.tie_output and model.scale_embeddings
@@ -112,6 +113,7 @@ def _write(model: ModelConfig) -> Tree:
 
 
 def _misfits(model: ModelConfig) -> Iterator[str]:
+    yield from block_misfits(model)
     if model.num_experts > 1:
         yield from expert_misfits(model, "Switch", top_k=1)
         if model.is_gated:

@@ -81,11 +81,12 @@ void mix_values(const float* share, float divisor, const T* values, const Index*
 
 // keys[B,P,W], values[B,P,W], query[B,K,N,D], beam[B,K or 1,T], live[B,K], and optionally
 // bias[N,T] by the distance from the last position that is seen -> y[B,K,N,D]
-// Position t of beam k lies at t * P / T + k. A beam of -1 is not seen.
+// Position t of beam k lies at t * P / T + k. A beam of -1 is not seen. W may hold fewer heads
+// than N, each for an equal group of the queries' heads.
 template <class T>
 void attend_cache(const Call& call) {
   Index P = call.size(0, 1), W = call.size(0, 2), K = call.size(2, 1), N = call.size(2, 2);
-  Index D = W / N, views = call.size(3, 1), steps = call.size(3, 2);
+  Index D = call.size(2, 3), group = N * D / W, views = call.size(3, 1), steps = call.size(3, 2);
   const T *keys = call.in<T>(0), *values = call.in<T>(1);
   const float *queries = call.in<float>(2);
   const float* bias = call.inputs.size() > 5 ? call.in<float>(5) : nullptr;
@@ -105,9 +106,10 @@ void attend_cache(const Call& call) {
       for (Index t = 0, place = b * P, next = P / steps; live[row] && t < steps; ++t) {
         if (beam[t] >= 0) offset[seen++] = (place + t * next + beam[t]) * W;
       }
-      float* y = ys + row * W;
+      const float* query = queries + row * N * D;
+      float* y = ys + row * N * D;
       if (seen == 0) {
-        std::fill_n(y, W, 0.f);
+        std::fill_n(y, N * D, 0.f);
         continue;
       }
       std::fill_n(&offset[seen], kLanes, offset[0]);
@@ -115,7 +117,7 @@ void attend_cache(const Call& call) {
       for (Index i = 0; i < seen; i += kLanes) {
         Ints is_seen = lane_numbers() < int32_t(seen - i);
         for (Index n = 0; n < N; ++n) {
-          Floats score = scores(queries + row * W + n * D, keys + n * D, &offset[i], D) * scale;
+          Floats score = scores(query + n * D, keys + n / group * D, &offset[i], D) * scale;
           store(shares + n * stride + i, is_seen ? score : splat(-INFINITY));
         }
       }
@@ -123,11 +125,11 @@ void attend_cache(const Call& call) {
         float* share = shares + n * stride;
         for (Index i = 0; bias && i < seen; ++i) share[i] += bias[n * steps + seen - 1 - i];
         float divisor = exponentiate(share, seen);
-        for (Index d = n * D, left = D; left > 0;) {
+        for (Index d = 0, left = D; left > 0;) {
           Index vectors = left >= 8 * kLanes ? 8 : left >= 4 * kLanes ? 4 : 1;
           auto mix = vectors == 8 ? mix_values<8, T> : vectors == 4 ? mix_values<4, T>
                                                                     : mix_values<1, T>;
-          mix(share, divisor, values + d, offset.data(), seen, y + d, left);
+          mix(share, divisor, values + n / group * D + d, offset.data(), seen, y + n * D + d, left);
           d += vectors * kLanes;
           left -= vectors * kLanes;
         }
