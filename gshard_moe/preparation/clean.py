@@ -157,6 +157,7 @@ def _tasks(given: Corpus, kinds: Sequence[str], folder: str) -> list[_Task]:
         tallies[shard.bitext].add(shard.first_line, tally)
     require_usable(corpus, tallies)
     duplicates = find_duplicates(space, [shard.hashed for shard in shards], folder)
+    digest = held_out_digest(wanted_W)
 
     @functools.cache
     def expected(number: int) -> dict[int, Expected]:
@@ -167,7 +168,7 @@ def _tasks(given: Corpus, kinds: Sequence[str], folder: str) -> list[_Task]:
     def task(i: int, shard: Shard) -> _Task:
         number, lines = shard.bitext, (shard.first_line, shard.first_line + shard.lines)
         sides = [side.between(*lines) for side in given.bitexts[number].files[:2]]
-        common = space.store, folder, f"{folder}/{i}", kinds, held_out_digest(wanted_W)
+        common = space.store, folder, f"{folder}/{i}", kinds, digest
         return _Task(*common, shard, sides, in_xml[number], duplicates[i], expected(number))
 
     return list(itertools.starmap(task, enumerate(shards)))

@@ -95,7 +95,7 @@ class _Task(NamedTuple):
 
 
 def held_out_digest(wanted_W: np.ndarray) -> str:
-    return xxhash.xxh3_128_hexdigest(wanted_W.tobytes())
+    return _digest(wanted_W.tobytes())
 
 
 def cut_into_shards(corpus: Corpus, vocabulary: Vocabulary, row_format: RowFormat) -> list[Shard]:

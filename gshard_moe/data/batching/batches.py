@@ -60,8 +60,8 @@ def in_batches(
     return [{k: v[i : i + rows] for k, v in whole.items()} for i in range(0, len(labels), rows)]
 
 
-def row_label(direction: Direction, vocabulary: Vocabulary, routing: RoutingConfig | None) -> Label:
-    source, target = map(routing.language_id, direction) if routing else (0, 0)
+def row_label(direction: Direction, vocabulary: Vocabulary, routing: RoutingConfig) -> Label:
+    source, target = map(routing.language_id, direction)
     return vocabulary.start(direction.target), source, target
 
 
