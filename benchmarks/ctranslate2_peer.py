@@ -106,12 +106,17 @@ def _choose(library: str) -> None:
 def _translate(
     folder: Path, compute_type: str, settings: Settings, sources: Tokens, options: dict[str, Any]
 ) -> Tokens:
-    translator = _translator(folder, compute_type, settings.workers)
-    results = translator.translate_batch(sources, max_batch_size=settings.batch_size, **options)
-    return [result.hypotheses[0] for result in results]
+    has_encoder = "static_prompt" not in options
+    kind = ctranslate2.Translator if has_encoder else ctranslate2.Generator
+    model, size = _model(kind, folder, compute_type, settings.workers), settings.batch_size
+    if has_encoder:
+        results = model.translate_batch(sources, max_batch_size=size, **options)
+        return [result.hypotheses[0] for result in results]
+    results = model.generate_batch(sources, max_batch_size=size, **options)
+    return [result.sequences[0] for result in results]
 
 
 @functools.cache
-def _translator(folder: Path, compute_type: str, workers: int) -> ctranslate2.Translator:
+def _model(kind: Any, folder: Path, compute_type: str, workers: int) -> Any:
     threads = {"inter_threads": workers, "intra_threads": CORES // workers}
-    return ctranslate2.Translator(str(folder), compute_type=compute_type, **threads)
+    return kind(str(folder), compute_type=compute_type, **threads)

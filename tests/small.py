@@ -53,8 +53,9 @@ def decoded(model, batch, steps):
     Each row hops between two beams, and the other one holds junk.
     """
     decoder, (B, L) = CachedStack(model.decoder), batch["source"].shape
-    real_BL, caches = None, decoder.empty_cache(B, 2 * steps, L, jnp.float32)
-    if isinstance(model, Seq2Seq):
+    has_encoder = isinstance(model, Seq2Seq)
+    real_BL, caches = None, decoder.empty_cache(B, 2 * steps, L * has_encoder, jnp.float32)
+    if has_encoder:
         real_BL, (slot_BL, position_BL) = batch["source_segment"] > 0, jnp.indices((B, L))
         memory_BLM, _ = model.encode_rows(batch["source"], real_BL, position_BL)
         caches = decoder.remember(caches, memory_BLM, slot_BL, position_BL)

@@ -21,6 +21,9 @@ from gshard_moe.config.section import NO_OPTIONS, Fixed, Options, Section, as_li
 
 ANY_LANGUAGE = "xx"
 TFDS_PREFIX = "tfds:"
+PLAIN_PROMPT = "{source}"
+PROMPT_FIELD = re.compile(r"\{(\w+)\}")
+_PROMPT_FIELDS = ("source", "source_lang", "target_lang")
 
 
 class Direction(NamedTuple):
@@ -153,6 +156,23 @@ _Schedule = tuple[tuple[NonNegativeInt, PositiveFloat], ...]
 _Temperature = Annotated[PositiveFloat | _Schedule, WrapValidator(_check_temperature)]
 
 
+def _check_prompt(prompt: str) -> str:
+    """Without a place for the source, that follows the prompt."""
+    fields = PROMPT_FIELD.findall(prompt)
+    if unknown := [name for name in fields if name not in _PROMPT_FIELDS]:
+        raise ValueError(
+            f"{{{unknown[0]}}} is unknown; a prompt has {{source}}, {{source_lang}} and "
+            "{target_lang}, and the target follows it"
+        )
+    if "{{" in prompt and "source" not in fields:
+        raise ValueError("write its fields in single braces, as in {source}")
+    if fields.count("source") > 1:
+        raise ValueError("it has {source} more than once")
+    if "source" in fields:
+        return prompt
+    return prompt + " " * bool(prompt[-1:].strip()) + PLAIN_PROMPT
+
+
 class VocabConfig(Section):
     size: Annotated[PositiveInt, Fixed.MODEL] = 32000
     algorithm: Annotated[Literal["bpe", "unigram"], Fixed.MODEL] = "bpe"
@@ -175,6 +195,7 @@ class DataConfig(Section):
     join_files: bool = False
     checksums: dict[str, str] = Field(default_factory=dict)
     normalize: Annotated[bool, Fixed.MODEL] = True
+    prompt: Annotated[Annotated[str, AfterValidator(_check_prompt)] | None, Fixed.OPTIMIZER] = None
     vocab: VocabConfig = VocabConfig()
     temperature: _Temperature = 5.0
     row_length: Annotated[int, Field(ge=4)] = 128
@@ -192,6 +213,13 @@ class DataConfig(Section):
     def temperatures(self) -> tuple[tuple[int, float], ...]:
         """Pairs of a step and the temperature there."""
         return self.temperature if isinstance(self.temperature, tuple) else ((0, self.temperature),)
+
+    @property
+    def all_directions(self) -> list[Direction]:
+        """Those of `directions`, and of each source."""
+        sources = (*self.train, *self.dev, *self.test)
+        names = (*self.directions, *(name for source in sources for name in source.directions))
+        return list(map(Direction.parse, names))
 
     @property
     def named_languages(self) -> set[str]:

@@ -13,12 +13,13 @@ from pydantic import (
 
 from gshard_moe.config.section import NO_OPTIONS, Fixed, Fraction, Options, Section
 
-ArchitectureName = Literal["gshard", "t5", "m2m", "marian"]
+ArchitectureName = Literal["gshard", "t5", "m2m", "marian", "llama", "qwen3"]
 Positions = Literal["sinusoidal", "relative", "rotary"]
 Activation = Literal["relu", "gelu", "swish", "swiglu", "geglu"]
 
 _KEYS_OF_POSITIONS = {
     "rope_base": "rotary",
+    "rope_scaling": "rotary",
     "position_buckets": "relative",
     "position_distance": "relative",
 }
@@ -29,29 +30,34 @@ RoutedBy = Literal["token", "source_lang", "target_lang"]
 
 
 class Architecture(NamedTuple):
-    """The defaults are our own model's."""
+    """The defaults are our own model's. A key of `model` with the same name overrides one."""
 
     norm: Literal["rms", "layer"] = "rms"
+    norm_epsilon: float = 1e-6
     norm_first: bool = True  # or else after each residual sum, and none at a stack's end
     biases: bool = False  # in attention and feed-forward layers
-    positions: Positions = "sinusoidal"  # unless `model.positions` says otherwise
+    positions: Positions = "sinusoidal"
     sinusoids: Literal["interleaved", "fairseq", "halves"] = "interleaved"  # their arrangement
+    qk_norm: bool = False
     scales_scores: bool = True  # by the root of the head size
     scaled: Literal["input", "output"] = "input"  # where `model.scale_embeddings` acts
     output_bias: bool = False
-
-    @property
-    def norm_epsilon(self) -> float:
-        return 1e-6 if self.norm == "rms" else 1e-5
 
 
 ARCHITECTURES = {
     "gshard": Architecture(),
     "t5": Architecture(positions="relative", scales_scores=False, scaled="output"),
-    "m2m": Architecture(norm="layer", biases=True, sinusoids="fairseq"),
+    "m2m": Architecture(norm="layer", norm_epsilon=1e-5, biases=True, sinusoids="fairseq"),
     "marian": Architecture(
-        norm="layer", norm_first=False, biases=True, sinusoids="halves", output_bias=True
+        norm="layer",
+        norm_epsilon=1e-5,
+        norm_first=False,
+        biases=True,
+        sinusoids="halves",
+        output_bias=True,
     ),
+    "llama": Architecture(positions="rotary"),
+    "qwen3": Architecture(positions="rotary", qk_norm=True),
 }
 
 
@@ -69,6 +75,21 @@ class AttentionSizes(NamedTuple):
     def kv_width(self) -> int:
         """Of the keys, and of the values."""
         return self.kv_heads * self.head_size
+
+
+class RopeScaling(Section):
+    """Llama 3's, which slows the rotations that are too slow to repeat within `original_length`."""
+
+    factor: Annotated[float, Field(ge=1)]
+    low_frequency: PositiveFloat = 1.0  # turns in that length, below which the whole factor acts
+    high_frequency: PositiveFloat = 4.0  # above which none does
+    original_length: PositiveInt = 8192
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.low_frequency >= self.high_frequency:
+            raise ValueError("low_frequency must be below high_frequency")
+        return self
 
 
 class RoutingConfig(Section):
@@ -125,7 +146,8 @@ class ModelConfig(Section):
     heads: Annotated[PositiveInt, Fixed.MODEL] = 8
     head_size: Annotated[PositiveInt | None, Fixed.MODEL] = None
     kv_heads: Annotated[PositiveInt | None, Fixed.MODEL] = None
-    qk_norm: Annotated[bool, Fixed.MODEL] = False
+    qk_norm: Annotated[bool | None, Fixed.MODEL] = None
+    norm_epsilon: Annotated[PositiveFloat | None, Fixed.MODEL] = None
     encoder_layers: Annotated[NonNegativeInt, Fixed.MODEL] = 6
     decoder_layers: Annotated[PositiveInt, Fixed.MODEL] = 6
     num_experts: Annotated[PositiveInt, Fixed.MODEL] = 8
@@ -138,6 +160,7 @@ class ModelConfig(Section):
     scale_embeddings: Annotated[bool, Fixed.MODEL] = True
     positions: Annotated[Positions | None, Fixed.MODEL] = None
     rope_base: Annotated[float, Field(gt=1), Fixed.MODEL] = 10_000.0
+    rope_scaling: Annotated[RopeScaling | None, Fixed.MODEL] = None
     position_buckets: Annotated[int, Field(ge=4), Fixed.MODEL] = 32
     position_distance: Annotated[int, Field(le=2**16), Fixed.MODEL] = 128
     dropout: Fraction = 0.1
@@ -150,8 +173,9 @@ class ModelConfig(Section):
     @property
     def switches(self) -> Architecture:
         """The family's, apart from those that a key of its own overrides."""
-        family = ARCHITECTURES[self.architecture]
-        return family._replace(positions=self.positions or family.positions)
+        own = {key: getattr(self, key) for key in ("positions", "qk_norm", "norm_epsilon")}
+        given = {key: value for key, value in own.items() if value is not None}
+        return ARCHITECTURES[self.architecture]._replace(**given)
 
     @property
     def is_gated(self) -> bool:

@@ -18,20 +18,38 @@ from pydantic import (
     model_validator,
 )
 
-from gshard_moe.config.data import DataConfig, Direction
+from gshard_moe.config.data import PLAIN_PROMPT, DataConfig
 from gshard_moe.config.model import ModelConfig
 from gshard_moe.config.section import NO_OPTIONS, Fixed, Fraction, Options, Section, as_list
 from gshard_moe.config.sharding import ShardingConfig
 from gshard_moe.errors import UserError
 
 Precision = Literal["float32", "bfloat16", "int8"]
-GROUP_SIZE = "model.routing.group_size"
+GROUP_SIZE, PROMPT = "model.routing.group_size", "data.prompt"
 
 Part = Literal["embeddings", "encoder", "decoder", "routers", "all_but_experts"]
+AdaptedPart = Literal["attention", "feed_forward", "experts", "embeddings"]
 
 
-def _distinct(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+def _distinct(parts: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(set(parts)))
+
+
+class LoraConfig(Section):
+    rank: Annotated[PositiveInt | None, Fixed.OPTIMIZER] = None
+    alpha: Annotated[PositiveFloat | None, Fixed.OPTIMIZER] = None
+    parts: Annotated[
+        tuple[AdaptedPart, ...],
+        BeforeValidator(as_list),
+        AfterValidator(_distinct),
+        Fixed.OPTIMIZER,
+    ] = ("attention", "experts", "feed_forward")
+    precision: Precision | None = None
+
+    @property
+    def scale(self) -> float:
+        """Of the product of an adapter's two matrices."""
+        return self.alpha / self.rank if self.alpha and self.rank else 1.0
 
 
 class OptimizerConfig(Section):
@@ -64,6 +82,13 @@ class TrainConfig(Section):
     freeze: Annotated[
         tuple[Part, ...], BeforeValidator(as_list), AfterValidator(_distinct), Fixed.OPTIMIZER
     ] = ()
+    lora: LoraConfig = LoraConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.lora.alpha and not self.lora.rank:
+            raise ValueError("lora.alpha has no effect without train.lora.rank")
+        return self
 
 
 class DecodeConfig(Section):
@@ -111,8 +136,8 @@ class Config(Section):
     def of(cls, tree: Mapping[str, Any], inherited: Collection[str] = ()) -> Self:
         """The values of the `inherited` keys come from a preset or a run, and not from the user."""
         config = cls.checked(tree, context=inherited)
-        is_fitted = config.is_given(GROUP_SIZE) and not names(tree, GROUP_SIZE)
-        config._inherited = frozenset([*inherited, *[GROUP_SIZE] * is_fitted])
+        fitted = [k for k in (GROUP_SIZE, PROMPT) if config.is_given(k) and not names(tree, k)]
+        config._inherited = frozenset([*inherited, *fitted])
         return config
 
     def __getitem__(self, key: str) -> Any:
@@ -155,27 +180,41 @@ class Config(Section):
         """How many rows of a batch make one routing group."""
         return self.model.routing.group_size // self.data.row_length
 
+    @property
+    def translates(self) -> bool:
+        """False for a language model."""
+        return bool(self.model.encoder_layers) or self.data.prompt is not None
+
+    @model_validator(mode="after")
+    def _fit_prompt(self, info: ValidationInfo) -> Self:
+        """Only a translator without an encoder has a prompt, and it always has one."""
+        directions, has_prompt = self.data.all_directions, self.data.prompt is not None
+        has_sources = any(d.source for d in directions) if directions else has_prompt
+        needs_prompt = has_sources and not self.model.encoder_layers
+        if needs_prompt == has_prompt:
+            return self
+        if has_prompt and PROMPT not in (info.context or ()):
+            raise ValueError(
+                f"{PROMPT} is for a translator without an encoder; set it to null, or set "
+                "model.encoder_layers to 0 and give directions such as de-en"
+            )
+        data = self.data.updated(prompt=PLAIN_PROMPT if needs_prompt else None)
+        return self.model_copy(update={"data": data})
+
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        translates = self.model.encoder_layers > 0
-        sources = (*self.data.train, *self.data.dev, *self.data.test)
-        for name in (*self.data.directions, *(n for source in sources for n in source.directions)):
-            if translates and not Direction.parse(name).source:
-                raise ValueError(
-                    f"'{name}' is not a direction; write two languages as in de-en, or set "
-                    "model.encoder_layers to 0 for a language model"
-                )
-            if not translates and Direction.parse(name).source:
-                raise ValueError(
-                    f"a model without an encoder cannot translate {name}; name single languages "
-                    "in data.directions, as in [en]"
-                )
-        routing = self.model.routing
-        if not translates and (routing.decoder_by or routing.by) == "source_lang":
-            raise ValueError("a language model has no source; route it by target_lang")
-        if not translates and not self.data.vocab.shared:
+        lone = [direction for direction in self.data.all_directions if not direction.source]
+        if self.translates and lone:
             raise ValueError(
-                "a language model has one vocabulary; set data.vocab.target_size and "
+                f"'{lone[0]}' is not a direction; write two languages as in de-en, or for a "
+                "language model set model.encoder_layers to 0 and name only single languages"
+            )
+        routing = self.model.routing
+        if not self.translates and (routing.decoder_by or routing.by) == "source_lang":
+            raise ValueError("a language model has no source; route it by target_lang")
+        if not self.model.encoder_layers and not self.data.vocab.shared:
+            raise ValueError(
+                "a model without an encoder has one vocabulary; set data.vocab.target_size and "
                 "data.vocab.target_model to null"
             )
         return self
@@ -187,6 +226,16 @@ class Config(Section):
             raise ValueError(f"train.freeze has {min(idle)}, but the model has no experts")
         if "encoder" in parts and not self.model.encoder_layers:
             raise ValueError("train.freeze has encoder, but the model has none")
+        return self
+
+    @model_validator(mode="after")
+    def _check_lora(self) -> Self:
+        model, absent = self.model, {"experts"}
+        if model.num_experts > 1:
+            has_dense_stack = model.encoder_layers and model.experts_in != "both"
+            absent = set() if model.moe_every > 1 or has_dense_stack else {"feed_forward"}
+        if self.train.lora.rank and absent >= set(self.train.lora.parts):
+            raise ValueError("the model has none of train.lora.parts, so there is nothing to train")
         return self
 
     @model_validator(mode="after")

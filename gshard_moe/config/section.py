@@ -78,7 +78,7 @@ class Section(BaseModel):
     def leaves(self) -> Iterator[tuple[str, Any]]:
         """Every dotted key with its value."""
         for name, value in self:
-            if isinstance(value, Section):
+            if isinstance(type(self).model_fields[name].default, Section):
                 yield from ((f"{name}.{key}", leaf) for key, leaf in value.leaves())
             else:
                 yield name, value

@@ -13,6 +13,9 @@ from etils import epath
 from gshard_moe.cluster.processes import leader_first
 from gshard_moe.config import Config, Direction
 from gshard_moe.config.loading import load_over
+from gshard_moe.config.run import PROMPT
+from gshard_moe.config.section import as_list
+from gshard_moe.convert.chat_template import default_prompt
 from gshard_moe.convert.families import FAMILIES
 from gshard_moe.convert.families.family import Names, Settings, Tree
 from gshard_moe.convert.model_files import ModelFiles
@@ -20,9 +23,11 @@ from gshard_moe.convert.tensors import Tensors
 from gshard_moe.convert.weight_names import Link, links
 from gshard_moe.data.tokenizers import tokenizer_files
 from gshard_moe.data.tokenizers.imported import Ids, ImportedVocabulary
-from gshard_moe.data.tokenizers.prompts import CONFIG_KEY, Prompts
+from gshard_moe.data.tokenizers.json_tokenizer import JsonTokenizer
+from gshard_moe.data.tokenizers.prompts import CONFIG_KEY, TEMPLATE_KEY, Prompts
 from gshard_moe.data.tokenizers.tokenizer_files import TokenizerFiles
 from gshard_moe.errors import UserError, first_few
+from gshard_moe.layers.weights import summed_axis
 from gshard_moe.runs.checkpoints import Piece, write_in_pieces
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.runs.record import claiming, new_run
@@ -37,12 +42,13 @@ _TRAINING = (
     "data.batch_rows=32",
     "train.optimizer.learning_rate=0.0001",
 )
+_TRAINING_LLM = ("model.routing={capacity_factor: null, second_expert: all}",)  # as they were
 _BODY = "model."  # what the names lack in a model that was saved without its output layer
 _FREE_KEYS = ("dropout", "routing")  # of those that the checkpoint gives
 
 
 def import_model(source: PathName, output: PathName, *, overrides: Sequence[str] = ()) -> None:
-    """Writes a model of the T5, M2M or Marian family to the new run folder `output`.
+    """Writes a model of the T5, M2M, Marian, Llama or Qwen3 family to the new run folder `output`.
 
     `source` is a folder as Transformers saves it, or a name on the Hugging Face Hub.
     """
@@ -60,18 +66,25 @@ def _write(public: "_PublicModel", config: Config, path: epath.Path) -> None:
         for link in links(public.names, config.model, sizes, shapes)
     ]
     public.check(own)
+    matrices = {link.ours for link in own if summed_axis(link.ours.split(".")) is not None}
+    is_rounded = (
+        public.tensors.is_bfloat16(x.theirs) and x.scale == 1 for x in own if x.ours in matrices
+    )
+    precision = "bfloat16" if all(is_rounded) else "float32"
 
     def parts() -> Iterator[Piece]:
         for done, link in enumerate(own, 1):
             tensor = public.tensors.read(link.theirs)
             if not np.isfinite(tensor).all():
                 raise UserError(f"The tensor {link.theirs} has values that are not finite.")
-            yield link.ours, link.place, link.to_ours(tensor, shapes[link.ours])
+            values = link.to_ours(tensor, shapes[link.ours])
+            dtype = precision if link.ours in matrices else "float32"
+            yield link.ours, link.place, values.astype(dtype, copy=False)
             log.info("Converting tensors", extra={"progress": (done, len(own))})
 
     origin = {"command": "import", "source": public.files.name, "revision": public.files.revision}
-    with new_run(path, config, vocabulary, directions, origin) as checkpoints:
-        write_in_pieces(checkpoints, vocabulary.digest, shapes, parts())
+    with new_run(path, config, vocabulary, directions, origin, precision) as checkpoints:
+        write_in_pieces(checkpoints, vocabulary.digest, shapes, parts(), precision)
 
 
 class _PublicModel:
@@ -99,6 +112,9 @@ class _PublicModel:
         if is_tied and family.stale_output:  # the other families' configs are the less reliable
             self.tables.pop("embedding.output", None)
         self._model["tie_output"] = "embedding.output" not in self.tables
+        self._is_llm = self._model.get("encoder_layers") == 0
+        if self._is_llm and not isinstance(tokenizer.source, JsonTokenizer):
+            raise UserError(f"{files.name} lacks the file tokenizer.json.")
         self.vocabulary = ImportedVocabulary.of(
             tokenizer, self._prompts(tokenizer), self._ids(tokenizer)
         )
@@ -108,10 +124,15 @@ class _PublicModel:
         vocab = {"size": source_rows, "target_size": target_rows}
         directions = list(map(str, self.vocabulary.prompts.directions()))
         tree = {"model": self._model, "data": {"directions": directions, "vocab": vocab}}
-        plain = load_over(tree, None, _TRAINING)
+        if self._is_llm:  # so that `resize` gives it experts in every layer, as Mixtral has them
+            tree["model"] = {"moe_every": 1} | self._model
+        plain = load_over(tree, None, _TRAINING + _TRAINING_LLM * self._is_llm)
         config = load_over(plain.model_dump(), None, overrides)
+        if self._is_llm and not config.is_chosen(PROMPT):
+            config = config.with_values({PROMPT: self._prompt()})
         fixed = [f"model.{key}" for key in self._model if key not in _FREE_KEYS]
         before, after = dict(plain.leaves()), dict(config.leaves())
+        fixed += ["model.norm_epsilon", "model.qk_norm"]
         for key in [*fixed, *(key for key in before if key.startswith("data.vocab."))]:
             if before[key] != after[key]:
                 raise UserError(f"{key} is {before[key]} in {self.files.name}, and cannot be set.")
@@ -137,9 +158,16 @@ class _PublicModel:
                     f"config.json makes it {list(link.shape)}."
                 )
 
+    def _prompt(self) -> str | None:
+        if TEMPLATE_KEY in self._settings:  # our own export
+            return _checked(str | None, self._settings[TEMPLATE_KEY])
+        return default_prompt(self.vocabulary.tokenizer)
+
     def _prompts(self, tokenizer: TokenizerFiles) -> Prompts:
         if CONFIG_KEY in self._settings:  # our own export
             return _checked(Prompts, self._settings[CONFIG_KEY])
+        if self._is_llm:
+            return Prompts("template")
         tokens = list(map(tokenizer.source.piece, range(tokenizer.source.size)))
         return Prompts.find(self._model["architecture"], tokens, self._settings | tokenizer.config)
 
@@ -150,23 +178,47 @@ class _PublicModel:
         rows, target_rows = settings["vocab_size"], None
         if "source_embedding.table" in self.tables:
             target_rows = settings.get("decoder_vocab_size") or rows
-        start, pad = settings.get("decoder_start_token_id"), settings["pad_token_id"]
-        end = settings["eos_token_id"]
         values = {
             "rows": rows,
             "target_rows": target_rows,
-            "start": pad if start is None else start,
-            "end": end[0] if isinstance(end, list) and len(end) == 1 else end,
-            "pad": pad,
+            **(_marks_of_llm(settings, tokenizer) if self._is_llm else _marks(settings)),
             "banned": [ids[0] for ids in settings.get("bad_words_ids") or () if len(ids) == 1],
         }
         ids = _checked(Ids, values)
         for side, size in (tokenizer.source, rows), (tokenizer.target, target_rows or rows):
             if side.size > size:
                 raise UserError(f"The tokenizer has {side.size:,} ids, but the model {size:,}.")
-        if not all(0 <= i < (target_rows or rows) for i in (ids.start, ids.end, *ids.banned)):
+        marks = ids.start, ids.end, *ids.banned, *ids.other_ends
+        if not all(0 <= i < (target_rows or rows) for i in marks):
             raise UserError("config.json has the id of a token that is not in the vocabulary.")
         return ids
+
+
+def _marks(settings: Settings) -> Tree:
+    start, pad = settings.get("decoder_start_token_id"), settings["pad_token_id"]
+    end = settings["eos_token_id"]
+    end = end[0] if isinstance(end, list) and len(end) == 1 else end
+    return {"start": pad if start is None else start, "end": end, "pad": pad}
+
+
+def _marks_of_llm(settings: Settings, tokenizer: TokenizerFiles) -> Tree:
+    """Of several ends, the tokenizer's is the one that closes a chat's turn."""
+    own = tokenizer.source
+    assert isinstance(own, JsonTokenizer)
+    ids: dict[Any, int] = {own.piece(i): i for i in own.textless()}
+    ends = list(as_list(settings.get("eos_token_id")))
+    end = ids.get(tokenizer.token("eos_token"), ends[0] if ends else None)
+    start = own.start()
+    if tokenizer.config.get("add_bos_token"):
+        start = ids.get(tokenizer.token("bos_token"), start)
+    pad = settings.get("pad_token_id")
+    return {
+        "start": end if start is None else start,
+        "starts_text": start is not None,
+        "end": end,
+        "other_ends": [i for i in ends if i != end],
+        "pad": end if pad is None else pad,
+    }
 
 
 def _tables(names: Names, tensors: Tensors, is_tied: bool) -> dict[str, str]:

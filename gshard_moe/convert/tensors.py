@@ -23,6 +23,7 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 class Tensors:
     def __init__(self, files: ModelFiles) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self._bfloat16: set[str] = set()  # by their names in the files
         self._places: dict[str, tuple[Path, str]] = {}  # the file, and the name in it
         self._is_pickled, names = _shards(files)
         self._unpickled = functools.lru_cache(1)(_unpickled)
@@ -41,6 +42,9 @@ class Tensors:
         self.shapes = {prefix + name: shape for name, shape in self.shapes.items()}
         self._places = {prefix + name: place for name, place in self._places.items()}
 
+    def is_bfloat16(self, name: str) -> bool:
+        return self._places[name][1] in self._bfloat16
+
     def read(self, name: str) -> np.ndarray:
         """The tensor with this name, in float32."""
         path, name = self._places[name]
@@ -58,11 +62,13 @@ class Tensors:
             tensors = self._unpickled(path)
             quantised = [name for name, x in tensors.items() if not x.is_floating_point()]
             shapes = {name: tuple(x.shape) for name, x in tensors.items()}
+            self._bfloat16 |= {k for k, x in tensors.items() if str(x.dtype) == "torch.bfloat16"}
         else:
             with safetensors.safe_open(path, "numpy") as file:
                 slices = {name: file.get_slice(name) for name in file.offset_keys()}
                 quantised = [name for name, x in slices.items() if x.get_dtype() not in _FLOATS]
                 shapes = {name: tuple(x.get_shape()) for name, x in slices.items()}
+                self._bfloat16 |= {name for name, x in slices.items() if x.get_dtype() == "BF16"}
         if quantised:
             raise UserError(f"The tensor {quantised[0]} is quantised. Import the original model.")
         return shapes

@@ -12,7 +12,7 @@ import numpy as np
 from gshard_moe.config import Config
 from gshard_moe.convert import usage
 from gshard_moe.convert.families.fairseq_style import LONGEST
-from gshard_moe.convert.families.family import attention_misfits
+from gshard_moe.convert.to_transformers import as_imported
 from gshard_moe.convert.weight_names import layer_numbers
 from gshard_moe.data.tokenizers.imported import ImportedVocabulary
 from gshard_moe.data.tokenizers.vocabulary import INDEX, Vocabulary
@@ -35,9 +35,11 @@ Weights = dict[str, np.ndarray]
 def misfits(config: Config, vocabulary: Vocabulary) -> Iterator[str]:
     if (count := config.model.num_experts) > 1:
         yield f"the format has no experts, and this model has {count}; a dense model fits"
-    if config.model.switches.positions == "rotary":
-        yield "we write no rotary positions to it"
-    yield from attention_misfits(config.model)
+    if config.model.rope_scaling:
+        yield "we write no model.rope_scaling to it"
+    switches = config.model.switches
+    if switches.qk_norm and (config.model.encoder_layers or switches.norm != "rms"):
+        yield "it runs model.qk_norm only without an encoder, and only as an RMS norm"
 
 
 def write(model: TrainedModel, folder: Path, precision: str) -> None:
@@ -54,7 +56,7 @@ def write(model: TrainedModel, folder: Path, precision: str) -> None:
     is_imported = isinstance(vocabulary, ImportedVocabulary)
     starts = {vocabulary.start(direction.target) for direction in usage.examples(model)}
     start = targets[min(starts)] if len(starts) == 1 else None  # or else the user gives it
-    if translates := bool(model.config.model.encoder_layers):
+    if has_encoder := bool(model.config.model.encoder_layers):
         spec = ctranslate2.specs.TransformerSpec(_stack(model, "encoder"), _stack(model, "decoder"))
         spec.register_source_vocabulary(model.vocabulary.tokens(0))
         spec.register_target_vocabulary(targets)
@@ -68,17 +70,25 @@ def write(model: TrainedModel, folder: Path, precision: str) -> None:
     spec.validate()
     spec.optimize(quantization=precision)
     spec.save(str(folder))
-    (ctranslate2.Translator if translates else ctranslate2.Generator)(str(folder))  # reads it back
+    (ctranslate2.Translator if has_encoder else ctranslate2.Generator)(str(folder))  # reads it back
 
+    for name, content in _companions(model, with_start=start is None or not has_encoder).items():
+        (folder / name).write_bytes(content)
+
+
+def _companions(model: TrainedModel, with_start: bool) -> dict[str, bytes]:
+    """The tokenizer's files, and the README."""
+    vocabulary, has_encoder = model.vocabulary, bool(model.config.model.encoder_layers)
+    if not has_encoder and (vocabulary.is_joined or isinstance(vocabulary, ImportedVocabulary)):
+        readme = usage.prompted_readme(model, "CTranslate2", usage.CTRANSLATE2_PROMPTED)
+        return {**as_imported(model).tokenizer.for_export(), "README.md": readme.encode()}
     if isinstance(vocabulary, ImportedVocabulary):
         files, program = vocabulary.tokenizer.for_export(), usage.CTRANSLATE2_IMPORTED
     else:
         files = {name: content for name, content in vocabulary.files().items() if name != INDEX}
-        program = usage.CTRANSLATE2 if translates else usage.CTRANSLATE2_GENERATOR
-    with_start = start is None or not translates
+        program = usage.CTRANSLATE2 if has_encoder else usage.CTRANSLATE2_GENERATOR
     readme = usage.readme(model, "CTranslate2", program, with_start, TARGET_MODEL=[*files][-1])
-    for name, content in {**files, "README.md": readme.encode()}.items():
-        (folder / name).write_bytes(content)
+    return {**files, "README.md": readme.encode()}
 
 
 def _stack(model: TrainedModel, stack: str) -> Any:
@@ -99,12 +109,17 @@ def _stack(model: TrainedModel, stack: str) -> Any:
         activation=getattr(specs.Activation, _ACTIVATIONS[config.activation]),
         ffn_glu=config.is_gated,
         relative_attention_bias=is_relative,
+        num_heads_kv=config.attention.kv_heads,
+        rotary_dim=0 if switches.positions == "rotary" else None,  # 0 stands for a whole head
+        rotary_interleave=False,
+        rotary_base=config.rope_base,
+        qk_norm=switches.qk_norm,
     )
     whole, layers = _weights(model, stack)
     _set_tables(spec, model, stack)
     if switches.norm_first:
         _set_norm(spec, whole, "norm")
-    if not is_relative:
+    if switches.positions == "sinusoidal":
         position_L = jnp.arange(max(LONGEST, 3 * model.config.data.row_length))
         encodings = sinusoids(switches.sinusoids, position_L, config.width)
         spec.position_encodings.encodings = np.asarray(encodings)
@@ -162,6 +177,9 @@ def _set_layer(layer: Any, weights: Weights, scales_scores: bool) -> None:
         _set_norm(spec, weights, f"{name}_norm")
         for linear, letters in zip(spec.linear, joined, strict=True):
             _set_linear(linear, weights, name, letters)
+        if f"{name}.query_norm.scale" in weights:
+            spec.q_norm.gamma = weights[f"{name}.query_norm.scale"]
+            spec.k_norm.gamma = weights[f"{name}.key_norm.scale"]
         if not scales_scores:
             spec.queries_scale = 1.0
     _set_norm(layer.ffn, weights, "feed_forward_norm")

@@ -1,4 +1,4 @@
-"""A folder that `AutoModelForSeq2SeqLM` and `AutoTokenizer` load."""
+"""A folder that `AutoTokenizer` loads, and `AutoModelForSeq2SeqLM` or `AutoModelForCausalLM`."""
 
 import dataclasses
 import itertools
@@ -13,14 +13,14 @@ import safetensors.numpy
 
 from gshard_moe.config import Config
 from gshard_moe.convert import search, usage
-from gshard_moe.convert.families import FAMILIES
+from gshard_moe.convert.families import WITH_ENCODER, family_of
 from gshard_moe.convert.families.family import Names, Tree
 from gshard_moe.convert.tensors import SAFETENSORS
 from gshard_moe.convert.weight_names import Link, links
 from gshard_moe.data.tokenizers.imported import Ids, ImportedVocabulary
-from gshard_moe.data.tokenizers.prompts import CONFIG_KEY, Prompts
+from gshard_moe.data.tokenizers.prompts import CONFIG_KEY, TEMPLATE_KEY, Prompts
 from gshard_moe.data.tokenizers.to_json import json_files
-from gshard_moe.data.tokenizers.tokenizer_files import TokenizerFiles
+from gshard_moe.data.tokenizers.tokenizer_files import LLAMA_PIECES, TokenizerFiles
 from gshard_moe.data.tokenizers.vocabulary import LANGUAGE_MARK, Vocabulary
 from gshard_moe.errors import RunError, UserError
 from gshard_moe.runs.model import TrainedModel
@@ -38,23 +38,23 @@ _PAD = 1  # M2M's positions need this id. In our vocabularies it is the byte 0, 
 def misfits(config: Config, vocabulary: Vocabulary) -> Iterator[str]:
     """Why Transformers cannot hold this model, if it cannot."""
     model = config.model
-    if not model.encoder_layers:
-        yield "only models with an encoder are exported to it"
-    elif model.architecture not in FAMILIES:
+    if not (family := family_of(model)):
         yield (
             f"it has no model with the architecture {model.architecture}; one that was imported, "
-            f"or trained with model.architecture={' or '.join(FAMILIES)}, fits"
+            f"or trained with model.architecture={' or '.join(WITH_ENCODER)}, fits"
         )
-    else:
-        yield from FAMILIES[model.architecture].misfits(model)
-        if model.expert_width != model.hidden:
-            yield "all its feed-forward layers have one width, so it needs model.expert_hidden=null"
-        if isinstance(vocabulary, ImportedVocabulary):
-            return
-        if vocabulary.sizes[1]:
-            yield "a tokenizer.json serves both sides, so it needs data.vocab.target_size=null"
-        if _PAD not in {*vocabulary.source.textless(), *vocabulary.source.byte_ids()}:
-            yield f"it needs id {_PAD} for padding, and data.vocab.model has text there"
+        return
+    yield from family.misfits(model)
+    if not model.encoder_layers:
+        return
+    if model.expert_width != model.hidden:
+        yield "all its feed-forward layers have one width, so it needs model.expert_hidden=null"
+    if isinstance(vocabulary, ImportedVocabulary):
+        return
+    if vocabulary.sizes[1]:
+        yield "a tokenizer.json serves both sides, so it needs data.vocab.target_size=null"
+    if _PAD not in {*vocabulary.source.textless(), *vocabulary.source.byte_ids()}:
+        yield f"it needs id {_PAD} for padding, and data.vocab.model has text there"
 
 
 def write(model: TrainedModel, folder: Path, precision: str) -> None:
@@ -63,13 +63,20 @@ def write(model: TrainedModel, folder: Path, precision: str) -> None:
             f"Transformers has no plain format for {precision} weights. Take --precision=bfloat16, "
             "or another --format."
         )
-    config, vocabulary = model.config.model, _as_imported(model)
-    family, ids = FAMILIES[config.architecture], vocabulary.ids
-    tokens = {"decoder_start_token_id": ids.start, "eos_token_id": ids.end, "pad_token_id": ids.pad}
+    config, vocabulary = model.config.model, as_imported(model)
+    family, ids = family_of(config), vocabulary.ids
+    assert family
+    tokens: Tree = {
+        "decoder_start_token_id" if config.encoder_layers else "bos_token_id": ids.start,
+        "eos_token_id": [ids.end, *ids.other_ends] if ids.other_ends else ids.end,
+        "pad_token_id": ids.pad,
+    }
     settings: Tree = family.write(config) | tokens | _vocabulary_settings(model, vocabulary)
     settings["dtype"] = precision
     decode = model.config.decode
     decoding = search.for_transformers(decode, ids.end, vocabulary.forbidden(decode))
+    if not config.encoder_layers:  # whose prompt would count
+        decoding["max_new_tokens"] = decoding.pop("max_length") - 1
     banned = {"bad_words_ids": [[i] for i in ids.banned]} if ids.banned else {}
     write_json(as_path(folder / "config.json"), settings)
     write_json(as_path(folder / "generation_config.json"), tokens | decoding | banned)
@@ -81,22 +88,32 @@ def write(model: TrainedModel, folder: Path, precision: str) -> None:
     tensors = _tensors(model, names, settings["tie_word_embeddings"])
     dtype = _DTYPES[precision]
     _write_shards(folder, ((name, x.astype(dtype, copy=False)) for name, x in tensors))
-    readme = usage.readme(model, "Transformers", usage.TRANSFORMERS, with_start=True)
+    if config.encoder_layers:
+        readme = usage.readme(model, "Transformers", usage.TRANSFORMERS, with_start=True)
+    else:
+        readme = usage.prompted_readme(model, "Transformers", usage.TRANSFORMERS_PROMPTED)
     (folder / "README.md").write_text(readme, "utf-8")
 
 
-def _as_imported(model: TrainedModel) -> ImportedVocabulary:
+def as_imported(model: TrainedModel) -> ImportedVocabulary:
     """One of our own vocabularies in the public models' terms."""
     own = model.vocabulary
     if isinstance(own, ImportedVocabulary):
         return own
     [pieces], languages, end = own.models(), own.target_languages, own.ends[1]
-    files = json_files(pieces, model.vocabulary.tokens(0), pieces.textless(), end, _PAD)
+    has_encoder = bool(model.config.model.encoder_layers)
+    pad = _PAD if has_encoder else end
+    files = json_files(pieces, own.tokens(0), pieces.textless(), end, pad, adds_end=has_encoder)
     sources = sorted({direction.source for direction in model.directions})
     untagged = languages[0] if len(languages) == 1 else None
     prompts = Prompts("tag", LANGUAGE_MARK, sources, languages, untagged, tag_starts=True)
+    if not has_encoder:
+        files[LLAMA_PIECES] = pieces.model
+        prompts = dataclasses.replace(
+            prompts, style="template", sources=list(filter(None, sources))
+        )
     banned = np.flatnonzero(~own.writable()).tolist()
-    ids = Ids(pieces.size, None, own.start(languages[0]), end, _PAD, banned)
+    ids = Ids(pieces.size, None, own.start(languages[0]), end, pad, banned)
     return ImportedVocabulary.of(TokenizerFiles(files), prompts, ids)
 
 
@@ -107,6 +124,8 @@ def _vocabulary_settings(model: TrainedModel, vocabulary: ImportedVocabulary) ->
         settings["decoder_vocab_size"] = target_rows or rows
         settings["share_encoder_decoder_embeddings"] = not target_rows
         settings["forced_eos_token_id"] = vocabulary.ids.end
+    if prompts.style == "template":
+        settings[TEMPLATE_KEY] = model.config.data.prompt
     if prompts.style == "sentence":
         settings["task_specific_params"] = {
             f"translation_{d.source}_to_{d.target}": {"prefix": prompts.source_prefix(d)}
@@ -123,13 +142,21 @@ def _tensors(model: TrainedModel, names: Names, is_tied: bool) -> Iterator[tuple
         for link in own:
             tensor = link.to_theirs(weight)
             if ours == "embedding.table":
-                yield from ((name, tensor) for name in _table_names(model, names, link, is_tied))
+                table_names = dict.fromkeys(_table_names(model, names, link, is_tied))
+                yield from ((name, _as_read(model, tensor)) for name in table_names)
                 if model.config.model.tie_output:
                     yield from _output_layer(model, names, tensor, is_tied)
             elif ours == "embedding.output":
                 yield from _output_layer(model, names, tensor, is_tied)
             else:
                 yield link.theirs, tensor
+
+
+def _as_read(model: TrainedModel, table_VM: np.ndarray) -> np.ndarray:
+    """No model without an encoder scales its embeddings there."""
+    config = model.config.model
+    is_scaled = config.scale_embeddings and not config.encoder_layers
+    return table_VM * np.float32(config.width**0.5) if is_scaled else table_VM
 
 
 def _table_names(model: TrainedModel, names: Names, link: Link, is_tied: bool) -> list[str]:

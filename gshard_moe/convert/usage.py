@@ -1,9 +1,11 @@
 """The README of an export: a program that translates with it, and the tokens of each direction."""
 
 import re
+from typing import Any
 
 from gshard_moe.config import Direction
 from gshard_moe.convert import search
+from gshard_moe.data.tokenizers.vocabulary import Frame
 from gshard_moe.runs.model import TrainedModel
 
 _HEADING = """\
@@ -16,11 +18,11 @@ Exported from gshard-moe. Run this in the folder:
 
 {advice}
 
-`PREFIX` goes before the source's tokens, and the output starts with `START`:
+{legend}
 
-| Direction | `PREFIX` | `START` |
-|---|---|---|
 """
+_ON_TAGS = "`PREFIX` goes before the source's tokens, and the output starts with `START`:"
+_ON_PROMPTS = "The text stands between `BEFORE` and `AFTER`, and its tokens between the others:"
 _ON_TEXT = """\
 The model gets the text as you give it. Put it in Unicode's form NFC first, with
 `unicodedata.normalize("NFC", text)`, and remove invisible characters such as soft hyphens."""
@@ -47,6 +49,46 @@ def translate(text):
         max_length=len(start) + $LIMIT,
     )
     return tokenizer.decode(output, skip_special_tokens=True).strip()
+"""
+_PROMPT = """\
+    source = [*PREFIX, *tokenizer.tokenize(BEFORE + text + AFTER), *SUFFIX]
+    limit = $LIMIT"""
+TRANSFORMERS_PROMPTED = f"""\
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(".")
+model = AutoModelForCausalLM.from_pretrained(".")
+
+
+def $FUNCTION(text):
+{_PROMPT}
+    ids = torch.tensor([tokenizer.convert_tokens_to_ids(source)])
+    # The other settings of the search are in generation_config.json.
+    [output] = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit + 1)
+    return tokenizer.decode(output[len(source) :], skip_special_tokens=True).strip()
+"""
+CTRANSLATE2_PROMPTED = f"""\
+import ctranslate2
+from transformers import AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(".")
+generator = ctranslate2.Generator(".")
+
+
+def $FUNCTION(text):
+{_PROMPT}
+    [result] = generator.generate_batch(
+        [source], max_length=limit, end_token=ENDS, include_prompt_in_result=False, **SEARCH
+    )
+
+    # With the length penalty of GNMT, which CTranslate2 lacks.
+    def rank(hypothesis):
+        ids, logprob = hypothesis
+        return len(ids) < limit, logprob / ((5 + len(ids) + 1) / 6) ** LENGTH_PENALTY
+
+    best = max(zip(result.sequences_ids, result.scores), key=rank)[0]
+    return tokenizer.decode(best, skip_special_tokens=True).strip()
 """
 _CTRANSLATE2_SEARCH = """\
 def search(source, disable_unk=False):
@@ -122,25 +164,62 @@ def readme(model: TrainedModel, library: str, program: str, with_start: bool, **
         prefix = vocabulary.source_prefix(direction)
         start = [vocabulary.start(direction.target)] * with_start
         start += vocabulary.target_prefix(direction.target)
-        rows[direction] = [sources[i] for i in prefix], [targets[i] for i in start]
-    values = dict(zip(("PREFIX", "START"), next(iter(rows.values())), strict=True))
+        rows[direction] = {
+            "PREFIX": [sources[i] for i in prefix],
+            "START": [targets[i] for i in start],
+        }
     decode = model.config.decode
     known = {
-        **values,
         "END": sources[vocabulary.ends[0]],
         "SEARCH": search.for_ctranslate2(decode),
         "AVOIDED": None if decode.verbatim else "<unk>",
-        "LENGTH_PENALTY": decode.length_penalty,
         **names,
     }
-    words = set(re.findall(r"\w+", program))
+    program = program.replace("$LIMIT", _limit(model, program))
+    return _page(model, library, program, known, _ON_TAGS, rows)
+
+
+def prompted_readme(model: TrainedModel, library: str, program: str) -> str:
+    """That of a model without an encoder. A language model's program continues a text."""
+    vocabulary, decode, rows = model.vocabulary, model.config.decode, {}
+    tokens = vocabulary.tokens(0)
+    for direction in examples(model):
+        frame = Frame(vocabulary.text_start(direction.target), "", "", [])
+        prefix, before, after, suffix = vocabulary.frame(direction) if vocabulary.prompt else frame
+        rows[direction] = {
+            "PREFIX": [tokens[i] for i in prefix],
+            "BEFORE": before,
+            "AFTER": after,
+            "SUFFIX": [tokens[i] for i in suffix],
+        }
+    options = search.for_ctranslate2(decode)
+    del options["max_input_length"]
+    known = {"SEARCH": options, "ENDS": [vocabulary.ends[1], *vocabulary.closing(False)]}
+    limit = search.limit(decode, unlisted=1, more=0).replace("source", "tokenizer.tokenize(text)")
+    program = program.replace("$LIMIT", limit)
+    program = program.replace("$FUNCTION", "translate" if vocabulary.prompt else "generate")
+    return _page(model, library, program, known, _ON_PROMPTS, rows)
+
+
+def _page(
+    model: TrainedModel,
+    library: str,
+    program: str,
+    known: dict[str, Any],
+    legend: str,
+    rows: dict[Direction, dict[str, Any]],
+) -> str:
+    """The program gets the constants that it names, with the values of the first row."""
+    first, words = next(iter(rows.values())), set(re.findall(r"\w+", program))
+    known = first | known | {"LENGTH_PENALTY": model.config.decode.length_penalty}
     constants = [f"{name} = {_literal(value)}\n" for name, value in known.items() if name in words]
-    imports, body = program.replace("$LIMIT", _limit(model, program)).split("\n\n", 1)
+    imports, body = program.split("\n\n", 1)
     program = f"{imports}\n\n{''.join(constants)}\n{body}"
-    text = _HEADING.format(library=library, program=program, advice=_advice(model))
-    return text + "".join(
-        f"| {d} | `{prefix}` | `{start}` |\n" for d, (prefix, start) in rows.items()
-    )
+    table = [["Direction", *(f"`{name}`" for name in first)], ["---"] * (1 + len(first))]
+    for direction, row in rows.items():
+        table.append([str(direction), *(f"`{x!r}`".replace("|", r"\|") for x in row.values())])
+    text = _HEADING.format(library=library, program=program, advice=_advice(model), legend=legend)
+    return text + "".join(f"| {' | '.join(cells)} |\n" for cells in table)
 
 
 def examples(model: TrainedModel) -> list[Direction]:
@@ -165,7 +244,7 @@ def _advice(model: TrainedModel) -> str:
     paragraphs = [_ON_TEXT]
     if model.vocabulary.normalized(["“"]) != ["“"]:
         paragraphs.append(_ON_PUNCTUATION)
-    if model.config.model.encoder_layers:
+    if model.config.translates:
         paragraphs.append(_ON_SENTENCES)
     return "\n\n".join(paragraphs)
 

@@ -25,6 +25,7 @@ _USUAL_LENGTH = 32
 _FULL_BATCH_LENGTH = 128  # longer sentences go in smaller batches, to bound memory
 _FEW_SLOTS = 8  # to which the batch shrinks for few sentences
 _MOST_COPIES = 2**16  # samples of one request, whose draws differ from those of the next
+_PROMPT_ROW = 512  # tokens. Each row reads the shared start again, and attends over all of itself.
 _REFILL = 4  # the batch is refilled once one slot in this many is free
 
 _Numbered = tuple[int, Job]
@@ -33,10 +34,11 @@ _empty = jax.jit(program.empty, static_argnames=("shape", "precision"))
 
 
 class Engine:
-    def __init__(self, model: TrainedModel) -> None:
-        self._model = model
+    def __init__(self, model: TrainedModel, translates: bool = True) -> None:
+        self._model, self._translates = model, translates
         self._writable_V = model.vocabulary.writable()
         self._prepared = Preparer(model.graph)
+        self._has_encoder = bool(model.config.model.encoder_layers)
 
     def __call__(
         self, requests: Sequence[Request], decode: DecodeConfig, keep: int = 1
@@ -61,12 +63,17 @@ class Engine:
         vocabulary, routing = self._model.vocabulary, self._model.config.model.routing
         (source, target), (line, part) = request.direction, request.stream
         tags = vocabulary.target_prefix(target)
+        length = len(request.source) - request.framing
+        if self._has_encoder:
+            read, start = request.source, vocabulary.start(target)
+        else:  # a prompt's last token is the first input of the search
+            *read, start = request.source
         return Job(
-            source=request.source,
-            start=vocabulary.start(target),
+            source=read,
+            start=start,
             given=[*tags, *request.prefix],
             tags=len(tags),
-            limit=len(tags) + max(_limit(len(request.source), decode), len(request.prefix)),
+            limit=len(tags) + max(_limit(length, decode), len(request.prefix)),
             languages=(routing.language_id(source), routing.language_id(target)),
             stream=((part * _MOST_COPIES + copy) % 2**31, decode.seed, line % 2**31),
         )
@@ -80,6 +87,10 @@ class Engine:
             enough *= growth
         slots = min(slots, enough)
         rows = math.ceil(slots / _REFILL * min(length, _USUAL_LENGTH) / length)
+        row_length = length
+        if not self._has_encoder and shards == 1:
+            together = min(rows, max(_PROMPT_ROW // length, 1))
+            rows, row_length = math.ceil(rows / together), together * length
         usual = max(job.tags for job in jobs) + _limit(length, decode)
         return Shape(
             slots=slots + -slots % shards,
@@ -88,6 +99,7 @@ class Engine:
             steps=1 + max(usual, *(job.limit for job in jobs)),
             length=length,
             rows=rows + -rows % shards,
+            row_length=row_length,
         )
 
     def _decode(
@@ -101,26 +113,32 @@ class Engine:
         )
         fixed = {"shape": shape, "decode": _compiled_part(decode), "end": end}
         model, decoder = weights
-        writable_V = self._writable_V.copy()
-        if self._model.config.model.encoder_layers:  # samples of a language model stay unbiased
-            writable_V[self._model.vocabulary.forbidden(decode)] = False
-        slots = Slots(shape, jobs, end)
+        vocabulary, writable_V = self._model.vocabulary, self._writable_V.copy()
+        if self._translates:  # samples of a language model stay unbiased
+            writable_V[vocabulary.forbidden(decode)] = False
+        else:
+            vocabulary = vocabulary.with_prompt(None)
+        closing = vocabulary.closing(ends_at_line=not decode.verbatim)
+        closing_V = np.isin(np.arange(len(writable_V)), closing) if closing else None
+        shared = 0 if self._has_encoder else _shared_start([job for _, job in jobs])
+        slots = Slots(shape, jobs, end, shared)
         state = _empty(decoder, shape=shape, precision=decode.precision)
         while slots.waiting or slots.running:
             arrivals = slots.admit()
             wanted = math.ceil(shape.slots / _REFILL) if slots.waiting else shape.slots
-            inputs = writable_V, arrivals, slots.tasks, np.int32(wanted)
+            inputs = writable_V, closing_V, arrivals, slots.tasks, np.int32(wanted)
             state, found = run(state, model, decoder, *inputs, **fixed)
-            only_encodes = shape.slots - len(slots.running) >= wanted
-            if not only_encodes:
+            only_reads = shape.slots - len(slots.running) >= wanted
+            if not only_reads:
                 yield from slots.release(*jax.device_get(found))
 
     def _require_memory(self, shape: Shape, decode: DecodeConfig) -> None:
         """Counts the cache, and one step's attention scores and logits."""
         config, count = self._model.config.model, self._model.placement.count
         item = jnp.dtype(cache_dtype(decode.precision)).itemsize
-        cache = 2 * config.decoder_layers * shape.steps * config.attention.kv_width * item
-        scores = 0 if skips_padding() else 4 * config.heads * shape.steps * shape.beams
+        places = shape.steps + shape.length / shape.beams
+        cache = 2 * config.decoder_layers * places * config.attention.kv_width * item
+        scores = 0 if skips_padding() else 4 * config.heads * places * shape.beams
         logits = 8 * self._model.vocabulary.target.size / count("vocab")
         hypotheses = shape.slots * shape.beams
         size = hypotheses * ((cache + scores) / count("heads") + logits) / count("batch")
@@ -145,6 +163,13 @@ def _limit(source_length: int, decode: DecodeConfig) -> int:
     return decode.max_length or 2 * source_length + 16
 
 
+def _shared_start(jobs: Sequence[Job]) -> int:
+    """How many tokens all prompts begin with. A router may treat languages differently."""
+    columns = zip(*([job.languages, *job.source] for job in jobs), strict=False)
+    alike = itertools.takewhile(lambda column: len(set(column)) == 1, columns)
+    return len(list(alike)[1:])
+
+
 def _by_length(jobs: Sequence[Job]) -> Iterator[tuple[int, list[_Numbered]]]:
     """Groups that share a padded length. The longest jobs come first, so that all end together."""
     shortest, merged = SHORTEST_ROW, 0
@@ -152,7 +177,7 @@ def _by_length(jobs: Sequence[Job]) -> Iterator[tuple[int, list[_Numbered]]]:
         shortest, merged = _USUAL_LENGTH, _FULL_BATCH_LENGTH
 
     def padded(job: _Numbered) -> int:
-        return max(shortest, power_of_two(len(job[1].source)))
+        return max(shortest, power_of_two(max(len(job[1].source), 1)))
 
     order = sorted(enumerate(jobs), key=lambda job: -len(job[1].source))
     for _, members in itertools.groupby(order, lambda job: max(padded(job), merged)):

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from gshard_moe.config import Direction
 from gshard_moe.data.files.lines import one_line
+from gshard_moe.data.tokenizers.imported import ImportedVocabulary
 from gshard_moe.decoding.engine import Engine
 from gshard_moe.decoding.slots import Request
 from gshard_moe.errors import UserError
@@ -23,9 +24,11 @@ class Generator:
     """
 
     def __init__(self, model: TrainedModel) -> None:
-        if model.config.model.encoder_layers:
+        is_llm = isinstance(model.vocabulary, ImportedVocabulary)
+        if model.config.model.encoder_layers or (model.config.translates and not is_llm):
             raise UserError("This run holds a translation model. Use `translate`.")
-        self.model, self._engine = model, Engine(model)
+        self.model, self._vocabulary = model, model.vocabulary.with_prompt(None)
+        self._engine = Engine(model, translates=False)
 
     @classmethod
     def load(
@@ -54,17 +57,18 @@ class Generator:
             raise UserError(f"samples counts from 1; got {samples}.")
         if any("\ud800" <= character <= "\udfff" for character in prompt):
             raise UserError("The prompt is not valid text. Give it in UTF-8.")
-        vocabulary, longest = self.model.vocabulary, self.model.config.data.row_length
-        direction = Direction("", vocabulary.choose_language(lang, "lang"))
+        vocabulary, longest = self._vocabulary, self.model.config.data.row_length
+        language = vocabulary.choose_language(lang, "lang")
         *ids, _ = vocabulary.encode_target([one_line(prompt)])[0]
         if len(ids) >= longest:
             raise UserError(
                 f"The prompt has {len(ids)} tokens, and this model was trained on up to {longest}. "
                 "Shorten it."
             )
-        limit = min(longest, len(ids) + (decode.max_length or longest))
-        requests = [Request((), direction, ids, (i, 0)) for i in range(samples)]
+        limit = min(longest - len(ids), decode.max_length or longest)
+        read = [*vocabulary.text_start(language), *ids] or [vocabulary.start(language)]
+        requests = [Request(read, Direction("", language), (), (i, 0)) for i in range(samples)]
         outputs = [output for [output] in self._engine(requests, decode.updated(max_length=limit))]
         if cut := sum(output.is_cut for output in outputs):
             log.warning("%d of %d samples stopped at the length limit.", cut, samples)
-        return [vocabulary.decode_target(output.ids) for output in outputs]
+        return [vocabulary.decode_target([*ids, *output.ids]) for output in outputs]

@@ -79,14 +79,20 @@ class LineTranslator:
         direction, decode = task.direction, task.decode
         if not self._reads_words:
             decode = decode.updated(keep_symbols=False)
-        tags = self._vocabulary.source_prefix(direction, task.tag)
+        room = self._model.config.data.row_length - self._framing(task)
+        if self._vocabulary.is_joined and (room := room // 2) < 1:  # the rest is for the target
+            raise UserError("data.prompt leaves no room for a source. Raise data.row_length.")
         return Setting(
             decode=decode,
             spelling=self._spelling,
-            room=self._model.config.data.row_length - len(tags) - 1,
+            room=room,
             sources=source_languages(self._model, direction),
             target=base_language(direction.target),
         )
+
+    def _framing(self, task: Task) -> int:
+        """The tokens that the model reads besides a source's own."""
+        return len(self._vocabulary.framed_sources(task.direction, [""], task.tag).token_T)
 
     def _answers(
         self, queries: Sequence[Query], task: Task, asked: collections.Counter[int]
@@ -94,16 +100,14 @@ class LineTranslator:
         """`asked` counts each line's queries, so that each has draws of its own."""
         vocabulary, decode = self._vocabulary, task.decode
         texts = [query.text for query in queries]
-        tags = vocabulary.source_prefix(task.direction, task.tag)
-        sources = vocabulary.source.ragged(
-            texts if decode.verbatim else vocabulary.normalized(texts)
-        )
+        read = texts if decode.verbatim else vocabulary.normalized(texts)
+        sources = vocabulary.framed_sources(task.direction, read, task.tag)
+        framing = self._framing(task) - 1 if vocabulary.is_joined else 0
         requests = []
-        for query, source in zip(queries, sources.framed(tags, vocabulary.ends[0]), strict=True):
-            [forced] = vocabulary.target.ragged([query.prefix]) if query.prefix else [[]]
-            requests.append(
-                Request(source, task.direction, forced, (query.line, asked[query.line]))
-            )
+        for query, source in zip(queries, sources, strict=True):
+            [forced] = vocabulary.target_ids([query.prefix]) if query.prefix else [[]]
+            stream = query.line, asked[query.line]
+            requests.append(Request(source, task.direction, forced, stream, framing))
             asked[query.line] += 1
 
         outputs = self._engine(requests, decode, task.keep)

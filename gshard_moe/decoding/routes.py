@@ -60,6 +60,8 @@ class RouteTracer:
         found: dict[int, dict[str, Any]] = {}
         for indices, batch in pair_batches(self._model, pairs, direction, _BATCH_TOKENS):
             choices = self._choices(self._model.weights, batch)
+            if self._model.vocabulary.is_joined:  # the decoder reads both sides
+                choices["source"] = choices["target"]
             for row, i in enumerate(indices):
                 found[i] = {s: self._tokens(s, batch, row, choices.get(s)) for s in _SIDES}
         return [found[i] for i in range(len(pairs))]
@@ -67,8 +69,9 @@ class RouteTracer:
     def _tokens(
         self, side: str, batch: Mapping[str, np.ndarray], row: int, choices: _Choices | None
     ) -> list[dict[str, Any]]:
-        id_L = batch["source" if side == "source" else "target_input"][row]
-        layers = moe_layer_names(self._model.config.model, side)
+        stack = "target" if self._model.vocabulary.is_joined else side
+        id_L = batch["source" if stack == "source" else "target_input"][row]
+        layers = moe_layer_names(self._model.config.model, stack)
         tokens = []
         for position in np.flatnonzero(batch[f"{side}_segment"][row]):
             token: dict[str, Any] = {"token": self._model.vocabulary.piece(id_L[position], side)}

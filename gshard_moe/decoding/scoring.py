@@ -12,7 +12,7 @@ from flax import nnx
 
 from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import in_batches
-from gshard_moe.data.batching.packing import in_row
+from gshard_moe.data.batching.packing import one_in_each_row
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import abstract_model
 from gshard_moe.runs.model import TrainedModel
@@ -42,25 +42,22 @@ def pair_batches(
 
     Both dimensions are padded to powers of two, as each shape is compiled.
     """
-    by_length = collections.defaultdict(list)
+    by_length, vocabulary = collections.defaultdict(list), model.vocabulary
     for i, pair in enumerate(pairs):
-        by_length[max(SHORTEST_ROW, power_of_two(max(map(len, pair))))].append(i)
+        by_length[max(SHORTEST_ROW, power_of_two(pair_length(model, pair)))].append(i)
     shards, routing = model.placement.count("batch"), model.config.model.routing
     for length, indices in by_length.items():
         rows = min(max(tokens // length, 1) * shards, power_of_two(len(indices)))
         rows += -rows % shards
-        rows_R2L = _padded([pairs[i] for i in indices], length)
-        batches = in_batches({direction: rows_R2L}, rows, model.vocabulary, routing)
+        sources, targets = zip(*(pairs[i] for i in indices), strict=True)
+        rows_R2L = one_in_each_row(sources, targets, length, vocabulary.is_joined)
+        batches = in_batches({direction: rows_R2L}, rows, vocabulary, routing)
         for start, batch in zip(range(0, len(indices), rows), batches, strict=True):
             yield indices[start : start + rows], batch
 
 
-def _padded(pairs: Sequence[Pair], length: int) -> np.ndarray:
-    rows_R2L = np.zeros((len(pairs), 2, length), np.int32)
-    for row_2L, pair in zip(rows_R2L, pairs, strict=True):
-        for row_L, ids in zip(row_2L, pair, strict=True):
-            row_L[: len(ids)] = in_row(ids)
-    return rows_R2L
+def pair_length(model: TrainedModel, pair: Pair) -> int:
+    return int(model.vocabulary.pair_length(*map(len, pair)))
 
 
 def power_of_two(n: int) -> int:
@@ -68,7 +65,7 @@ def power_of_two(n: int) -> int:
 
 
 class PairScorer:
-    """A pair with a side of over `longest` tokens is not read, and scores minus infinity."""
+    """A pair that takes over `longest` tokens is not read, and scores minus infinity."""
 
     def __init__(self, model: TrainedModel) -> None:
         graph = float32_graph(model)
@@ -91,7 +88,7 @@ class PairScorer:
         model = self._model
         given = len(model.vocabulary.target_prefix(direction.target))
         scores = [-math.inf] * len(pairs)
-        places = [i for i, pair in enumerate(pairs) if max(map(len, pair)) <= self.longest]
+        places = [i for i, pair in enumerate(pairs) if pair_length(model, pair) <= self.longest]
         readable = [pairs[i] for i in places]
         for indices, batch in pair_batches(model, readable, direction, self._tokens):
             token_BL = self._log_probabilities(model.weights, batch)

@@ -1,6 +1,6 @@
 """The host's account of the batch: requests, the slots that they get, and their outputs.
 
-Letters in names: B slots, T steps, and R rows of L tokens for the encoder.
+Letters in names: B slots, T steps, and R rows of L tokens of sources or prompts.
 """
 
 import collections
@@ -16,10 +16,11 @@ Array = Any  # NumPy's on the host, and JAX's in the program
 
 
 class Request(NamedTuple):
-    source: Sequence[int]  # with its tags and its end mark; empty for a language model
+    source: Sequence[int]  # all that the model reads first: with its tags and end mark, or a prompt
     direction: Direction
     prefix: Sequence[int] = ()  # the tokens that the translation must begin with
     stream: tuple[int, int] = (0, 0)  # with `decode.seed`, it fixes the draws of sampling
+    framing: int = 0  # how many of the source's tokens make the translation no longer
 
 
 class Output(NamedTuple):
@@ -36,7 +37,8 @@ class Shape(NamedTuple):
     keep: int
     steps: int
     length: int  # of the longest source
-    rows: int  # that the encoder takes at a time
+    rows: int  # of sources, which are read at a time
+    row_length: int
 
 
 class Job(NamedTuple):
@@ -70,14 +72,17 @@ class Arrivals(NamedTuple):
     slot_RL: Array
     position_RL: Array
     is_new_B: Array
+    shared: Array  # tokens that all sources begin with. Each row begins with them, for slot 0
 
 
 class Slots:
-    def __init__(self, shape: Shape, jobs: Iterable[tuple[int, Job]], end: int) -> None:
-        """`jobs` are numbered, and are started in their order."""
+    def __init__(
+        self, shape: Shape, jobs: Iterable[tuple[int, Job]], end: int, shared: int = 0
+    ) -> None:
+        """`jobs` are numbered, and are started in their order. They share their first tokens."""
         self.waiting = collections.deque(jobs)
         self.running: dict[int, int] = {}  # the number of the job in a slot
-        self._shape, self._end = shape, end
+        self._shape, self._end, self._shared = shape, end, shared
 
         def zeros(*sizes: int) -> np.ndarray:
             return np.zeros((shape.slots, *sizes), np.int32)
@@ -93,26 +98,33 @@ class Slots:
         )
 
     def admit(self) -> Arrivals:
-        """Starts as many jobs as the free slots and the encoder's rows have room for."""
+        """Starts as many jobs as the free slots and the rows have room for."""
         self.tasks = Tasks(*map(np.copy, self.tasks))  # a program may still read the old ones
-        B, R, L = self._shape.slots, self._shape.rows, self._shape.length
+        B, R, L = self._shape.slots, self._shape.rows, self._shape.row_length
         token_RL, position_RL = np.zeros((2, R, L), np.int32)
         slot_RL, is_new_B = np.full((R, L), B, np.int32), np.zeros(B, bool)
         free = (slot for slot in range(B) if slot not in self.running)
-        row = used = 0
+        row, used = -1, L + 1
+
+        def write(tokens: Sequence[int], slot: int, first: int) -> int:
+            place = row, slice(used, used + len(tokens))
+            token_RL[place], slot_RL[place] = tokens, slot
+            position_RL[place] = range(first, first + len(tokens))
+            return used + len(tokens)
+
         while self.waiting and (slot := next(free, None)) is not None:
-            length = len(self.waiting[0][1].source)
-            if used + length > L:
+            source = self.waiting[0][1].source
+            start, own = source[: self._shared], source[self._shared :]
+            if used + len(own) > L:
                 row, used = row + 1, 0
-            if row == R:
-                break
+                if row == R:
+                    break
+                used = write(start, 0, 0)
             self.running[slot], job = self.waiting.popleft()
             self._describe(slot, job)
-            place = row, slice(used, used + length)
-            token_RL[place], slot_RL[place], position_RL[place] = job.source, slot, range(length)
+            used = write(own, slot, self._shared)
             is_new_B[slot] = True
-            used += length
-        return Arrivals(token_RL, slot_RL, position_RL, is_new_B)
+        return Arrivals(token_RL, slot_RL, position_RL, is_new_B, np.int32(self._shared))
 
     def release(self, done_B: np.ndarray, found: Hypotheses) -> Iterator[tuple[int, list[Output]]]:
         """Frees the slots that are done, and yields their jobs' numbers and outputs."""

@@ -8,7 +8,7 @@ from gshard_moe.config import Direction
 from gshard_moe.data.files.lines import one_line_each
 from gshard_moe.decoding.lines import Line, LineTranslator, Task
 from gshard_moe.decoding.routes import RouteTracer
-from gshard_moe.decoding.scoring import PairScorer
+from gshard_moe.decoding.scoring import PairScorer, pair_length
 from gshard_moe.decoding.warnings import Warnings
 from gshard_moe.errors import UserError
 from gshard_moe.routing.stacks import routed_by
@@ -30,7 +30,7 @@ class Translator:
     """
 
     def __init__(self, model: TrainedModel) -> None:
-        if not model.config.model.encoder_layers:
+        if not model.config.translates:
             raise UserError("This run holds a language model. Use `generate`.")
         self.model, self.vocabulary, self.decode = model, model.vocabulary, model.config.decode
         self.source_languages = {direction.source for direction in model.directions}
@@ -132,7 +132,7 @@ class Translator:
         self._warnings.on_direction(direction)
         sides = self.vocabulary.encode_pairs(direction, sources, targets, tag)
         pairs = list(zip(*sides, strict=True))
-        lengths = [max(map(len, pair)) for pair in pairs]
+        lengths = [pair_length(self.model, pair) for pair in pairs]
         self._warnings.on_pairs(lengths, first_line, self._scorer.longest)
         return self._scorer(pairs, direction)
 

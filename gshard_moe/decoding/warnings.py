@@ -65,7 +65,7 @@ class Warnings:
             self._warn(lost, len(lines), "translations seem to have lost a sentence", remedy)
 
     def on_pairs(self, lengths: Sequence[int], first_line: int, readable: int) -> None:
-        """`lengths` are those of the longer sides. Only up to `readable` tokens are scored."""
+        """`lengths` are the places that the pairs take. Only up to `readable` tokens are scored."""
         trained = self._model.config.data.row_length
         numbered = list(enumerate(lengths, first_line))
         self._warn(

@@ -51,7 +51,7 @@ def _write(folder: epath.Path, workdir: epath.Path) -> None:
         with reporting_write_errors(workdir):
             folder.mkdir(parents=True)
             (folder / "file").write_bytes(b"")
-            arrays.new_array(folder, "array", (1,), 0).write(1).result()
+            arrays.new_array(folder, "array", (1,), "float32", 0).write(1).result()
     except OSError as error:
         raise UserError(f"Cannot write to {workdir}: {error}. Choose another --workdir.") from None
 

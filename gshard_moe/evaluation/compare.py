@@ -64,7 +64,7 @@ def _open(
         path, step = path.parent.parent, path.name
     if not (record := Record.find(path)):
         raise UserError(f"{path} holds no run. Give a run's folder, or RUN/checkpoints/STEP.")
-    if not record.config.model.encoder_layers:
+    if not record.config.translates:
         raise UserError(f"{path} holds a language model, and `compare` compares BLEU. Use `eval`.")
     [checkpoint] = Checkpoint.select(record, step)
     return TrainedModel.of(record, record.config_with(overrides), mesh), checkpoint

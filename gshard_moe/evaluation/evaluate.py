@@ -99,7 +99,7 @@ class Evaluation:
     def __init__(
         self, model: TrainedModel, names: Sequence[str], spbleu_model: PathName | None = None
     ) -> None:
-        if spbleu_model and not model.config.model.encoder_layers:
+        if spbleu_model and not model.config.translates:
             raise UserError("A language model has no spBLEU. Leave out --spbleu_model.")
         self._spbleu = SpBleu(spbleu_model) if spbleu_model else None
         self.model, self.sets = model, [ScoredSet(model, name, self._spbleu) for name in names]
@@ -107,7 +107,7 @@ class Evaluation:
 
     def score(self, checkpoint: Checkpoint, reuse: bool = False) -> list[Scored]:
         """Scores each set. With `reuse`, results of the same weights, text and settings serve."""
-        score = self._bleu if self.model.config.model.encoder_layers else self._perplexity
+        score = self._bleu if self.model.config.translates else self._perplexity
         return [score(own, checkpoint, reuse) for own in self.sets]
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -245,6 +245,8 @@ def _held_out(model: TrainedModel, config: Config, split: str) -> HeldOut:
 def _settings_digest(config: Config, split: str) -> str:
     """Tells apart the results of one checkpoint on one split."""
     keys: Any = {"data": {"directions", "row_length", split}, "eval": True, "model": True}
+    if config.data.prompt is not None:
+        keys["data"].add("prompt")
     return json_digest(
         [config.model_dump(mode="json", include=keys), decode_settings(config.decode)]
     )

@@ -73,7 +73,7 @@ class HeldOut:
     def measure(self, config: Config) -> dict[str, Any]:
         """What a score on these lines measures. Scores with the same digest can be compared."""
         settings = {}
-        if config.model.encoder_layers:
+        if config.translates:
             decode = decode_settings(config.decode)
             tokenizers = {language: bleu.tokenizer for language, bleu in self.scorers.items()}
             settings = {"decode": decode, "tokenizers": tokenizers}

@@ -1,7 +1,7 @@
 """How probable a model finds held-out text: the dev loss, and perplexity."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from flax import nnx
 from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import Batch, in_batches
 from gshard_moe.data.batching.packing import pack
+from gshard_moe.data.tokenizers.protocol import Ragged
 from gshard_moe.runs.model import TrainedModel
 
 Lines = Mapping[Direction, Sequence[Sequence[str]]]
@@ -85,15 +86,21 @@ def _packed(
         d: vocabulary.encode(d, [line[0] for line in own], [line[1] for line in own], length)
         for d, own in lines.items()
     }
-    longest = max(len(ids) for sides in encoded.values() for side in sides for ids in side)
+    lengths = (vocabulary.pair_length(s.length_N, t.length_N) for s, t in encoded.values())
+    longest = int(max(length_N.max() for length_N in lengths))
     if longest > length and not cut:  # fewer rows, so that attention needs no more memory
         rows, length = max(rows * length**2 // longest**2, 1), longest
 
-    def fitted(side: Iterable[list[int]]) -> list[list[int]]:
-        return [[*ids[:-1][: length - 1], *ids[-1:]] for ids in side]
+    def fitted(ids: list[int], most: int) -> list[int]:
+        return [*ids[:-1][: most - 1], *ids[-1:]]
 
-    packed = {
-        d: pack(fitted(sources), fitted(targets), length)
-        for d, (sources, targets) in encoded.items()
-    }
-    return packed, rows * unit
+    def rows_of(sources: Ragged, targets: Ragged) -> np.ndarray:
+        if not vocabulary.is_joined:
+            left, right = ([fitted(ids, length) for ids in side] for side in (sources, targets))
+            return pack(left, right, length)
+        pairs = zip(sources, targets, strict=True)
+        prompts = [fitted(p, max(length + 1 - len(t), length // 2)) for p, t in pairs]
+        rests = [fitted(t, length + 1 - len(p)) for p, t in zip(prompts, targets, strict=True)]
+        return pack(prompts, rests, length, joined=True)
+
+    return {d: rows_of(*sides) for d, sides in encoded.items()}, rows * unit

@@ -26,7 +26,7 @@ from gshard_moe.training.trainer import Trainer
 _METHODS = ("tokens", "translations")
 _TEXT = ("directions", "train", "dev", "test", "checksums", "prepared")
 # What decides the meaning of a weight, given its shape.
-_MEANING = ("switches", "scale_embeddings", "tie_output", "rope_base", "qk_norm")
+_MEANING = ("switches", "scale_embeddings", "tie_output", "rope_base", "rope_scaling")
 
 
 def distill(
@@ -57,8 +57,6 @@ def distill(
     if config is None:
         config = load_run_config(workdir=path, teacher=teacher)
     require_config(config)
-    if bool(source.config.model.encoder_layers) != bool(config.model.encoder_layers):
-        raise UserError("The teacher and the student must both translate, or both lack an encoder.")
     config = with_prepared(config, has_vocabulary=True)
     if not config.data.train:
         theirs = source.derived_tree()["data"]
@@ -88,6 +86,11 @@ def _on_tokens(config: Config, teacher: Config, chosen: Teacher) -> Config:
             f"Distilling tokens would replace the objective '{config.train.objective}'. "
             "Take that out of the config, or give --method=translations."
         )
+    if bool(teacher.model.encoder_layers) != bool(config.model.encoder_layers):
+        raise UserError(
+            "To distil tokens, the teacher and the student must both have an encoder, or both lack "
+            "one. Between translators, --method=translations works."
+        )
     is_alike = all(getattr(config.model, key) == getattr(teacher.model, key) for key in _MEANING)
     options = {
         "inherit": is_alike,
@@ -96,9 +99,10 @@ def _on_tokens(config: Config, teacher: Config, chosen: Teacher) -> Config:
         "step": chosen.step,
     }
     languages = teacher.model.routing.languages or config.model.routing.languages
+    same = ["vocab", "normalize", *["prompt"] * (teacher.translates and config.translates)]
     return config.updated(
         model=config.model.updated(routing=config.model.routing.updated(languages=languages)),
-        data=config.data.updated(vocab=teacher.data.vocab, normalize=teacher.data.normalize),
+        data=config.data.updated(**{key: getattr(teacher.data, key) for key in same}),
         train=config.train.updated(objective="distillation", objective_options=options),
     )
 
@@ -106,7 +110,7 @@ def _on_tokens(config: Config, teacher: Config, chosen: Teacher) -> Config:
 def _on_translations(
     config: Config, teacher: Record, chosen: Teacher, path: epath.Path, mesh: MeshSizes
 ) -> Config:
-    if not config.model.encoder_layers:
+    if not (config.translates and teacher.config.translates):
         raise UserError("A language model has nothing to translate. Give --method=tokens.")
 
     def load() -> Translator:

@@ -63,7 +63,7 @@ def run_sweep(
         raise UserError(f"--equal is flops or time; got '{equal}'.")
     if not isinstance(seeds, int) or seeds < 1:
         raise UserError(f"--seeds counts from 1; got {seeds!r}.")
-    if not config.model.encoder_layers:
+    if not config.translates:
         raise UserError("A sweep compares BLEU. Train language models with `train --num_experts`.")
     config = with_prepared(config, has_vocabulary=False)
     name, *others = set_names(config, split)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gshard_moe.config.model import Activation
+from gshard_moe.kernels.low_rank import with_adapter
 from gshard_moe.sharding import constrain
 from gshard_moe.sharding.layout import Axes
 
@@ -15,7 +16,10 @@ from gshard_moe.sharding.layout import Axes
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """A layer's weights. Experts' have a leading axis E. The layer adds the output's bias."""
+    """A layer's weights. Experts' have a leading axis E. The layer adds the output's bias.
+
+    A matrix may be `Adapted`.
+    """
 
     wi: jax.Array  # [M,H]
     wo: jax.Array  # [H,M]
@@ -34,7 +38,7 @@ def feed_forward(
     """The layer, with plain, per-expert or ragged products. `spread` gives each row its bias."""
 
     def widen(w: jax.Array) -> jax.Array:
-        h = product(x, w)
+        h = with_adapter(product, x, w)
         return constrain(h, *hidden_axes) if hidden_axes else h
 
     hidden = widen(weights.wi)
@@ -43,7 +47,7 @@ def feed_forward(
     hidden = _FUNCTIONS[weights.activation](hidden)
     if weights.wv is not None:
         hidden *= widen(weights.wv)
-    return product(hidden, weights.wo)
+    return with_adapter(product, hidden, weights.wo)
 
 
 def row_experts(count_E: jax.Array, rows: int) -> jax.Array:

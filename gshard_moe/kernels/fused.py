@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from gshard_moe.kernels.derivatives import derived_as
 from gshard_moe.kernels.formula import Weights, by_row, feed_forward, row_experts
+from gshard_moe.kernels.low_rank import Adapted
 
 
 class Products(NamedTuple):
@@ -73,7 +74,7 @@ product.defvjp(_product_forward, _product_backward)
 
 def experts(kernels: Products, weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
     """The feed-forward layer of each row's expert."""
-    if weights.activation == "relu" and weights.bi is None:
+    if weights.activation == "relu" and weights.bi is None and not isinstance(weights.wi, Adapted):
         return _relu_experts(kernels, weights, x_RM, count_E)
 
     def multiply(x_RI: jax.Array, w_EIO: jax.Array) -> jax.Array:

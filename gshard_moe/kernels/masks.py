@@ -5,11 +5,16 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+SHARED = -1
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Segments:
-    """A token sees its own sentence only; if `causal`, only up to itself."""
+    """A token sees its own sentence only; if `causal`, only up to itself.
+
+    Every sentence of a row also sees the segment `SHARED`, which holds the start of them all.
+    """
 
     query_BL: jax.Array
     key_BT: jax.Array
@@ -24,4 +29,5 @@ def dense(mask: Mask) -> jax.Array:
     if not isinstance(mask, Segments):
         return mask
     same_BLT = mask.query_BL[:, :, None] == mask.key_BT[:, None, :]
+    same_BLT |= mask.key_BT[:, None, :] == SHARED
     return same_BLT & jnp.tri(same_BLT.shape[1], dtype=bool) if mask.causal else same_BLT

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from gshard_moe.kernels import choice, fused
+from gshard_moe.kernels.low_rank import with_adapter
 from gshard_moe.kernels.native.products import as_one_expert
 from gshard_moe.sharding.layout import shard_count
 
@@ -18,6 +19,10 @@ def operand(w: jax.Array, x: jax.Array) -> jax.Array:
 
 def linear(x: jax.Array, w_IO: jax.Array) -> jax.Array:
     """`x @ w` in the dtype of `x`."""
+    return with_adapter(_linear, x, w_IO)
+
+
+def _linear(x: jax.Array, w_IO: jax.Array) -> jax.Array:
     form = choice.products(x.dtype)
     if form == "native":
         return as_one_expert(fused.product, w_IO, x)

@@ -1,6 +1,7 @@
 """Weights as 8-bit integers, with one scale for each output of their product."""
 
-from typing import NamedTuple
+import dataclasses
+from types import EllipsisType
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,23 @@ import jax.numpy as jnp
 _LARGEST = 127
 
 
-class Quantized(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Quantized:
     integers: jax.Array
     scale: jax.Array  # of size 1 on the axis that the product sums over
 
     def restored(self) -> jax.Array:
         """Quantizing these values again gives the same integers and scales."""
         return self.integers * self.scale
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.integers.shape
+
+    def __getitem__(self, index: EllipsisType) -> jax.Array:
+        """Lets a layer read it as it reads a parameter."""
+        return self.restored()
 
 
 def quantize(w: jax.Array, summed_axis: int) -> Quantized:

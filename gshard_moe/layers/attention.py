@@ -14,7 +14,7 @@ from gshard_moe.kernels.cache import Cache, View, empty_cache
 from gshard_moe.kernels.masks import Mask
 from gshard_moe.layers.noise import dropout, split_rows
 from gshard_moe.layers.norm import Norm
-from gshard_moe.layers.positions import Rotation
+from gshard_moe.layers.positions import Rotation, rotary_frequencies
 from gshard_moe.layers.weights import bias, biased, weight
 from gshard_moe.sharding import constrain
 
@@ -23,6 +23,10 @@ class KeyValue(NamedTuple):
     key_BNDT: jax.Array
     value_BNTD: jax.Array
 
+    def by_position(self) -> tuple[jax.Array, jax.Array]:
+        """Both as [B,T,N,D], for a cache."""
+        return self.key_BNDT.mT.swapaxes(1, 2), self.value_BNTD.swapaxes(1, 2)
+
 
 class Attention(nnx.Module):
     """Keys and values are projected apart from queries, so that decoding can keep them."""
@@ -30,7 +34,8 @@ class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         M, self.sizes = config.width, config.attention
         inner, kv_inner, D = self.sizes.width, self.sizes.kv_width, self.sizes.head_size
-        self.rope_base = config.rope_base if config.switches.positions == "rotary" else None
+        is_rotary = config.switches.positions == "rotary"
+        self.frequencies = rotary_frequencies(config) if is_rotary else None
         self.dropout = config.attention_dropout
         self.fused = config.fused_attention
         self.scales_scores = config.switches.scales_scores
@@ -45,16 +50,14 @@ class Attention(nnx.Module):
         self.bk = bias((kv_inner,), ("heads",)) if biases else None
         self.bv = bias((kv_inner,), ("heads",)) if biases else None
         self.bo = bias((M,), (None,)) if biases else None
-        self.query_norm = Norm(config, D) if config.qk_norm else None
-        self.key_norm = Norm(config, D) if config.qk_norm else None
+        self.query_norm = Norm(config, D) if config.switches.qk_norm else None
+        self.key_norm = Norm(config, D) if config.switches.qk_norm else None
         if self.query_norm and not self.scales_scores:
             self.query_norm.scale[...] *= D**-0.5
 
     def rotation(self, position_BL: jax.Array) -> Rotation | None:
         """For attention to a sentence's own tokens, if positions are rotary."""
-        if not self.rope_base:
-            return None
-        return Rotation.at(position_BL, self.sizes.head_size, self.rope_base)
+        return Rotation.at(position_BL, self.frequencies) if self.frequencies else None
 
     def key_value(self, x_BTM: jax.Array, rotation: Rotation | None = None) -> KeyValue:
         key_BNTD = self._project(x_BTM, self.wk, self.bk, self.key_norm, rotation)
@@ -84,13 +87,6 @@ class Attention(nnx.Module):
 
     def empty_cache(self, slots: int, places: int, dtype: DTypeLike) -> Cache:
         return empty_cache(slots, places, self.sizes.kv_heads, self.sizes.head_size, dtype)
-
-    def by_position(
-        self, x_BTM: jax.Array, rotation: Rotation | None = None
-    ) -> tuple[jax.Array, jax.Array]:
-        """Keys and values of shape [B,T,N,D], for a cache."""
-        key_BNDT, value_BNTD = self.key_value(x_BTM, rotation)
-        return key_BNDT.mT.swapaxes(1, 2), value_BNTD.swapaxes(1, 2)
 
     def to_cache(
         self, x_BKM: jax.Array, cache: Cache, view: View, rotation: Rotation | None = None

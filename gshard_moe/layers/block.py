@@ -87,6 +87,15 @@ class Block(nnx.Module):
 
         return self._finish(x_BLM, context.padding_BL, context.languages, gate_key, out_key)
 
+    def read(self, x_RLM: jax.Array, context: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The output for prompts, and the keys and values that a cache keeps of them."""
+        h_RLM = self._enter(self.attention_norm, x_RLM)
+        rotation = self.attention.rotation(context.position_BL)
+        seen = self.attention.key_value(h_RLM, rotation)
+        h_RLM = self.attention(h_RLM, seen, context.mask, None, context.bias_NLT, rotation)
+        x_RLM = self._leave(self.attention_norm, x_RLM, h_RLM)
+        return self._finish(x_RLM, context.padding_BL, context.languages)[0], *seen.by_position()
+
     def step(
         self,
         x_BKM: jax.Array,
@@ -97,9 +106,8 @@ class Block(nnx.Module):
     ) -> tuple[jax.Array, BlockCache]:
         """Decodes one position of each beam."""
         h_BKM = self._enter(self.attention_norm, x_BKM)
-        assert own.position_B is not None
-        rotation = self.attention.rotation(own.position_B[:, None])
-        new = self.attention.by_position(h_BKM, rotation)
+        rotation = self.attention.rotation(own.place_B[:, None])
+        new = self.attention.key_value(h_BKM, rotation).by_position()
         cache = cache._replace(own=cache.own.append(*new, own))
         h_BKM = self.attention.to_cache(h_BKM, cache.own, own, rotation)
         x_BKM = self._leave(self.attention_norm, x_BKM, h_BKM)

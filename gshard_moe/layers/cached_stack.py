@@ -6,12 +6,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from gshard_moe.kernels.cache import View
-from gshard_moe.layers.block import Block, BlockCache
+from gshard_moe.layers.block import Block, BlockCache, Context
 from gshard_moe.layers.stack import Stack
 from gshard_moe.routing import Languages
 from gshard_moe.sharding.layout import in_part
 
-_step = jax.jit(Block.step)  # so that blocks of one kind are traced once
+# So that blocks of one kind are traced once.
+_read, _step = jax.jit(Block.read), jax.jit(Block.step)
 
 
 class CachedStack(nnx.Module):
@@ -24,6 +25,8 @@ class CachedStack(nnx.Module):
     def empty_cache(
         self, slots: int, places: int, source_length: int, dtype: DTypeLike
     ) -> list[BlockCache]:
+        """Without an encoder, `source_length` more places hold the prompt."""
+        places += 0 if self.blocks[0].cross else source_length
         with in_part("decoder"):
             return [
                 BlockCache(
@@ -45,8 +48,28 @@ class CachedStack(nnx.Module):
         with in_part("decoder"):
             for block, cache in zip(self.blocks, caches, strict=True):
                 assert block.cross and cache.memory
-                new = block.cross.by_position(memory_RLM)
+                new = block.cross.key_value(memory_RLM).by_position()
                 updated.append(cache._replace(memory=cache.memory.fill(*new, slot_RL, position_RL)))
+        return updated
+
+    def read(
+        self,
+        caches: list[BlockCache],
+        x_RLM: jax.Array,
+        context: Context,
+        slot_RL: jax.Array,
+        shared: jax.Array,
+    ) -> list[BlockCache]:
+        """Reads prompts in one pass. The first `shared` tokens of a row begin all of them."""
+        if self.positions:
+            bias_RNLT = jax.vmap(self.positions)(context.position_BL, context.position_BL)
+            context = context._replace(bias_NLT=bias_RNLT)
+        updated = []
+        with in_part("decoder"):
+            for block, cache in zip(self.blocks, caches, strict=True):
+                x_RLM, key, value = _read(block, x_RLM, context)
+                own = cache.own.fill(key, value, slot_RL, context.position_BL).share(shared)
+                updated.append(cache._replace(own=own))
         return updated
 
     def __call__(
@@ -57,9 +80,9 @@ class CachedStack(nnx.Module):
         real_BL: jax.Array | None,
         languages: Languages | None,
     ) -> tuple[jax.Array, list[BlockCache]]:
-        """`real_BL` marks the tokens of each slot's source."""
+        """`real_BL` marks the tokens of each slot's source, if an encoder has read it."""
         if self.positions:
-            key_T = -jnp.arange(own.beam_BKT.shape[2])
+            key_T = -jnp.arange(own.prompt_places + own.beam_BKT.shape[2])
             own = own._replace(bias_NT=self.positions(jnp.zeros(1, int), key_T)[:, 0])
         memory = None if real_BL is None else View(jnp.where(real_BL, 0, -1)[:, None], own.live_BK)
         updated = []

@@ -51,7 +51,8 @@ class Embedding(nnx.Module):
 
     def add(self, token_BL: jax.Array, sinusoid_BLM: jax.Array) -> jax.Array:
         with in_part("embeddings"):
-            x_BLM = constrain(self.table[...], "vocab", None)[token_BL] * self.input_scale
+            x_BLM = constrain(self.table[...], "vocab", None)[token_BL]
+            x_BLM = x_BLM.astype(jnp.float32) * self.input_scale
             x_BLM = constrain(x_BLM, "batch", "length", None) + sinusoid_BLM
             return constrain(x_BLM.astype(self.dtype), "batch", "length", "embed")
 
@@ -82,7 +83,7 @@ class Embedding(nnx.Module):
                 x_BLM = jnp.pad(x_BLM, [(0, 0), (0, 0), (0, 1)], constant_values=1)
                 table_VM = jnp.column_stack([constrain(table_VM, "vocab", None), self.bias[...]])
             if temperature != 1:
-                table_VM /= temperature
+                table_VM = table_VM.astype(jnp.float32) / temperature
             return Logits(x_BLM, self._trimmed(operand(table_VM, x_BLM)))
 
     def prepare_output(self, precision: str) -> None:

@@ -1,5 +1,6 @@
 """How a model knows where a token stands: by its embedding, a bias on attention, or a rotation."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import jax
@@ -26,6 +27,17 @@ def sinusoids(kind: str, position_BL: jax.Array, width: int) -> jax.Array:
     return jnp.sin(position_BL[..., None] * frequency_M + np.float32(is_cosine_M * np.pi / 2))
 
 
+def rotary_frequencies(config: ModelConfig) -> tuple[float, ...]:
+    """The angle by which each pair of a head turns from one position to the next."""
+    size = config.attention.head_size
+    frequency_H = config.rope_base ** -(np.arange(0, size, 2) / size)
+    if scaling := config.rope_scaling:
+        turns_H = frequency_H * scaling.original_length / (2 * np.pi)
+        limits = scaling.low_frequency, scaling.high_frequency
+        frequency_H *= np.interp(turns_H, limits, (1 / scaling.factor, 1))
+    return tuple(frequency_H.tolist())
+
+
 class Rotation(NamedTuple):
     """Rotary positions (Su et al. 2021). As in Llama, element i is paired with i + D/2.
 
@@ -36,9 +48,8 @@ class Rotation(NamedTuple):
     sine_BL1H: jax.Array
 
     @classmethod
-    def at(cls, position_BL: jax.Array, head_size: int, base: float) -> Self:
-        frequency_H = np.float32(base ** -(np.arange(0, head_size, 2) / head_size))
-        angle_BL1H = position_BL[..., None, None] * frequency_H
+    def at(cls, position_BL: jax.Array, frequency_H: Sequence[float]) -> Self:
+        angle_BL1H = position_BL[..., None, None] * np.array(frequency_H, np.float32)
         # Or the compiler would compute them again for every head.
         return jax.lax.optimization_barrier(cls(jnp.cos(angle_BL1H), jnp.sin(angle_BL1H)))
 

@@ -65,7 +65,7 @@ def summed_axis(path: Sequence[Any]) -> int | None:
     None for what stays in float32 at every precision: norms, biases, gates and routers. Exports
     are stored by this rule, so a change to it is a change of format.
     """
-    *owners, name = (entry.key for entry in path)
+    *owners, name = (getattr(entry, "key", entry) for entry in path)
     if "router" in owners:
         return None
     if name in ("wq", "wk", "wv", "wi", "wo"):

@@ -22,7 +22,7 @@ class VocabSizes(NamedTuple):
 
 
 def build_model(config: ModelConfig, vocab: VocabSizes, rngs: nnx.Rngs) -> Model:
-    """A translator with random weights, or without encoder layers a language model."""
+    """A model with random weights. Without encoder layers it is decoder-only."""
     if config.encoder_layers:
         return Seq2Seq(config, *vocab, rngs)
     return LanguageModel(config, vocab.source, rngs)

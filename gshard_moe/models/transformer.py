@@ -76,7 +76,7 @@ class Seq2Seq(nnx.Module):
 
 
 class LanguageModel(nnx.Module):
-    """The decoder-only Transformer. It reads the target side of a batch."""
+    """The decoder-only Transformer: a language model, or with prompts in its rows a translator."""
 
     source_embedding = None
 
@@ -89,7 +89,8 @@ class LanguageModel(nnx.Module):
         self, batch: Mapping[str, jax.Array], key_B: jax.Array | None = None
     ) -> tuple[jax.Array, dict[str, RouterStats]]:
         """Takes and returns what `Seq2Seq` does."""
-        segment_BL, position_BL = batch["target_segment"], batch["target_position"]
+        segment_BL = batch["target_segment"] + batch.get("source_segment", 0)
+        position_BL = batch["target_position"]
         mask = Segments(segment_BL, segment_BL, causal=True)
         context = Context(segment_BL == 0, position_BL, mask, languages=languages_of(batch))
         x_BLM = self.embedding.rows(batch["target_input"], position_BL)

@@ -4,11 +4,10 @@ import collections
 import math
 from collections.abc import Iterator, Mapping
 
-import jax
 import numpy as np
 
 from gshard_moe.hardware.chips import HOST_GPUS
-from gshard_moe.models.sizes import step_flops
+from gshard_moe.models.sizes import forward_flops, step_flops
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.placement import device_bytes
 from gshard_moe.training.footprint import Transfer, item_size, passes_over_weights, stack_shares
@@ -97,7 +96,7 @@ def _recomputed_flops(program: TrainStep) -> float:
     if model.remat == "products":  # attention's scores and sums are not kept
         attentions = sum(s.layers * s.attentions for s in stacks)
         return 4 * attentions * model.attention.width * data.row_length * tokens
-    forward = step_flops(program.config, program.vocab) / 3
+    forward = forward_flops(program.config, program.vocab)
     # What comes back from the experts is their last product.
     if model.remat == "exchanges":
         layers = sum(s.moe_layers for s in stacks if s.model.routing.capacity_factor)
@@ -110,22 +109,20 @@ def _weight_traffic(program: TrainStep) -> Iterator[Transfer]:
     """What one device sends to gather sharded weights and to sum their gradients."""
     config, sizes = program.config, program.mesh.shape
     uses = passes_over_weights(config.model) * config.train.microbatches
-    for part, tree in program.state_shapes.weights.items():
+    for (part, *_), w, axes, is_trained in program.weights():
         rules = config.sharding.rules_of(part if part in ("encoder", "decoder") else "embeddings")
         tokens = {axis for axis in (*rules["batch"], *rules["length"]) if sizes.get(axis, 1) > 1}
-        names = jax.tree.leaves(program.optimizer.axes[part], lambda x: isinstance(x, tuple))
-        trained = jax.tree.leaves(program.optimizer.trained[part])
-        for w, axes, is_trained in zip(jax.tree.leaves(tree), names, trained, strict=True):
-            split = {
-                name: {a for a in rules[name] if a in tokens}
-                for name, entry in zip(axes, w.sharding.spec, strict=True)
-                if entry
-            }
-            gathering = frozenset(a for n, own in split.items() if n != "expert" for a in own)
-            size = device_bytes(w)
-            missing = (math.prod(sizes[axis] for axis in gathering) - 1) * size
-            yield Transfer("all-gather", gathering, uses * missing * item_size(program) / 4)
-            if is_trained:
-                yield Transfer("reduce-scatter", gathering, missing)
-                if copies := frozenset(tokens.difference(*split.values())):
-                    yield Transfer("all-reduce", copies, 2 * size)
+        split = {
+            name: {a for a in rules[name] if a in tokens}
+            for name, entry in zip(axes, w.sharding.spec, strict=True)
+            if name and entry
+        }
+        gathering = frozenset(a for n, own in split.items() if n != "expert" for a in own)
+        size = device_bytes(w)
+        missing = (math.prod(sizes[axis] for axis in gathering) - 1) * size
+        rounded = min(item_size(program) / w.dtype.itemsize, 1)
+        yield Transfer("all-gather", gathering, uses * missing * rounded)
+        if is_trained:
+            yield Transfer("reduce-scatter", gathering, missing)
+            if copies := frozenset(tokens.difference(*split.values())):
+                yield Transfer("all-reduce", copies, 2 * size)

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-
 from gshard_moe.config import Config
 from gshard_moe.config.run import require_config
 from gshard_moe.data.corpus.disk import cache_bytes
@@ -17,7 +15,7 @@ from gshard_moe.planning.compiler import compile_for
 from gshard_moe.planning.ranking import abstract_program, ranking, smallest_slices
 from gshard_moe.planning.topology import Topology
 from gshard_moe.sharding.mesh import MeshSizes, format_mesh
-from gshard_moe.sharding.placement import device_bytes, dotted
+from gshard_moe.sharding.placement import device_bytes
 from gshard_moe.training import footprint
 from gshard_moe.training.step import TrainStep
 
@@ -66,13 +64,14 @@ def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool)
     program = abstract_program(config, sizes)
     memory = footprint.memory(program, topology.device)
     seconds = estimate.step_seconds(program, topology)
-    summary = {
+    summary: dict[str, Any] = {
         "topology": str(topology),
         "devices": topology.devices,
         "layout": config.sharding.layout,
         "mesh": sizes,
         "parameters": program.parameters,
         "active_parameters": program.parameters - idle_parameters(config.model),
+        "trained_parameters": sum(w.shape.size for w in program.weights() if w.is_trained),
         "tokens_per_step": config.data.batch_rows * config.data.row_length,
         "padding_rows": program.row_AB.size - config.data.batch_rows,
         "flops_per_step": step_flops(config, program.vocab),
@@ -90,6 +89,12 @@ def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool)
         "weights": _weights(program),
         "warnings": [*program.placement.warnings(), *program.warnings()],
     }
+    to_validate = memory["weights"] + memory["optimizer"] + footprint.validation_bytes(program)
+    if config.train.lora.rank and config.train.eval_every and to_validate > topology.device_memory:
+        summary["warnings"].append(
+            f"Validation merges LoRA's adapters, and needs {to_validate / GIB:.1f} GiB on a "
+            "device. Set train.eval_every to 0, or take more devices."
+        )
     if compile:
         summary |= compile_for(program.config, program.vocab, topology, sizes)
     return summary | {"advice": [] if summary["fits"] else _advice(program, topology)}
@@ -97,14 +102,14 @@ def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool)
 
 def _weights(program: TrainStep) -> dict[str, Any]:
     return {
-        dotted(path): {
+        ".".join(map(str, path)): {
             "shape": list(w.shape),
             "mesh_axes": [
                 [axes] if isinstance(axes, str) else list(axes or ()) for axes in w.sharding.spec
             ],
             "bytes_per_device": device_bytes(w),
         }
-        for path, w in jax.tree.leaves_with_path(program.state_shapes.weights)
+        for path, w, *_ in program.weights()
     }
 
 

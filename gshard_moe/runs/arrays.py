@@ -87,7 +87,9 @@ def write_info(folder: epath.Path, info: Any) -> None:
     handler.save(folder / INFO, args=ocp.args.JsonSave(info))
 
 
-def new_array(folder: epath.Path, name: str, shape: tuple[int, ...], stacked: int) -> Any:
+def new_array(
+    folder: epath.Path, name: str, shape: tuple[int, ...], dtype: str, stacked: int
+) -> Any:
     """Replaces the array `name`. Each index of the `stacked` first axes can be written alone.
 
     The caller syncs the disk, which costs far less once than for each write.
@@ -95,7 +97,7 @@ def new_array(folder: epath.Path, name: str, shape: tuple[int, ...], stacked: in
     metadata = {
         "shape": shape,
         "chunks": (1,) * stacked + (min(shape[stacked], _CHUNK_ROWS), *shape[stacked + 1 :]),
-        "dtype": "<f4",
+        "dtype": "<f4" if dtype == "float32" else dtype,
         "compressor": None,
     }
     context = {"file_io_sync": False, **_LOCK_FILES}

@@ -2,7 +2,8 @@
 
 Arrays are stored whole under flat names, so they load on any mesh and outlive library classes.
 Checkpoint 0 holds weights that came from another run, and has no optimizer state. Those of an
-export may be stored at a lower precision, and are read as float32 all the same.
+export may be stored at a lower precision, and are read as float32 all the same. With LoRA,
+the `weights` of later checkpoints are only the adapters.
 """
 
 import concurrent.futures
@@ -75,6 +76,19 @@ class Checkpoints:
         """The digest of the weights. It is the same on every mesh, and in every copy."""
         sums = self.info(step).get("checksums", {}).get("weights")
         return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
+
+    def precision(self, step: int) -> str:
+        return self.info(step).get("precision", "float32")
+
+    def restore_frozen(self, vocabulary: str, shapes: Any) -> Any:
+        """The weights under a run's adapters."""
+        try:
+            return self._restore(0, vocabulary, {"weights": shapes})["weights"]
+        except Damaged as error:
+            raise UserError(
+                f"{self.folder / '0'} is missing or damaged: {error} Later checkpoints hold only "
+                "LoRA's adapters for its weights, so put it back."
+            ) from None
 
     def progress(self, step: int) -> dict[str, Any]:
         """What the trainer noted with it."""
@@ -230,10 +244,15 @@ class CheckpointWriter(Checkpoints):
         self._background = concurrent.futures.ThreadPoolExecutor(1)
         self._tasks: list[concurrent.futures.Future[None]] = []
 
-    def resume(self, vocabulary: str, **shapes: Any) -> tuple[int, dict[str, Any]]:
-        """The newest sound checkpoint, or step 0 if there are none. Damaged ones are set aside."""
+    def resume(
+        self, vocabulary: str, frozen: Any = None, **shapes: Any
+    ) -> tuple[int, dict[str, Any]]:
+        """The newest sound checkpoint, or step 0 if there are none. Damaged ones are set aside.
+
+        With LoRA, `frozen` has the shapes of checkpoint 0.
+        """
         damaged: dict[int, Damaged] = {}
-        step, found, first = 0, {}, {"weights": shapes["weights"]}
+        step, found, first = 0, {}, {"weights": frozen or shapes["weights"]}
         for step in reversed(on_leader(self.steps)):
             try:
                 found = self._restore(step, vocabulary, shapes if step else first)
@@ -358,8 +377,12 @@ def write_in_pieces(
     vocabulary: str,
     shapes: Mapping[str, tuple[int, ...]],
     pieces: Iterable[Piece],
+    precision: str = "float32",
 ) -> None:
-    """Checkpoint 0 of a model that need not fit in memory. The pieces come weight by weight."""
+    """Checkpoint 0 of a model that need not fit in memory.
+
+    The pieces come weight by weight, each in the type that a checkpoint at `precision` has for it.
+    """
     folder = checkpoints / "0"
     arrays.write_outline(folder, shapes)
 
@@ -369,12 +392,15 @@ def write_in_pieces(
             array = None
             for _, index, values in own:
                 if array is None:
-                    array = arrays.new_array(folder / "weights", name, shapes[name], len(index))
+                    outline = name, shapes[name], values.dtype.name, len(index)
+                    array = arrays.new_array(folder / "weights", *outline)
                 array[index].write(values).result()
                 if not np.array_equal(arrays.read_part(folder / "weights", name, index), values):
                     raise RunError(f"{folder} does not read back as written. Check the disk.")
                 sums[name] = (sums[name] + checksum(values)) % 2**32
         info = {"step": 0, "vocabulary": vocabulary, "checksums": {"weights": sums}}
+        if precision != "float32":
+            info["precision"] = precision
         arrays.write_info(folder, info)
         os.sync()
 

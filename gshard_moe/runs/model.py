@@ -16,8 +16,10 @@ from gshard_moe.config import Config, Direction
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import RunError, UserError
 from gshard_moe.hardware.memory import require_memory
+from gshard_moe.layers.adapters import adapter_outline, merged
 from gshard_moe.layers.weights import split_weights, weight_axes
 from gshard_moe.models import Model, VocabSizes, abstract_model
+from gshard_moe.runs import reduced
 from gshard_moe.runs.checkpoints import CheckpointWriter
 from gshard_moe.runs.record import Record, new_run
 from gshard_moe.sharding.mesh import MeshSizes
@@ -42,10 +44,11 @@ class TrainedModel:
         record: Record | None = None,
     ) -> None:
         self.config = config
-        self.vocabulary = vocabulary
+        self.vocabulary = vocabulary.with_prompt(config.data.prompt)
         self.directions = directions  # with the number of training pairs of each
         self.weights = weights
         self.steps: Sequence[int] = (0,)  # of the checkpoints whose mean the weights are
+        self.precision = "float32"  # in which the weights are held. Only this one can be run.
         self.sizes = VocabSizes(*vocabulary.sizes)
         self._mesh, self._record = mesh, record
 
@@ -112,6 +115,7 @@ class TrainedModel:
     def outline(self) -> Any:
         """The shape, type and sharding of each weight. Refuses weights that would not fit."""
         shapes = self.placement.place(split_weights(self.abstract)[1], weight_axes(self.abstract))
+        shapes = reduced.stored_shapes(shapes, self.precision)
         size, remedy = device_bytes(shapes), "Use more devices, or a smaller model.num_experts."
         on_all(lambda: require_memory(self.mesh, size, "This model", remedy))
         return shapes
@@ -133,10 +137,9 @@ class TrainedModel:
 
     def read(self, name: str) -> np.ndarray:
         """One weight, from the folder to the host, for a model that need not fit in memory."""
-        checkpoints, digest = self.record.checkpoints, self.record.vocabulary.digest
-        total = checkpoints.read_weight(self.steps[0], digest, name)
+        total = self._read(self.steps[0], name)
         for step in self.steps[1:]:
-            total = total + checkpoints.read_weight(step, digest, name)
+            total = total + self._read(step, name)
         return total / len(self.steps) if self.steps[1:] else total
 
     def convert(self, source: "TrainedModel", convert: Any) -> None:
@@ -155,7 +158,27 @@ class TrainedModel:
         ):
             writer.save(0, self.vocabulary.digest, precision=precision, weights=self.weights)
 
+    def _read(self, step: int, name: str) -> np.ndarray:
+        checkpoints, digest = self.record.checkpoints, self.record.vocabulary.digest
+        if not (lora := self.record.lora_at(step)):
+            return checkpoints.read_weight(step, digest, name)
+        weight = checkpoints.read_weight(0, digest, name)
+        stored = checkpoints.info(step).get("checksums")  # none if it is damaged, as reading tells
+        if stored and f"{name}.a" not in stored["weights"]:
+            return weight
+        a, b = (checkpoints.read_weight(step, digest, f"{name}.{part}") for part in "ab")
+        return weight + a @ (lora.scale * b)
+
     def _restored(self, step: int, shapes: Any) -> Any:
+        if not (lora := self.record.lora_at(step)):
+            return self._stored(step, shapes)
+        outline = adapter_outline(shapes, weight_axes(self.abstract), lora)
+        adapters = self._stored(step, self.placement.place(*outline))
+        frozen = self.record.checkpoints.restore_frozen(self.vocabulary.digest, shapes)
+        merge = functools.partial(merged, scale=lora.scale)
+        return jax.jit(merge, out_shardings=shardings(shapes), donate_argnums=0)(frozen, adapters)
+
+    def _stored(self, step: int, shapes: Any) -> Any:
         checkpoints = self.record.checkpoints
         try:
             return checkpoints.restore(step, self.vocabulary.digest, weights=shapes)["weights"]

@@ -22,6 +22,7 @@ from gshard_moe import migration
 from gshard_moe.cluster.processes import is_leader, on_all, on_leader
 from gshard_moe.config import Config, Direction, changed_keys, to_yaml
 from gshard_moe.config.loading import Tree, load_over, read_tree
+from gshard_moe.config.run import LoraConfig
 from gshard_moe.config.section import Fixed
 from gshard_moe.data.tokenizers import imported, vocabulary
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
@@ -34,9 +35,10 @@ from gshard_moe.storage.json_lines import Line
 from gshard_moe.storage.paths import PathName, as_path, is_remote
 from gshard_moe.storage.writes import reporting_write_errors, write_file, write_json
 
-# A folder has the lowest version that describes it. 2 adds weights in bfloat16 and int8.
-FORMAT_VERSION = 2
-_FLOAT32_VERSION = 1
+# A folder has the lowest version that describes it. 2 adds weights in bfloat16 and int8, and 3
+# checkpoints of adapters.
+FORMAT_VERSION = 3
+_FLOAT32_VERSION, _REDUCED_VERSION = 1, 2
 
 _INFO, _CONFIG, _HISTORY, _TEACHER = "run.json", "config.yaml", "history.jsonl", "teacher.json"
 CHECKPOINTS, EVAL, REPORT = "checkpoints", "eval", "report.html"
@@ -162,6 +164,11 @@ class Record:
         """Whether a trainer holds it now, or was killed. Trying the lock could turn one away."""
         return (self.path / lock.LOCK_NAME).exists()
 
+    def lora_at(self, step: int) -> LoraConfig | None:
+        """LoRA's settings, if this checkpoint holds only adapters."""
+        lora = self.config.train.lora
+        return lora if lora.rank and step else None
+
     def history(self) -> list[Line]:
         return [start.model_dump(mode="json", exclude_unset=True) for start in self.starts]
 
@@ -200,9 +207,10 @@ class Record:
         return config
 
     def derived_tree(self) -> Tree:
-        """The config of a model that is made from this one: in float32, and without a teacher."""
+        """The config of a model that is made from this one: plain, with no teacher or LoRA."""
         tree = self.config.model_dump(mode="json")
         tree["decode"]["precision"] = "float32"
+        del tree["train"]["lora"]
         if self.config.train.objective == "distillation":
             tree["train"] |= {"objective": "cross_entropy", "objective_options": {}}
         if self.teacher and self.teacher.method == "translations":
@@ -249,6 +257,8 @@ def write_start(
     sizes = {str(direction): size for direction, size in directions.items()}
     facts["versions"] = versions()
     info = {"format_version": _FLOAT32_VERSION} | old | facts
+    if config.train.lora.rank:
+        info["format_version"] = FORMAT_VERSION
     write_json(path / _INFO, info | {"directions": old.get("directions", {}) | sizes})
     line = {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -297,7 +307,7 @@ def new_run(
     def begin() -> None:
         require_new(path)
         (path / CHECKPOINTS).rmtree(missing_ok=True)  # of a try that was cut short
-        version = _FLOAT32_VERSION if precision == "float32" else FORMAT_VERSION
+        version = _FLOAT32_VERSION if precision == "float32" else _REDUCED_VERSION
         write_json(path / _INFO, {"format_version": version, "origin": origin})
 
     def complete() -> None:

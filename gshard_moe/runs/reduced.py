@@ -19,9 +19,9 @@ from gshard_moe.sharding.placement import shardings
 
 
 def to_stored(weights: Any, precision: str) -> Any:
-    if precision == "float32":
+    if precision == "float32" or _is_reduced(weights):
         return weights
-    reduce = functools.partial(_reduced, precision=precision)
+    reduce = functools.partial(at_precision, precision=precision)
     return jax.jit(reduce, out_shardings=shardings(stored_shapes(weights, precision)))(weights)
 
 
@@ -42,11 +42,13 @@ def stored_shapes(shapes: Any, precision: str) -> Any:
         scale: Any = jax.ShapeDtypeStruct(tuple(shape), jnp.float32, sharding=of_scale)
         return Quantized(values, scale)  # type: ignore[arg-type]
 
-    return shapes if precision == "float32" else jax.tree.map_with_path(outline, shapes)
+    if precision == "float32" or _is_reduced(shapes):
+        return shapes
+    return jax.tree.map_with_path(outline, shapes)
 
 
 def from_stored(stored: Any, shapes: Any) -> Any:
-    """The float32 weights that `shapes` describes."""
+    """The weights that `shapes` describes: in float32, unless those are `stored_shapes`."""
     return jax.tree.map(_widened, shapes, stored)
 
 
@@ -54,16 +56,22 @@ def read_float32(name: str, stored: Collection[str], read: Callable[[str], Any])
     """One weight, of a checkpoint that has the arrays `stored`."""
     if name in stored:
         return _float32(read(name))
-    return _float32(Quantized(*(read(f"{name}.{field}") for field in Quantized._fields)))
+    return _float32(Quantized(*(read(f"{name}.{field}") for field in ("integers", "scale"))))
 
 
-def _reduced(weights: Any, precision: str) -> Any:
+def at_precision(weights: Any, precision: str) -> Any:
+    """`to_stored`, within a compiled function."""
+
     def reduced(path: Any, weight: jax.Array) -> jax.Array | Quantized:
         if (axis := summed_axis(path)) is None:
             return weight
-        return quantize(weight, axis) if precision == "int8" else weight.astype(jnp.bfloat16)
+        return quantize(weight, axis) if precision == "int8" else weight.astype(precision)
 
     return jax.tree.map_with_path(reduced, weights)
+
+
+def _is_reduced(weights: Any) -> bool:
+    return any(w.dtype != jnp.float32 for w in jax.tree.leaves(weights))
 
 
 def _widened(shape: Any, stored: Any) -> jax.Array:

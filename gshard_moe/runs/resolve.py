@@ -8,6 +8,7 @@ from typing import Any
 from gshard_moe import migration
 from gshard_moe.config import Config, DataConfig, Direction, changed_keys
 from gshard_moe.config.loading import load_config, load_over
+from gshard_moe.config.run import PROMPT
 from gshard_moe.errors import UserError
 from gshard_moe.routing.stacks import uses_languages
 from gshard_moe.runs.record import Record, Start
@@ -16,10 +17,12 @@ from gshard_moe.storage.paths import PathName, as_path
 log = logging.getLogger(__name__)
 
 RATE, _WARMUP = "train.optimizer.learning_rate", "train.optimizer.warmup_steps"
+LORA_PARTS, _LORA_PRECISION = "train.lora.parts", "train.lora.precision"
 _LANGUAGES = "model.routing.languages"
 _BATCH = "data.row_length", "data.batch_rows"  # which must suit the routing groups
 _GROWING = "data.vocab.size", "data.vocab.target_size", "data.vocab.sample_sentences"
 _GENTLER = 50  # than training from scratch. docs/results.md has the measurement.
+_LORA_BOLDER = 10  # than fine-tuning all weights, as Biderman et al. (2024) found best
 _WARMUP_SHARE = 10  # at most one step in so many
 
 _ENDS = "train.steps", "train.patience"  # say how far to train, which an ended run has done
@@ -41,12 +44,25 @@ def load_run_config(
     default student of `teacher`. A named one may rely on the parent's model.
     """
     record = Record.find(workdir) if workdir else None
+    config = _read(name, overrides, record, init_from, teacher)
+    if config.train.lora.rank and init_from and not record:
+        return with_frozen_precision(config, None, Record.open(init_from))
+    return config
+
+
+def _read(
+    name: PathName | None,
+    overrides: Sequence[str],
+    record: Record | None,
+    init_from: PathName | None,
+    teacher: PathName | None,
+) -> Config:
     if name:
         parent = Record.open(init_from) if init_from and not record else record
         if not (parent and (init_from or parent.is_fine_tuned)):
             return load_config(name, overrides)
         base = parent.config.model_dump(
-            include={"model": True, "data": {"row_length", "batch_rows"}}
+            include={"model": True, "data": {"row_length", "batch_rows", "prompt"}}
         )
         return load_over(base, name, overrides)
     if record:
@@ -58,6 +74,24 @@ def load_run_config(
     if teacher:
         return _default_student(open_teacher(teacher), overrides)
     raise UserError("Give a --config, such as tiny, or the --workdir of a run to resume.")
+
+
+def with_frozen_precision(config: Config, record: Record | None, parent: Record | None) -> Config:
+    """Fills in the precision of the weights that LoRA adapts, which it does not change."""
+    source = record or parent
+    if not (source and (parent or source.origin)):
+        raise UserError(
+            "LoRA adapts a trained model. Give --init_from and a new --workdir, or set "
+            "train.lora.rank to null."
+        )
+    step = source.checkpoints.select_one("latest") if parent else 0
+    precision = source.checkpoints.precision(step)
+    if config.is_chosen(_LORA_PRECISION) and config[_LORA_PRECISION] not in (precision, None):
+        raise UserError(
+            f"{source.path} holds its weights in {precision}, not {config[_LORA_PRECISION]}. Leave "
+            f"out {_LORA_PRECISION}, or start from an export with that --precision."
+        )
+    return config.with_values({_LORA_PRECISION: precision})
 
 
 def open_teacher(workdir: PathName) -> Record:
@@ -101,6 +135,8 @@ def resolve(
     if record:
         old = migration.OLD_DEFAULTS.items()
         values |= {k: x for k, x in old if record.config[k] == x and not config.is_given(k)}
+        if not config.is_chosen(LORA_PARTS):  # which the embeddings may have joined
+            values[LORA_PARTS] = record.config[LORA_PARTS]
     if earlier and not config[_LANGUAGES]:
         values[_LANGUAGES] = earlier.config[_LANGUAGES]
     if values.get("model.dtype", config.model.dtype) == "auto":
@@ -158,7 +194,7 @@ def _inherited(config: Config, old: Config) -> dict[str, Any]:
     """The parent's model, batch and optimizer where nothing sets them, and its vocabulary."""
 
     def is_open(key: str) -> bool:
-        if key.startswith("data.vocab."):  # a preset's size is no request for more pieces
+        if key.startswith(("data.vocab.", PROMPT)):  # a preset's size asks for no more pieces
             return not config.is_chosen(key)
         return key.startswith(("model.", "train.optimizer.", *_BATCH)) and not config.is_given(key)
 
@@ -167,7 +203,10 @@ def _inherited(config: Config, old: Config) -> dict[str, Any]:
 
 def _gentle_schedule(config: Config, values: Mapping[str, Any], parent: Record) -> dict[str, Any]:
     warmup = min(values.get(_WARMUP, config[_WARMUP]), config.train.steps // _WARMUP_SHARE)
-    return {RATE: gentle_rate(parent), _WARMUP: warmup}
+    rate = gentle_rate(parent)
+    if config.train.lora.rank:
+        rate = float(f"{_LORA_BOLDER * rate:.3g}")
+    return {RATE: rate, _WARMUP: warmup}
 
 
 def gentle_rate(parent: Record) -> float:

@@ -13,6 +13,7 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh
 
+from gshard_moe.cluster.processes import on_leader
 from gshard_moe.config import Config
 from gshard_moe.data.corpus.mixture import Corpus
 from gshard_moe.data.prepared.folder import Prepared
@@ -20,30 +21,46 @@ from gshard_moe.data.tokenizers.growth import Drawn, Rows, new_ids
 from gshard_moe.preparation.rows import grown_vocabulary
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.runs.record import Record
-from gshard_moe.runs.resolve import RATE, gentle_rate
+from gshard_moe.runs.reduced import at_precision
+from gshard_moe.runs.resolve import LORA_PARTS, RATE, gentle_rate
+from gshard_moe.sharding.placement import shardings
 
 log = logging.getLogger(__name__)
+
+_TABLES = "source_embedding", "embedding"
 
 
 def start_from(
     parent: Record, config: Config, corpus: Corpus | Prepared, path: epath.Path, mesh: Mesh | None
-) -> None:
-    """Writes checkpoint 0 of the run in `path`, whose lock is held."""
+) -> Config:
+    """Writes checkpoint 0 of the run in `path`, whose lock is held, and returns its config.
+
+    LoRA also adapts the embeddings if there are new tokens, unless the user has chosen its parts.
+    """
     vocabulary, changes = grown_vocabulary(config, parent.config, parent.vocabulary, corpus)
-    _describe(config, parent, has_new_rows=bool(new_ids(changes, 0) or new_ids(changes, 1)))
-    old = TrainedModel.load(parent, mesh=mesh, config=config)
+    has_new_rows, lora = bool(new_ids(changes, 0) or new_ids(changes, 1)), config.train.lora
+    if lora.rank and has_new_rows and not config.is_chosen(LORA_PARTS):
+        config = config.with_values({LORA_PARTS: [*lora.parts, "embeddings"]})
+    _describe(config, parent, has_new_rows)
+    old = TrainedModel.of(parent, config, mesh)
     new = TrainedModel(config, vocabulary, {**old.directions, **corpus.sizes}, old.mesh)
+    old.precision = new.precision = lora.precision if lora.rank and lora.precision else "float32"
+    old.restore(on_leader(lambda: parent.checkpoints.select_one("latest")))
 
-    def with_new_rows(weights: Any) -> Any:
-        for side, part in enumerate(("source_embedding", "embedding")):
-            for name, table in weights.get(part, {}).items():
-                own = [change[side] for change in changes]
-                weights[part][name] = with_rows(table, new.shapes[f"{part}.{name}"][0], own)
-        return weights
+    def with_new_rows(tables: Any) -> Any:
+        for side, part in enumerate(_TABLES):
+            for name, table in tables.get(part, {}).items():
+                size, own = new.shapes[f"{part}.{name}"][0], [change[side] for change in changes]
+                tables[part][name] = with_rows(table[...].astype(jnp.float32), size, own)
+        return at_precision(tables, new.precision)
 
-    new.convert(old, with_new_rows)
-    new.write_run(path, "train", old)
+    # The other weights are not copied, as they may fill the devices.
+    placed = {part: shardings(x) for part, x in new.outline().items() if part in _TABLES}
+    tables = jax.jit(with_new_rows, out_shardings=placed)({k: old.weights[k] for k in placed})
+    new.weights = old.weights | tables
+    new.write_run(path, "train", old, new.precision)
     log.info("Starting from step %d of %s", old.step, parent.path)
+    return config
 
 
 def _describe(config: Config, parent: Record, has_new_rows: bool) -> None:
@@ -53,7 +70,8 @@ def _describe(config: Config, parent: Record, has_new_rows: bool) -> None:
         "learns more and forgets more.",
         *(own.name, own.learning_rate, own.warmup_steps, RATE),
     )
-    if own.learning_rate >= old[RATE] > gentle:
+    lora = config.train.lora
+    if own.learning_rate >= old[RATE] > gentle and not lora.rank:
         log.warning(
             "That is the rate for training from scratch, so the model may forget what it knew. "
             "Without %s it is %g.",
@@ -63,6 +81,8 @@ def _describe(config: Config, parent: Record, has_new_rows: bool) -> None:
         log.warning("Another model.routing.top_k changes the model's outputs from the first step.")
     if has_new_rows and {"embeddings", "all_but_experts"} & set(config.train.freeze):
         log.warning("The new tokens cannot be learnt, as train.freeze holds the embeddings.")
+    elif has_new_rows and lora.rank and "embeddings" not in lora.parts:
+        log.warning("The new tokens cannot be learnt, as %s lacks the embeddings.", LORA_PARTS)
 
 
 def with_rows(table: jax.Array, size: int, changes: Iterable[Rows]) -> jax.Array:

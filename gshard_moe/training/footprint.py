@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ class Transfer(NamedTuple):
 
 def memory(program: TrainStep, device: Device) -> dict[str, int]:
     """Bytes on one device, by kind."""
-    weights, stacks = device_bytes(program.state_shapes.weights), stack_shares(program)
+    weights, stacks = device_bytes([w.shape for w in program.weights()]), stack_shares(program)
     # With rematerialisation, a device holds the insides of only one period at a time.
     activations = sum(s.kept(device) for s in stacks)
     if program.config.model.remat:
@@ -56,33 +56,34 @@ def memory(program: TrainStep, device: Device) -> dict[str, int]:
         "optimizer": device_bytes(program.state_shapes.optimizer),
         "gradients": device_bytes(trained) * (2 if program.config.train.microbatches > 1 else 1),
         "activations": activations,
-        "scratch": _scratch(program, weights, activations),
+        "scratch": _scratch(program, activations),
     }
 
 
-def _scratch(program: TrainStep, weights: int, activations: int) -> int:
+def _scratch(program: TrainStep, activations: int) -> int:
     """What a compiler adds. The shares are fitted to the figures in docs/pods.md.
 
     Without rematerialisation it keeps every weight's rounded copy, and more of each layer than we
     count. With it, the update's temporaries are the most.
     """
-    copies = 0.3 * weights if program.config.model.remat else 0.5 * (weights + activations)
+    model, frozen = program.config.model, jax.tree.leaves(program.frozen_shapes)
+    weights = device_bytes(program.state_shapes.weights)
+    copies = 0.3 * weights if model.remat else 0.5 * (weights + activations)
+    # Frozen weights are read in place, but for the period at hand and any that change their type.
+    converted = [] if model.remat else [w for w in frozen if w.dtype != model.dtype]
+    copies += sum(device_bytes(w) / w.dtype.itemsize * item_size(program) for w in converted)
+    copies += device_bytes(frozen) * model.moe_every / (model.encoder_layers + model.decoder_layers)
     return round(copies + _gathered(program)) + _WORKSPACE
 
 
 def _gathered(program: TrainStep) -> float:
     """The largest period whose weights are split by width: gathered, and with their gradients."""
-    periods = [0.0]
-    for part in program.state_shapes.weights.keys() & {"encoder", "decoder"}:
-        shapes = jax.tree.leaves(program.state_shapes.weights[part])
-        names = jax.tree.leaves(program.optimizer.axes[part], lambda x: isinstance(x, tuple))
-        size = 0.0
-        for w, axes in zip(shapes, names, strict=True):
-            split = [name for name in axes if name in ("weight_embed", "expert_embed")]
-            if split and (parts := program.placement.count(split[0], part)) > 1:
-                size += parts * device_bytes(w) / w.sharding.shard_shape(w.shape)[0]
-        periods.append(size)
-    return max(periods) * (1 + item_size(program) / 4)
+    periods = {"encoder": 0.0, "decoder": 0.0}
+    for (part, *_), w, axes, _ in program.weights():
+        split = [name for name in axes if name in ("weight_embed", "expert_embed")]
+        if part in periods and split and (parts := program.placement.count(split[0], part)) > 1:
+            periods[part] += parts * device_bytes(w) / w.sharding.shard_shape(w.shape)[0]
+    return max(periods.values()) * (1 + item_size(program) / 4)
 
 
 def on_own_devices(program: TrainStep) -> dict[str, int]:
@@ -93,12 +94,23 @@ def on_own_devices(program: TrainStep) -> dict[str, int]:
 
 def checkpoint_bytes(program: TrainStep) -> int:
     """Before compression."""
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(program.state_shapes))
+    return _bytes(program.state_shapes)
 
 
 def workdir_bytes(program: TrainStep) -> int:
-    """The checkpoints that are kept, the best one, and one that is being written."""
-    return (program.config.train.keep_checkpoints + 2) * checkpoint_bytes(program)
+    """The checkpoints that are kept, the best one, one that is being written, and LoRA's first."""
+    count = program.config.train.keep_checkpoints + 2
+    return count * checkpoint_bytes(program) + _bytes(program.frozen_shapes)
+
+
+def validation_bytes(program: TrainStep) -> int:
+    """What LoRA's validation adds on a device: merged weights, and decoding's copy of them."""
+    shapes = [x.shape for x in program.weights() if program.frozen_shapes and not x.is_trained]
+    return 2 * sum(4 * device_bytes(w) // w.dtype.itemsize for w in shapes)
+
+
+def _bytes(shapes: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
 
 
 def require_room(program: TrainStep) -> None:
@@ -113,6 +125,13 @@ def require_room(program: TrainStep) -> None:
         remedy = f"Lower {experts}model.width, model.hidden or the number of layers"
     remedy = f"{remedy}; or use more devices. `gshard-moe plan` shows where the memory goes."
     require_memory(program.mesh, state + activations, "A training step", remedy)
+
+
+def require_room_to_validate(program: TrainStep) -> None:
+    sizes = on_own_devices(program)
+    size = sizes["weights"] + sizes["optimizer"] + validation_bytes(program)
+    remedy = "Set train.eval_every to 0, or use more devices."
+    require_memory(program.mesh, size, "Validation, which merges LoRA's adapters,", remedy)
 
 
 def passes_over_weights(model: ModelConfig) -> int:
@@ -224,7 +243,7 @@ class StackShare:
         sublayer = 3 * self.stream / parts["embed"]  # the residual, its norm and the dropout mask
         # The kernels of training get keys and values with a copy for each head of the queries.
         heads = (2 + 2 * parts["length"]) * model.attention.width * item
-        if model.qk_norm:  # which keeps its inputs
+        if model.switches.qk_norm:  # which keeps its inputs
             heads += (model.attention.width + model.attention.kv_width) * item
         scores = 8 * model.heads * self.length if device.keeps_scores else 0
         attention = sublayer + tokens * (heads + scores) / parts["heads"]

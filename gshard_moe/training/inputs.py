@@ -80,7 +80,7 @@ def find_vocabulary(
         if record:
             _require_serving_vocabulary(config, record, corpus)
         found = record.vocabulary if record else given or new_vocabulary(corpus)
-        return imported.as_json(found)
+        return imported.as_json(found.with_prompt(config.data.prompt))
 
     return imported.from_json(on_leader(files))
 

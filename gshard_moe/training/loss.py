@@ -25,18 +25,26 @@ def token_counts(batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
 
 
 def losses(
-    outcome: Outcome, tokens: Mapping[str, jax.Array], config: RoutingConfig
+    outcome: Outcome, tokens: Mapping[str, jax.Array], model: ModelConfig
 ) -> dict[str, jax.Array]:
     """`loss` and its terms, per real token of the whole batch. Router losses add over layers."""
     if taken := sorted(_TAKEN_NAMES & outcome.terms.keys()):
         raise UserError(f"A metric is already called '{taken[0]}'. Rename the objective's term.")
     values: dict[str, jax.Array] = collections.defaultdict(lambda: jnp.zeros(()))
-    for name, term in *outcome.terms.items(), *_router_terms(outcome.routers, config):
+
+    def add(name: str, term: Term, counts: Mapping[str, jax.Array]) -> None:
         if jnp.ndim(term.total):
             raise UserError(f"The term '{name}' has the shape {term.total.shape}. Give its sum.")
-        per_token = term.total / jnp.maximum(tokens[term.side], 1)
+        per_token = term.total / jnp.maximum(counts[term.side], 1)
         values[name] += per_token
         values["loss"] += term.weight * per_token
+
+    for name, term in outcome.terms.items():
+        add(name, term, tokens)
+    # Without an encoder, the decoder routes the prompts too.
+    routed = tokens if model.encoder_layers else {"target": tokens["source"] + tokens["target"]}
+    for name, term in _router_terms(outcome.routers, model.routing):
+        add(name, term, routed)
     return {name: values[name] for name in ("loss", "balance_loss", "z_loss", *values)}
 
 

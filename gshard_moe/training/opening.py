@@ -12,7 +12,7 @@ from gshard_moe.data.prepared.folder import with_prepared
 from gshard_moe.errors import UserError
 from gshard_moe.kernels.choice import fastest_dtype
 from gshard_moe.runs.record import Record, Teacher, require_new
-from gshard_moe.runs.resolve import open_teacher, resolve
+from gshard_moe.runs.resolve import open_teacher, resolve, with_frozen_precision
 from gshard_moe.storage.paths import PathName, as_path
 
 
@@ -49,6 +49,8 @@ def open_run(
         teacher = choose_teacher(*asked, "tokens", record)
         config = config.with_values({"train.objective_options.step": teacher.step})
     config = with_prepared(config, has_vocabulary or bool(parent or (record and record.origin)))
+    if config.train.lora.rank:
+        config = with_frozen_precision(config, record, parent)
     dtype = on_all(fastest_dtype, lambda found: found[0])  # devices open only if all ask
     config = resolve(config, record, parent, dtype=dtype, directions_of=directions_of)
     return Opened(config, record, parent, teacher)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,18 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from gshard_moe.config import Config, OptimizerConfig
+from gshard_moe.config.run import LoraConfig
 from gshard_moe.data.batching.batches import FIELDS, LANGUAGE_FIELDS
 from gshard_moe.kernels import choice
 from gshard_moe.kernels.update import global_norm
+from gshard_moe.layers.adapters import adapter_outline, initial_adapters, merged, with_adapters
 from gshard_moe.layers.noise import hash_key, row_keys
 from gshard_moe.layers.weights import split_weights, weight_axes
 from gshard_moe.models import Model, VocabSizes, abstract_model, build_model
 from gshard_moe.models.sizes import parameters
 from gshard_moe.routing import RouterStats
+from gshard_moe.runs.reduced import stored_shapes
 from gshard_moe.sharding import use_layout
+from gshard_moe.sharding.layout import Axes
 from gshard_moe.sharding.placement import Placement, shardings
 from gshard_moe.training import loss
 from gshard_moe.training.objective import CrossEntropy, Objective
@@ -38,19 +43,30 @@ Sums = tuple[Arrays, Mapping[str, RouterStats]]  # the losses and counts that mi
 
 
 class State(NamedTuple):
-    weights: Any
+    weights: Any  # with LoRA, only the adapters
     optimizer: Any
+
+
+class Weight(NamedTuple):
+    """An array of the model or of its adapters."""
+
+    path: tuple[Any, ...]
+    shape: jax.ShapeDtypeStruct
+    axes: Axes
+    is_trained: bool
 
 
 @functools.lru_cache(16)  # `plan` tries hundreds of meshes
 def _abstract(
-    model: Model, dtype: str, settings: OptimizerConfig, freeze: tuple[str, ...]
-) -> tuple[nnx.GraphDef, Optimizer, State, State]:
-    """What no mesh changes. The states hold shapes, and logical axes."""
-    (graph, weights), axes = split_weights(model), weight_axes(model)
+    model: Model, dtype: str, settings: OptimizerConfig, freeze: tuple[str, ...], lora: LoraConfig
+) -> tuple[nnx.GraphDef, tuple[Any, Any], Optimizer, State, State]:
+    """What no mesh changes: shapes and logical axes, first the model's and last the state's."""
+    graph, weights = split_weights(model)
+    whole = weights, weight_axes(model)
+    weights, axes = adapter_outline(*whole, lora) if lora.rank else whole
     optimizer = Optimizer(settings, axes, dtype, trained_mask(weights, axes, freeze))
     shapes = State(weights, jax.eval_shape(optimizer.init, weights))
-    return graph, optimizer, shapes, State(axes, optimizer.state_axes(weights))
+    return graph, whole, optimizer, shapes, State(axes, optimizer.state_axes(weights))
 
 
 class TrainStep:
@@ -68,10 +84,15 @@ class TrainStep:
             self.config = config = config.updated(model=choice.with_dtype(config.model))
         self.placement = placement = Placement(mesh, config.sharding)
         model = abstract_model(config.model, vocab)
-        self.graph, self.optimizer, shapes, axes = _abstract(
-            model, config.model.dtype, config.train.optimizer, config.train.freeze
+        train = config.train
+        self.graph, self._whole, self.optimizer, shapes, axes = _abstract(
+            model, config.model.dtype, train.optimizer, train.freeze, train.lora
         )
-        self.parameters = parameters(shapes.weights)
+        self.parameters = parameters(self._whole[0])
+        self.frozen_shapes = None  # of the weights under LoRA's adapters
+        if train.lora.rank:
+            precision = train.lora.precision or "float32"
+            self.frozen_shapes = stored_shapes(placement.place(*self._whole), precision)
         self.state_shapes = State(*map(placement.place, shapes, axes))
         self._shardings = shardings(self.state_shapes)
 
@@ -89,9 +110,28 @@ class TrainStep:
         row_AB = np.arange(self.config.data.batch_rows).reshape(A, -1)
         return np.pad(row_AB, [(0, 0), (0, B - row_AB.shape[1])], constant_values=-1)
 
+    def weights(self) -> Iterator[Weight]:
+        """All that the devices hold of them."""
+        own = self.state_shapes.weights, self.optimizer.axes, self.optimizer.trained
+        for shapes, axes, trained in (self.frozen_shapes or {}, self._whole[1], {}), own:
+            axes, trained = flatten_dict(axes), flatten_dict(trained)
+            for path, arrays in flatten_dict(shapes).items():
+                for inner, shape in jax.tree.leaves_with_path(arrays):  # int8 has two
+                    name = (*path, *(key.name for key in inner))
+                    yield Weight(name, shape, axes[path], trained.get(path, False))
+
+    def whole_weights(self, weights: Any, base: Any) -> Any:
+        """The model's plain weights, from those of the state and any frozen `base`."""
+        return self._merged(base, weights) if base else weights
+
+    @functools.cached_property
+    def _merged(self) -> Callable[[Any, Any], Any]:
+        merge = functools.partial(merged, scale=self.config.train.lora.scale)
+        return jax.jit(merge, out_shardings=shardings(self.placement.place(*self._whole)))
+
     def warnings(self) -> Iterator[str]:
         """Warnings about memory and work that are wasted because sizes do not divide."""
-        if uneven := self.placement.uneven(self.state_shapes.weights, self.optimizer.axes):
+        if uneven := self.placement.uneven(self.placement.place(*self._whole), self._whole[1]):
             yield (
                 f"{len(uneven)} weights do not divide over their mesh axes, and are stored whole "
                 f"there. The first is {uneven[0]}."
@@ -108,7 +148,9 @@ class TrainStep:
         """The first state, from random or given weights. No device ever holds all the experts."""
 
         def create(weights: Any) -> State:
-            if weights is None:
+            if self.frozen_shapes:
+                weights = initial_adapters(self.state_shapes.weights, self._key(0))
+            elif weights is None:
                 rngs = nnx.Rngs(self._key(0))
                 _, weights = split_weights(build_model(self.config.model, self.vocab, rngs))
             return State(weights, self.optimizer.init(weights))
@@ -133,10 +175,14 @@ class TrainStep:
         fields = FIELDS + LANGUAGE_FIELDS if self.config.model.routing.languages else FIELDS
         batch = dict.fromkeys(fields, self.batch_shape)
         with self._tracing():
-            return update.lower(self.state_shapes, batch, step, *frozen)
+            base = {"base": self.frozen_shapes} if self.frozen_shapes else {}
+            return update.lower(self.state_shapes, batch, step, *frozen, **base)
 
     def compile(self, *frozen: Any) -> jax.stages.Compiled:
-        """`(state, batch, step, *frozen) -> (state, metrics)`, which consumes the old state."""
+        """`(state, batch, step, *frozen) -> (state, metrics)`, which consumes the old state.
+
+        With LoRA, it also takes the frozen weights as `base`.
+        """
         with self._tracing():
             options = choice.compiler_options(
                 self.config.model.dtype, self.config.train.deterministic
@@ -150,7 +196,7 @@ class TrainStep:
             yield
 
     def _gradients(
-        self, weights: Any, batch: Arrays, step: jax.Array, frozen: Any
+        self, weights: Any, batch: Arrays, step: jax.Array, frozen: Any, base: Any = None
     ) -> tuple[Any, Sums]:
         """The gradients of the whole batch's loss, with None for a frozen weight."""
         tokens = loss.token_counts(batch)
@@ -159,9 +205,11 @@ class TrainStep:
         trained, placed = only_trained(mask, weights), only_trained(mask, self._shardings.weights)
 
         def share_of_loss(trained: Any, rows: Arrays, row_B: jax.Array) -> tuple[jax.Array, Sums]:
-            model = nnx.merge(self.graph, joined(mask, trained, weights))
+            own = joined(mask, trained, weights)
+            scale = self.config.train.lora.scale
+            model = nnx.merge(self.graph, with_adapters(base, own, scale) if base else own)
             outcome = self.objective(model, rows, row_keys(key, row_B), frozen)
-            losses = loss.losses(outcome, tokens, self.config.model.routing)
+            losses = loss.losses(outcome, tokens, self.config.model)
             return losses["loss"], (losses, outcome.routers)
 
         def add(total: Any, microbatch: tuple[Arrays, jax.Array]) -> tuple[Any, Sums]:
@@ -180,10 +228,10 @@ class TrainStep:
         return jax.random.fold_in(hash_key(self.config.seed), step)
 
     def _update(
-        self, state: State, batch: Arrays, step: jax.Array, frozen: Any = None
+        self, state: State, batch: Arrays, step: jax.Array, frozen: Any = None, base: Any = None
     ) -> tuple[State, Arrays]:
         train, tokens = self.config.train, loss.token_counts(batch)
-        grads, (losses, routers) = self._gradients(state.weights, batch, step, frozen)
+        grads, (losses, routers) = self._gradients(state.weights, batch, step, frozen, base)
         metrics = {
             **losses,
             **loss.router_metrics(routers, self.config.model),
@@ -193,7 +241,9 @@ class TrainStep:
         rate = learning_rate(train.optimizer, train.steps, step)
         finite = jnp.isfinite(metrics["loss"] + norm + rate)
         weights, moments = self.optimizer.update(*state, grads, norm, rate, step, finite)
-        model = nnx.merge(self.graph, weights)
-        model.rebalance(jax.tree.map(lambda x: jnp.where(finite, x, 0), routers))
-        new = State(joined(self.optimizer.trained, split_weights(model)[1], weights), moments)
+        if not base:  # LoRA leaves the routers as they are
+            model = nnx.merge(self.graph, weights)
+            model.rebalance(jax.tree.map(lambda x: jnp.where(finite, x, 0), routers))
+            weights = joined(self.optimizer.trained, split_weights(model)[1], weights)
+        new = State(weights, moments)
         return new, {**metrics, "grad_norm": norm, "learning_rate": rate, "finite": finite}

@@ -17,6 +17,7 @@ from gshard_moe.data.prepared.stream import TrainingRows
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.models import VocabSizes
+from gshard_moe.models.sizes import parameters
 from gshard_moe.preparation.rows import open_corpus
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.runs.ranking import Patience
@@ -30,7 +31,7 @@ from gshard_moe.training import inputs
 from gshard_moe.training.checkpointing import Checkpointing
 from gshard_moe.training.divergence import Diverged
 from gshard_moe.training.fine_tuning import start_from
-from gshard_moe.training.footprint import require_room
+from gshard_moe.training.footprint import require_room, require_room_to_validate
 from gshard_moe.training.meter import Meter
 from gshard_moe.training.metrics_log import MetricsLog
 from gshard_moe.training.objective import OBJECTIVES
@@ -92,7 +93,7 @@ class Trainer:
         if self.record:
             _tell_of_changes(self.record, config, self.texts)
         if parent:
-            start_from(parent, config, self.texts.corpus, self.path, mesh)
+            self.config = config = start_from(parent, config, self.texts.corpus, self.path, mesh)
             self.record = Record.open(self.path, shared=True)
         if self.record and self.record.is_fine_tuned and train.eval_every:
             self.texts = inputs.with_parent_dev(config, self.texts, self.record)
@@ -102,6 +103,8 @@ class Trainer:
         self._vocabulary = inputs.find_vocabulary(config, self.texts.corpus, self.record, given)
         self._program = TrainStep(config, VocabSizes(*self._vocabulary.sizes), mesh, objective)
         on_all(lambda: require_room(self._program))
+        if train.lora.rank and self.texts.scored:
+            on_all(lambda: require_room_to_validate(self._program))
         self._corpus = inputs.prepare_rows(config, self._vocabulary, self.texts)
         self._frozen = objective.load_frozen(self._vocabulary, mesh)
         _describe(self._program)
@@ -111,9 +114,14 @@ class Trainer:
         program, rows = self._program, sum(bitext.rows for bitext in self._corpus)
         self._saving = Checkpointing(self.path, self.record, self.config, self._vocabulary, rows)
         cleanup.callback(self._saving.writer.close)
-        self.step, found = self._saving.resume(program.state_shapes)
+        self.step, found = self._saving.resume(program.state_shapes, program.frozen_shapes)
         self.has_inherited = bool(found) and not self.step
-        self.state = State(**found) if self.step else program.initial_state(found.get("weights"))
+        inherited = None if self.step else found.get("weights")
+        self._base = None  # the weights under LoRA's adapters
+        if program.frozen_shapes:
+            stored = self._vocabulary.digest, program.frozen_shapes
+            self._base, inherited = inherited or self._saving.writer.restore_frozen(*stored), None
+        self.state = State(**found) if self.step else program.initial_state(inherited)
         if not found:
             first = program.objective.first_weights(self.state.weights, self._frozen)
             self.state = self.state._replace(weights=first)
@@ -147,7 +155,8 @@ class Trainer:
         update, batches, meter, _ = self._running()
         meter.start_clock()
         step = np.int32(self.step + 1)
-        self.state, arrays = update(self.state, next(batches), step, self._frozen)
+        base = {"base": self._base} if self._base else {}
+        self.state, arrays = update(self.state, next(batches), step, self._frozen, **base)
         self.step += 1
         with self._retreating():
             meter.add(self.step, arrays)
@@ -183,7 +192,7 @@ class Trainer:
 
     def validate(self) -> Metrics:
         """Scores the dev set. If this step is saved, its checkpoint competes to be `best`."""
-        scores = self._validation(self.state.weights)
+        scores = self._validation(self._program.whole_weights(self.state.weights, self._base))
         if self.step and self.step == self._saving.saved_step:
             self._saving.writer.add_scores(self.step, {**scores, "measured": self._dev_measure})
         return scores
@@ -301,6 +310,8 @@ def _describe(program: TrainStep) -> None:
         f"{program.parameters:,}",
         f"{experts} experts" if experts > 1 else "dense",
     )
+    if program.frozen_shapes:
+        log.info("LoRA trains %s parameters", f"{parameters(program.state_shapes.weights):,}")
     picked = (f"{operation} {form}" for operation, form in program.kernels().items())
     log.info("Kernels: %s", ", ".join(picked))
     for text in (*program.warnings(), *idle_hardware()):

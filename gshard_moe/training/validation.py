@@ -17,7 +17,7 @@ class Validation:
     def __init__(self, sets: Mapping[str, HeldOut], model: TrainedModel) -> None:
         self._sets = sets
         self._model, self._likelihood = model, Likelihood(model)
-        self._translator = Translator(model) if model.config.model.encoder_layers else None
+        self._translator = Translator(model) if model.config.translates else None
 
     def __call__(self, weights: Any) -> dict[str, float]:
         # Decoding keeps a packed copy for as long as these objects live. The next step needs room.

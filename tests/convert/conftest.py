@@ -8,12 +8,13 @@ import gshard_moe
 @pytest.fixture(scope="session")
 def public(tmp_path_factory):
     """Gives a random public model's folder, and the run folder that it was imported to."""
-    from tests.convert import public_models
+    from tests.convert import public_llms, public_models
 
     @functools.cache
     def made(name):
         base = tmp_path_factory.mktemp(name)
-        gshard_moe.import_model(public_models.make(name, base / "theirs"), base / "ours")
+        maker = public_llms if name in public_llms.LLMS else public_models
+        gshard_moe.import_model(maker.make(name, base / "theirs"), base / "ours")
         return base / "theirs", base / "ours"
 
     with pytest.MonkeyPatch.context() as patch:

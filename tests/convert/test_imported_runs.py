@@ -11,6 +11,7 @@ from tests.commands import metrics, settings
 from tests.convert.public_models import ENGLISH, GERMAN, RAW, readme_program
 from tests.stored import call, in_process
 
+DECODER_ONLY = "model={encoder_layers: 0, positions: rotary, activation: swiglu}"
 GREEK = ["Το σπίτι είναι μικρό.", "Το σπίτι τρέχει.", "Είναι μικρό!", "Το μικρό σπίτι."]
 
 
@@ -78,6 +79,13 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     ("format", "changes"),
     [
         ("ctranslate2", ["model={activation: swiglu, head_size: 8}", "data.vocab.target_size=500"]),
+        ("ctranslate2", ["model={architecture: llama, heads: 4, kv_heads: 2, rope_base: 50}"]),
+        ("ctranslate2", ["model={architecture: llama, heads: 4, kv_heads: 1}"]),
+        ("ctranslate2", [DECODER_ONLY, "data.row_length=64", "data.directions=de-en"]),
+        (
+            "transformers",
+            [DECODER_ONLY, "model={num_experts: 4, moe_every: 1}", "data.row_length=64"],
+        ),
         ("transformers", ["model.architecture=m2m", "data.directions=[de-en,de-fr]"]),
     ],
 )
@@ -86,9 +94,8 @@ def test_a_model_that_was_trained_here(format, changes, tmp_path):
     short = settings(
         "train={steps: 200, eval_every: 0, checkpoint_every: 190}", "decode.beam_size=1"
     )
-    in_process(
-        "train", "--config=tiny", "--num_experts=1", f"--workdir={run}", *short, *settings(*changes)
-    )
+    changes = "model.num_experts=1", *changes
+    in_process("train", "--config=tiny", f"--workdir={run}", *short, *settings(*changes))
     gshard_moe.export(run, tmp_path / "mean", average_last=2)
     expected = Translator.load(tmp_path / "mean").translate(sentences, "en")
     call(
@@ -100,7 +107,9 @@ def test_a_model_that_was_trained_here(format, changes, tmp_path):
     )
     assert len(set(expected)) == 3
     assert list(map(readme_program(tmp_path / "out")["translate"], sentences)) == expected
-    if format == "transformers":  # imported again, its first input is each target's own tag
+    if (
+        "model.architecture=m2m" in changes
+    ):  # imported again, its first input is each target's own tag
         gshard_moe.import_model(tmp_path / "out", tmp_path / "again")
         gshard_moe.export(tmp_path / "again", tmp_path / "ct2", format="ctranslate2")
         assert list(map(readme_program(tmp_path / "ct2")["translate"], sentences)) == expected

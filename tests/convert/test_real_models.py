@@ -1,4 +1,6 @@
-"""The public T5 models, with their real weights."""
+"""The public T5 models and SmolLM2, with their real weights."""
+
+import gzip
 
 import huggingface_hub
 import jax
@@ -9,6 +11,8 @@ import gshard_moe
 from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import in_batches
 from gshard_moe.data.batching.packing import pack
+from gshard_moe.data.files.lines import one_line
+from tests.convert import public_llms
 from tests.convert.public_models import ENGLISH, GERMAN, RAW, encoded, load, readme_program, torch
 from tests.stored import in_process
 
@@ -100,3 +104,40 @@ def test_greedy_text_on_wmt22(real, corpora, tmp_path):
         gshard_moe.export(folder, tmp_path / format, format=format, overrides=overrides)
         translate = readme_program(tmp_path / format)["translate"]
         assert [translate(line).split() for line in lines[:100:10]] == expected[:100:10]
+
+
+smol = pytest.mark.parametrize("real", ["HuggingFaceTB/SmolLM2-135M-Instruct"], indirect=True)
+
+
+@pytest.mark.slow
+@smol
+def test_an_llms_logits_and_size(real):
+    (tokenizer, peer), model = public_llms.load(real[0]), gshard_moe.TrainedModel.load(real[1])
+    direction, vocabulary = Direction("en", "de"), model.vocabulary
+    [prompt], [target] = vocabulary.encode(direction, ENGLISH[2:3], GERMAN[2:3], 96)
+    assert prompt == public_llms.prompt_ids(tokenizer, ENGLISH[2])
+    rows = pack([prompt], [target], 96, joined=True)
+    [batch] = in_batches({direction: rows}, 1, vocabulary, model.config.model.routing)
+    found_LV = jax.jit(lambda module: module.embedding.logits(module(batch)[0]))(model.module())[0]
+    with torch.no_grad():
+        [expected_LV] = peer(torch.tensor([prompt + target[:-1]])).logits.numpy()
+    difference = np.abs(found_LV[: len(expected_LV)] - expected_LV).max()
+    assert difference < 1e-4 * np.abs(expected_LV).max()
+    size = sum(path.stat().st_size for path in real[1].rglob("*") if path.is_file())
+    assert size < 2.1 * peer.num_parameters()
+
+
+@pytest.mark.slow
+@smol
+def test_an_llms_greedy_text_on_multi30k(real, corpora):
+    lines = gzip.decompress((corpora / "multi30k/val.en.gz").read_bytes()).decode().splitlines()
+    lines = sorted(lines[:200], key=len)
+    (tokenizer, peer), expected = public_llms.load(real[0]), []
+    for start in range(0, len(lines), 50):
+        ids = [public_llms.prompt_ids(tokenizer, line) for line in lines[start : start + 50]]
+        inputs = tokenizer.pad({"input_ids": ids}, padding_side="left", return_tensors="pt")
+        output = peer.generate(**inputs, max_new_tokens=24)[:, inputs.input_ids.shape[1] :]
+        expected += map(one_line, tokenizer.batch_decode(output, skip_special_tokens=True))
+    translator = gshard_moe.Translator.load(real[1])
+    found = translator.translate(lines, "de", "en", beam_size=1, max_length=24, **RAW)
+    assert sum(a.split() == b.split() for a, b in zip(found, expected, strict=True)) >= 198

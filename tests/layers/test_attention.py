@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
-from gshard_moe.convert import to_ctranslate2, to_transformers
+from gshard_moe.convert import to_transformers
 from gshard_moe.kernels.masks import Segments
 from gshard_moe.layers.attention import Attention
 from gshard_moe.layers.weights import split_weights
@@ -75,8 +75,9 @@ def test_fewer_heads_of_keys_save_their_weights_and_flops():
     assert step_flops(full, small.VOCAB) - step_flops(grouped, small.VOCAB) == 6 * saved * 32 * 16
 
 
-@pytest.mark.parametrize("change", ["positions=rotary", "kv_heads=1", "qk_norm=true"])
-@pytest.mark.parametrize("format", [to_ctranslate2, to_transformers])
-def test_no_export_leaves_them_out(change, format):
+@pytest.mark.parametrize(
+    "change", ["positions=rotary", "kv_heads=1", "qk_norm=true", "norm_epsilon=0.1"]
+)
+def test_no_export_to_transformers_leaves_them_out(change):
     config = small.config("model={architecture: t5, num_experts: 1}", f"model.{change}")
-    assert change.partition("=")[0] in next(format.misfits(config, None))
+    assert change.partition("=")[0] in next(to_transformers.misfits(config, None))

@@ -134,7 +134,6 @@ def test_bad_options(generator, options, message):
 def test_each_kind_of_model_refuses_the_other_kinds_work(folder, trained, refusal):
     assert "Use `generate`" in refusal("translate", f"--workdir={folder}")
     assert "Use `translate`" in refusal("generate", f"--workdir={trained}")
-    assert "as in [en]" in refusal("check", "--config=tiny", "--set=model.encoder_layers=0")
     assert "encoder_layers to 0" in refusal("check", "--config=tiny", "--set=data.directions=en")
     mistyped = "--set=data.dev={path: cldr, directions: de}"
     assert "'de' is not a direction" in refusal("check", "--config=tiny", mistyped)

@@ -44,10 +44,11 @@ def test_the_grouped_kernels_compile_for_an_h100(tmp_path):
 
 @needs_compiler
 @pytest.mark.slow
-def test_nllb_moe_fits_the_h100s_that_its_preset_names():
-    done = command("plan", "--config=nllb_moe_54b", "--topology=h100:16", "--compile", "--json")
+@pytest.mark.parametrize(("preset", "count"), [("nllb_moe_54b", 16), ("qwen3_30b_a3b", 1)])
+def test_a_public_model_fits_the_h100s_that_its_preset_names(preset, count):
+    done = command("plan", f"--config={preset}", f"--topology=h100:{count}", "--compile", "--json")
     summary = json.loads(done.stdout)
-    assert summary["fits"] and summary["collectives"]["all-to-all"]
+    assert summary["fits"] and bool(summary["collectives"].get("all-to-all")) == (count > 1)
     assert sum(summary["estimated_bytes"].values()) >= 0.95 * summary["bytes_per_device"]
 
 

@@ -24,6 +24,7 @@ H100 = [
     ("paper/moe_512e_12l", 512, 4005),
     ("paper/moe_512e_36l", 512, 9532),
     ("quickstart", 1, 33),
+    ("qwen3_30b_a3b", 1, 70258),
     ("tatoeba", 1, 152),
     ("ted_multi", 1, 21543),
     ("ted_multi", 8, 3251),

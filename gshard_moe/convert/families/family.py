@@ -71,35 +71,30 @@ def their_choice(value: str, choices: Mapping[str, str]) -> str:
     return next(theirs for theirs, ours in choices.items() if ours == value)
 
 
-def attention_misfits(model: ModelConfig) -> Iterator[str]:
-    if model.attention.kv_heads != model.heads:
-        yield f"it needs model.kv_heads=null, not {model.kv_heads}"
-    if model.qk_norm:
-        yield "it needs model.qk_norm=false"
-
-
 def block_misfits(model: ModelConfig) -> Iterator[str]:
     """The keys that leave the block of the model's family."""
-    if model.switches != ARCHITECTURES[model.architecture]:
-        yield f"{model.architecture} needs model.positions=null, not {model.positions}"
-    yield from attention_misfits(model)
+    for key in "positions", "qk_norm", "norm_epsilon":
+        if getattr(model.switches, key) != getattr(ARCHITECTURES[model.architecture], key):
+            yield f"{model.architecture} needs model.{key}=null, not {getattr(model, key)}"
+    if model.attention.kv_heads != model.heads:
+        yield f"it needs model.kv_heads=null, not {model.kv_heads}"
 
 
-def expert_misfits(model: ModelConfig, name: str, top_k: int) -> Iterator[str]:
-    """`name` is the family's model with experts."""
+def expert_misfits(model: ModelConfig, name: str, top_k: int | None) -> Iterator[str]:
+    """`name` is the family's model with experts. Without a `top_k`, it takes any weights."""
     routing = model.routing
     wanted = {
-        "routing.top_k": (routing.top_k, top_k),
+        "routing.top_k": (routing.top_k, top_k or routing.top_k),
         "routing.router": (routing.router, "top_k"),
         "routing.score": (routing.score, "softmax"),
         "routing.balance": (routing.balance, "loss"),
         "routing.encoder_by": (routing.encoder_by or routing.by, "token"),
         "routing.decoder_by": (routing.decoder_by or routing.by, "token"),
-        "experts_in": (model.experts_in, "both"),
+        "experts_in": (model.experts_in if model.encoder_layers else "both", "both"),
         "shared_experts": (model.shared_experts, 0),
     }
     for key, (value, needed) in wanted.items():
         if value != needed:
             yield f"{name} needs model.{key}={needed}, not {value}, from when it gets experts"
-    if top_k > 1 and routing.normalize == "none":
+    if (top_k or 1) > 1 and routing.normalize == "none":
         yield f"{name} normalises its weights, so it cannot have model.routing.normalize=none"

@@ -26,23 +26,44 @@ LANGUAGE_FIELDS = ("source_language", "target_language")  # only for a router th
 def to_batch(rows_B2L: np.ndarray, start_B: np.ndarray, ends: tuple[int, int]) -> Batch:
     """The [B,L] arrays of `FIELDS`. Segments number a row's sentences from 1; 0 is padding."""
     batch = {}
-    index_L = np.arange(rows_B2L.shape[-1])
     for side, token_BL, end in zip(
         ("source", "target"), rows_B2L.swapaxes(0, 1), ends, strict=True
     ):
-        is_end_BL = token_BL == in_row(end)
-        ended_BL = is_end_BL.cumsum(1) - is_end_BL
-        # A full row without an end mark is a part of a language model's long line.
-        count_B1 = np.maximum(is_end_BL.sum(1), token_BL.any(1))[:, None]
-        real_BL = ended_BL < count_B1
-        is_first_BL = np.diff(ended_BL, prepend=-1) > 0
         batch[side] = np.maximum(token_BL, 0)
-        batch[f"{side}_segment"] = (ended_BL + 1) * real_BL
-        first_BL = np.maximum.accumulate(index_L * is_first_BL, axis=1)
-        batch[f"{side}_position"] = (index_L - first_BL) * real_BL
+        batch[f"{side}_segment"], batch[f"{side}_position"] = _sentences(token_BL, end)
     previous_BL = np.roll(batch["target"], 1, axis=1)
     batch["target_input"] = np.where(batch["target_position"] == 0, start_B[:, None], previous_BL)
     return {name: array.astype(np.int32) for name, array in batch.items()}
+
+
+def joined_batch(rows_B2L: np.ndarray, end: int) -> Batch:
+    """`to_batch` for pairs that make one sequence. A place is the target's if it predicts one."""
+    prompt_BL, target_BL = rows_B2L.swapaxes(0, 1)
+    segment_BL, position_BL = _sentences(target_BL, end)
+    input_BL = np.where(prompt_BL != 0, prompt_BL, np.roll(target_BL, 1, axis=1))
+    batch = {
+        "source": prompt_BL,
+        "source_segment": segment_BL * (target_BL == 0),
+        "source_position": position_BL,
+        "target": target_BL,
+        "target_segment": segment_BL * (target_BL != 0),
+        "target_position": position_BL,
+        "target_input": input_BL * (segment_BL > 0),
+    }
+    return {name: np.maximum(array, 0).astype(np.int32) for name, array in batch.items()}
+
+
+def _sentences(token_BL: np.ndarray, end: int) -> tuple[np.ndarray, np.ndarray]:
+    """The segment and the position of each place."""
+    index_L = np.arange(token_BL.shape[1])
+    is_end_BL = token_BL == in_row(end)
+    ended_BL = is_end_BL.cumsum(1) - is_end_BL
+    # A full row without an end mark is a part of a language model's long line.
+    count_B1 = np.maximum(is_end_BL.sum(1), token_BL.any(1))[:, None]
+    real_BL = ended_BL < count_B1
+    is_first_BL = np.diff(ended_BL, prepend=-1) > 0
+    first_BL = np.maximum.accumulate(index_L * is_first_BL, axis=1)
+    return (ended_BL + 1) * real_BL, (index_L - first_BL) * real_BL
 
 
 def in_batches(
@@ -56,7 +77,7 @@ def in_batches(
     extra = -len(labels) % rows
     label_R3 = np.pad(labels, [(0, extra), (0, 0)])
     rows_R2L = np.pad(np.concatenate(list(packed.values())), [(0, extra), (0, 0), (0, 0)])
-    whole = labelled_batch(rows_R2L, label_R3, vocabulary.ends, bool(routing.languages))
+    whole = labelled_batch(rows_R2L, label_R3, vocabulary, bool(routing.languages))
     return [{k: v[i : i + rows] for k, v in whole.items()} for i in range(0, len(labels), rows)]
 
 
@@ -66,10 +87,13 @@ def row_label(direction: Direction, vocabulary: Vocabulary, routing: RoutingConf
 
 
 def labelled_batch(
-    rows_B2L: np.ndarray, label_B3: np.ndarray, ends: tuple[int, int], has_languages: bool
+    rows_B2L: np.ndarray, label_B3: np.ndarray, vocabulary: Vocabulary, has_languages: bool
 ) -> Batch:
     start_B, *languages = label_B3.T
-    batch = to_batch(rows_B2L, start_B, ends)
+    if vocabulary.is_joined:
+        batch = joined_batch(rows_B2L, vocabulary.ends[1])
+    else:
+        batch = to_batch(rows_B2L, start_B, vocabulary.ends)
     if has_languages:
         for name, id_B in zip(LANGUAGE_FIELDS, languages, strict=True):
             batch[name] = np.repeat(id_B[:, None], rows_B2L.shape[-1], axis=1).astype(np.int32)

@@ -13,16 +13,49 @@ from gshard_moe.data.tokenizers.protocol import Ragged
 Sentences = Sequence[Sequence[int]] | Ragged
 
 
-def pack(sources: Sentences, targets: Sentences, length: int) -> np.ndarray:
+def pack(sources: Sentences, targets: Sentences, length: int, joined: bool = False) -> np.ndarray:
     """Packs pairs into [R,2,L]: each row's sources and targets end to end, then zeros."""
-    sides = Ragged.of(sources), Ragged.of(targets)
+    sides = _sides(sources, targets, joined)
     order_N, first_R = _plan(sides[0].length_N, sides[1].length_N, length)
     rows_R2L = np.zeros((len(first_R), 2, length), np.int32)
     for i, side in enumerate(sides):
         ordered = side.take(order_N)
         used_R = np.add.reduceat(ordered.length_N, first_R)
-        rows_R2L[:, i][np.arange(length) < used_R[:, None]] = in_row(ordered.token_T)
+        rows_R2L[:, i][np.arange(length) < used_R[:, None]] = ordered.token_T
     return rows_R2L
+
+
+def one_in_each_row(
+    sources: Sentences, targets: Sentences, length: int, joined: bool = False
+) -> np.ndarray:
+    """Like `pack`, but row n holds pair n alone."""
+    sides = _sides(sources, targets, joined)
+    rows_R2L = np.zeros((len(sides[0]), 2, length), np.int32)
+    for i, side in enumerate(sides):
+        rows_R2L[:, i][np.arange(length) < side.length_N[:, None]] = side.token_T
+    return rows_R2L
+
+
+def _sides(sources: Sentences, targets: Sentences, joined: bool) -> tuple[Ragged, ...]:
+    sides = Ragged.of(sources), Ragged.of(targets)
+    if joined:
+        return _aligned(*sides)
+    return tuple(Ragged(in_row(side.token_T), side.length_N) for side in sides)
+
+
+def _aligned(prompts: Ragged, targets: Ragged) -> tuple[Ragged, ...]:
+    """Both sides of a pair that makes one sequence, with zeros where the other side stands.
+
+    They overlap in one place, where the prompt's last token predicts the target's first.
+    """
+    length_N = prompts.length_N + targets.length_N - 1
+    start_N, aligned = length_N.cumsum() - length_N, []
+    for side, offset_N in (prompts, 0), (targets, prompts.length_N - 1):
+        token_T = np.zeros(length_N.sum(), np.int32)
+        shift_T = np.repeat(start_N + offset_N - side.start_N, side.length_N)
+        token_T[shift_T + np.arange(len(shift_T))] = in_row(side.token_T)
+        aligned.append(Ragged(token_T, length_N))
+    return tuple(aligned)
 
 
 def in_row(ids: ArrayLike) -> np.ndarray:

@@ -50,14 +50,18 @@ def tokenize_chunk(job: Job, vocabulary: Vocabulary, given: Sequence[Sequence[st
     line_F = np.flatnonzero(is_filled_N)  # F counts the pairs without an empty side
     texts = [list(itertools.compress(side, is_filled_N.tolist())) for side in sides]
     ids = vocabulary.encode_normalized(job.direction, texts[0], texts[1], job.row_length, job.tag)
-    is_long_F = np.maximum(ids[0].length_N, ids[1].length_N) > job.row_length
+    is_long_F = vocabulary.pair_length(ids[0].length_N, ids[1].length_N) > job.row_length
     kept_sources, kept_targets = (side.take(np.flatnonzero(~is_long_F)) for side in ids)
-    rows_R2L = pack(kept_sources, kept_targets, job.row_length)
+    rows_R2L = pack(kept_sources, kept_targets, job.row_length, vocabulary.is_joined)
 
     counts = collections.Counter(rows=len(rows_R2L), pairs=len(kept_sources))
     flag_N = np.zeros(len(is_filled_N), np.uint8)
     for i, name in enumerate(["source", "target"]):
         tokens = _token_counts(ids[i].token_T, getattr(vocabulary, name))
+        if vocabulary.is_joined and name == "source":  # the prompt is not the corpus's text
+            empty = vocabulary.framed_sources(job.direction, [""], job.tag).token_T
+            framing = _token_counts(empty, vocabulary.source)
+            tokens = {kind: max(n - len(ids[0]) * framing[kind], 0) for kind, n in tokens.items()}
         counts.update({f"{name}_{kind}": count for kind, count in tokens.items()})
         counts[f"{name}_characters"] = int(length_N2[line_F, i].sum())
         for line, fault in _repair(sides[i], given[i], job, vocabulary).items():

@@ -182,7 +182,7 @@ def _open(data: DataConfig) -> tuple[Store, Manifest]:
 
 def _other_settings(manifest: Manifest, config: Config, has_vocabulary: bool) -> dict[str, Any]:
     """The folder's value of each key that decides the rows, where the config has another."""
-    kinds = ("row_length",) if has_vocabulary else ("row_length", "normalize", "vocab.")
+    kinds = ("row_length", "prompt", *(() if has_vocabulary else ("normalize", "vocab.")))
     stored = {f"data.{key}": x for key, x in manifest.data.leaves() if key.startswith(kinds)}
 
     def is_same(key: str) -> bool:

@@ -109,7 +109,8 @@ def tokenization(vocabulary: Vocabulary, direction: Direction, tag: str | None) 
     """A digest of all that decides a bitext's ids. One more language may leave it as it is."""
     framed = vocabulary.encode(direction, [""], [""], 100, tag)
     tokenizers = [side.digest for side in vocabulary.sides]
-    return json_digest([tokenizers, vocabulary.normalizes, [list(ids) for ids in framed]])
+    parts = [tokenizers, vocabulary.normalizes, [list(ids) for ids in framed]]
+    return json_digest([*parts, vocabulary.prompt] if vocabulary.is_joined else parts)
 
 
 def checksum(content: bytes) -> str:

@@ -94,7 +94,7 @@ class TrainingRows:
         self._shards = [_Shards(bitext) for bitext in prepared]
         self._label_D3 = np.array([row_label(x.direction, vocabulary, routing) for x in prepared])
         self._has_languages = bool(routing.languages)
-        self._ends = vocabulary.ends
+        self._vocabulary = vocabulary
 
     def batches(
         self, places: np.ndarray, seen: int, steps: int, then: Callable[[Batch], Any] = dict
@@ -122,7 +122,7 @@ class TrainingRows:
         if picked := list(map(self.locate, numbers.ravel()[is_real_B].tolist())):
             rows_B2L[is_real_B] = self._read(picked)
             label_B3[is_real_B] = self._label_D3[[bitext for bitext, _, _ in picked]]
-        batch = labelled_batch(rows_B2L, label_B3, self._ends, self._has_languages)
+        batch = labelled_batch(rows_B2L, label_B3, self._vocabulary, self._has_languages)
         return {name: array.reshape(*numbers.shape, -1) for name, array in batch.items()}
 
     def _read(self, picked: Sequence[tuple[int, str, int]]) -> np.ndarray:

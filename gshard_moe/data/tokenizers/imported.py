@@ -11,10 +11,11 @@ import numpy as np
 from gshard_moe.config import Direction
 from gshard_moe.data.corpus.mixture import Mixture
 from gshard_moe.data.languages import closest
-from gshard_moe.data.tokenizers.prompts import Prompts
-from gshard_moe.data.tokenizers.protocol import NewPiece
+from gshard_moe.data.tokenizers.json_tokenizer import JsonTokenizer
+from gshard_moe.data.tokenizers.prompts import Prompts, around_source
+from gshard_moe.data.tokenizers.protocol import NewPiece, Ragged
 from gshard_moe.data.tokenizers.tokenizer_files import NAMES, TokenizerFiles
-from gshard_moe.data.tokenizers.vocabulary import INDEX, Origins, Vocabulary, tag_mark
+from gshard_moe.data.tokenizers.vocabulary import INDEX, Frame, Origins, Vocabulary, tag_mark
 from gshard_moe.errors import UserError
 from gshard_moe.storage.cache import json_digest
 from gshard_moe.text.normalization import with_plain_punctuation
@@ -31,6 +32,8 @@ class Ids(NamedTuple):
     end: int
     pad: int
     banned: Sequence[int] = ()  # which the model must not write
+    other_ends: Sequence[int] = ()  # with which an LLM may also end
+    starts_text: bool = True  # an LLM such as Qwen3 reads no `start` before a text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +50,7 @@ class ImportedVocabulary(Vocabulary):
         ids: Ids,
         tags: Sequence[str] = (),
         normalizes: bool = True,
+        prompt: str | None = None,
     ) -> Self:
         """Builds one. The embedding tables get rows for any ids that the tokenizer has gained."""
         source, target = tokenizer.source, tokenizer.target
@@ -60,6 +64,7 @@ class ImportedVocabulary(Vocabulary):
             tuple(prompts.targets),
             tuple(tags),
             normalizes=normalizes,
+            prompt=prompt,
             tokenizer=tokenizer,
             prompts=prompts,
             ids=ids,
@@ -71,18 +76,22 @@ class ImportedVocabulary(Vocabulary):
     ) -> Self:
         files = {name: read(f"{FOLDER}/{name}") for name in NAMES if name in index["tokenizer"]}
         prompts, ids = Prompts(**index["prompts"]), Ids(**index["ids"])
-        return cls.of(TokenizerFiles(files), prompts, ids, index["tags"], index["normalizes"])
+        rest = index["tags"], index["normalizes"], index.get("prompt")
+        return cls.of(TokenizerFiles(files), prompts, ids, *rest)
 
     def files(self) -> dict[str, bytes]:
         files = {f"{FOLDER}/{name}": content for name, content in self.tokenizer.files.items()}
-        index = self._index | {"normalizes": self.normalizes}
+        index = self._index | {"normalizes": self.normalizes, "prompt": self.prompt}
         return {**files, INDEX: json.dumps(index, indent=2).encode()}
 
     @property
     def _index(self) -> dict[str, Any]:
+        ids = self.ids._asdict()
+        if not self._is_llm:  # which keeps the digests that checkpoints have stored
+            del ids["other_ends"], ids["starts_text"]
         return {
             "tokenizer": sorted(self.tokenizer.files),
-            "ids": self.ids._asdict(),
+            "ids": ids,
             "prompts": dataclasses.asdict(self.prompts),
             "tags": self.tags,
         }
@@ -101,7 +110,11 @@ class ImportedVocabulary(Vocabulary):
 
     @property
     def names_source(self) -> bool:
-        return self.prompts.style != "tag"
+        return super().names_source if self._is_llm else self.prompts.style != "tag"
+
+    @property
+    def _is_llm(self) -> bool:
+        return self.prompts.style == "template"
 
     @property
     def reads_bytes(self) -> bool:
@@ -128,14 +141,54 @@ class ImportedVocabulary(Vocabulary):
             ids = [self._source_ids[prefix]]
         else:  # a sentence, or a tag of MADLAD-400, which follows a space like any other word
             [ids] = self.source.ragged([prefix.strip()])
-        return ids if tag is None else [*ids, self._source_ids[self._tag_mark(tag)]]
+        return [*ids, *self._tag_ids(tag)]
+
+    def text_start(self, language: str) -> list[int]:
+        return [self.start(language)] * (self.ids.starts_text or self.prompts.tag_starts)
+
+    def frame(self, direction: Direction, tag: str | None = None) -> Frame:
+        """A chat's template spells out every token."""
+        if self.prompts.tag_starts:
+            return super().frame(direction, tag)
+        assert self.prompt is not None
+        before, after = around_source(self.prompt, direction)
+        has_start = self._is_chat or before.startswith(self.source.piece(self.ids.start))
+        prefix = [] if has_start else self.text_start(direction.target)
+        return Frame(prefix, before, after, self._tag_ids(tag))
+
+    def _in_prompt(self, before: str, texts: Sequence[str], after: str) -> Ragged:
+        assert isinstance(self.source, JsonTokenizer)
+        return self.source.in_template(before, texts, after)
+
+    def _tag_ids(self, tag: str | None) -> list[int]:
+        return [] if tag is None else [self._source_ids[self._tag_mark(tag)]]
+
+    @property
+    def _is_chat(self) -> bool:
+        """A chat closes each turn with the end mark."""
+        return self.source.piece(self.ids.end) in (self.prompt or "")
+
+    def target_ids(self, texts: Sequence[str]) -> Ragged:
+        """After a prompt such as `English:` comes a space, which not every tokenizer adds."""
+        [[first, *_]] = self.target.ragged(["a"])
+        if (self.prompt or "").endswith((":", " ")) and self.target.piece(first) == "a":
+            texts = [f" {text}" for text in texts]
+        return self.target.ragged(texts)
+
+    def closing(self, ends_at_line: bool) -> list[int]:
+        """Outside a chat, an LLM would go on after the line."""
+        if self._is_llm and ends_at_line and not self._is_chat:
+            assert isinstance(self.target, JsonTokenizer)
+            return [*self.ids.other_ends, *self.target.line_breaks]
+        return list(self.ids.other_ends)
 
     def choose_language(self, language: str | None, argument: str) -> str:
         targets = self.prompts.targets
         if language is not None:
             self.prompts.target_code(language)
             return language
-        if len(targets) == 1 or (not targets and self.prompts.style == "tag"):
+        is_told = "{target_lang}" in (self.prompt or "") or self.prompts.style == "sentence"
+        if len(targets) == 1 or not (targets or is_told):
             return min(targets, default="")
         raise UserError(f"This model writes several languages, so give a {argument}, such as de.")
 
@@ -177,14 +230,15 @@ class ImportedVocabulary(Vocabulary):
         tokens = [*prompts.tokens(), *map(tag_mark, tags)]
         new = [token for token in tokens if token not in self._source_ids]
         tokenizer = self.tokenizer.appended(0, new, []) if new else self.tokenizer
-        wider = self.of(tokenizer, prompts, self.ids, tags, corpus.config.normalize)
+        data = corpus.config
+        wider = self.of(tokenizer, prompts, self.ids, tags, data.normalize, data.prompt)
         origins = {wider._source_ids[token]: self._relatives(corpus) for token in new}
         is_source_only = self.ids.target_rows and self.source is not self.target
         return wider, (origins, {} if is_source_only else origins)
 
     def with_pieces(self, side: int, pieces: Sequence[NewPiece]) -> Self:
         tokenizer = self.tokenizer.appended(side, [], pieces)
-        return self.of(tokenizer, self.prompts, self.ids, self.tags, self.normalizes)
+        return self.of(tokenizer, self.prompts, self.ids, self.tags, self.normalizes, self.prompt)
 
     def sealed(self) -> Self:
         return self

@@ -36,6 +36,8 @@ class JsonTokenizer:
         self._plain.no_padding()
         self._plain.no_truncation()
         self._whole = whole
+        self._whole.no_padding()
+        self._whole.no_truncation()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _shared, (self.content,)  # so that a worker parses it once
@@ -43,6 +45,31 @@ class JsonTokenizer:
     def ragged(self, sentences: Sequence[str]) -> Ragged:
         found = self._plain.encode_batch_fast(list(sentences), add_special_tokens=False)
         return Ragged.of([encoding.ids for encoding in found])
+
+    def in_template(self, before: str, sentences: Sequence[str], after: str) -> Ragged:
+        """Each sentence between two texts, which alone may spell special tokens."""
+
+        def encoded(texts: list[str]) -> list[list[int]]:
+            found = self._whole.encode_batch_fast(texts, add_special_tokens=False)
+            return [encoding.ids for encoding in found]
+
+        head, tail = encoded([before, after])
+        found = encoded([before + sentence + after for sentence in sentences])
+        for i, own in enumerate(encoded(list(sentences))):
+            if self._special.intersection(own) - {self._unknown}:
+                found[i] = [*head, *self.ragged([sentences[i]]).token_T, *tail]
+        return Ragged.of(found)
+
+    def start(self) -> int | None:
+        """The id that its library puts before each text, if there is one."""
+        encoding = self._whole.encode("a")
+        return encoding.ids[0] if encoding.special_tokens_mask[:1] == [1] else None
+
+    @functools.cached_property
+    def line_breaks(self) -> list[int]:
+        """The ids whose text ends with one."""
+        texts = self._whole.decode_batch([[i] for i in range(self.size)])
+        return [i for i, text in enumerate(texts) if "\n" in text[len(text.rstrip()) :]]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._whole.decode(list(ids)).strip()

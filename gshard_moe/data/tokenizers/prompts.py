@@ -1,4 +1,4 @@
-"""How a public model is told which languages to translate between."""
+"""How a public model, or one without an encoder, is told which languages to translate between."""
 
 import dataclasses
 import re
@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from gshard_moe.config import Direction
+from gshard_moe.config.data import PLAIN_PROMPT, PROMPT_FIELD
 from gshard_moe.data.languages import REGIONAL_CODES, closest, english_name, is_language
 from gshard_moe.errors import UserError, suggest
 
-CONFIG_KEY = "gshard_moe_prompts"  # in the config.json of our exports
+CONFIG_KEY, TEMPLATE_KEY = "gshard_moe_prompts", "gshard_moe_template"  # in an export's config.json
 
 # The tokens that name a language: those of NLLB, M2M-100, MADLAD-400 and OPUS-MT.
 _TOKENS: tuple[tuple[Literal["forced", "tag"], str, str], ...] = (
@@ -26,7 +27,8 @@ class Prompts:
 
     Attributes:
       style: `sentence` and `tag` put that before the source. `forced` puts the source language's
-        token there, and forces the target language's token to start the output.
+        token there, and forces the target language's token to start the output. `template` leaves
+        it all to `data.prompt`.
       pattern: makes a token of a code.
       untagged: the language of a model that was made to write only one, and needs no tag for it.
       sentences: the prompt of each direction, if the model's config spells it out. A model with
@@ -35,7 +37,7 @@ class Prompts:
       tag_starts: the tag is also the decoder's first input, as in our own vocabularies.
     """
 
-    style: Literal["sentence", "tag", "forced"]
+    style: Literal["sentence", "tag", "forced", "template"]
     pattern: str = ""
     sources: Sequence[str] = ()
     targets: Sequence[str] = ()
@@ -102,11 +104,13 @@ class Prompts:
     def tokens(self) -> list[str]:
         """All the tokens that name a language."""
         codes = [code for code in self.targets if code != self.untagged]
-        return [] if self.style == "sentence" else list(map(self.token, codes))
+        return list(map(self.token, codes)) if self.pattern else []
 
     def extended(self, directions: Collection[Direction]) -> Self:
         """Adds the languages of `directions`. A model that listed none now lists these."""
         sources, targets = ({direction[side] for direction in directions} for side in (0, 1))
+        if self.style == "template" and not self.pattern:  # an LLM goes on knowing the others
+            return self
         if self.style == "forced":
             codes = self._with(self.targets, sources | targets, writes=True)
             return dataclasses.replace(self, sources=codes, targets=codes)
@@ -145,6 +149,16 @@ class Prompts:
         unused = REGIONAL_CODES.keys() - {language, *self.sentences}
         usable = [code for code in codes if code not in unused]
         return closest(language, usable, writes=writes) or closest(language, codes, writes=writes)
+
+
+def around_source(prompt: str, direction: Direction) -> tuple[str, str]:
+    """The text before the source and that after it. Spaces at the end belong to the target."""
+    languages = {"source_lang": direction.source, "target_lang": direction.target}
+    before, after = (
+        PROMPT_FIELD.sub(lambda field: _name(languages[field[1]]), part)
+        for part in prompt.rstrip(" ").split(PLAIN_PROMPT)
+    )
+    return before, after
 
 
 def _name(code: str) -> str:

@@ -40,12 +40,14 @@ class Ragged:
         place_T = np.repeat(shift_K, length_K) + np.arange(length_K.sum())
         return Ragged(self.token_T[place_T], length_K)
 
-    def framed(self, prefix: Sequence[int], end: int) -> "Ragged":
-        """Puts `prefix` before each sentence, and `end` after it."""
-        length_N = self.length_N + len(prefix) + 1
-        framed = Ragged(np.full(length_N.sum(), end, np.int32), length_N)
+    def framed(self, prefix: Sequence[int], *suffix: int) -> "Ragged":
+        """Puts `prefix` before each sentence, and `suffix` after it."""
+        length_N = self.length_N + len(prefix) + len(suffix)
+        framed = Ragged(np.empty(length_N.sum(), np.int32), length_N)
         for i, token in enumerate(prefix):
             framed.token_T[framed.start_N + i] = token
+        for i, token in enumerate(suffix, len(prefix)):
+            framed.token_T[framed.start_N + self.length_N + i] = token
         shift_N = framed.start_N + len(prefix) - self.start_N
         place_T = np.repeat(shift_N, self.length_N) + np.arange(len(self.token_T))
         framed.token_T[place_T] = self.token_T

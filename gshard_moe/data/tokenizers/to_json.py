@@ -14,7 +14,12 @@ _NEVER = -1e4  # the score of a token that SentencePiece would not write
 
 
 def json_files(
-    pieces: Pieces, tokens: Sequence[str], special: Sequence[int], end: int, pad: int
+    pieces: Pieces,
+    tokens: Sequence[str],
+    special: Sequence[int],
+    end: int,
+    pad: int,
+    adds_end: bool = True,
 ) -> dict[str, bytes]:
     """`tokens` are in the order of their ids, which need not be the model's own."""
     proto = pieces.proto()
@@ -45,9 +50,9 @@ def json_files(
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme)
     joining = decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()
     tokenizer.decoder = decoders.Sequence([*joining, decoders.Strip(" ", left=1)])
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=["$A", "end"], special_tokens=[{"id": "end", "ids": [end], "tokens": [tokens[end]]}]
-    )
+    if adds_end:
+        mark = {"id": "end", "ids": [end], "tokens": [tokens[end]]}
+        tokenizer.post_processor = processors.TemplateProcessing(["$A", "end"], None, [mark])
     tokenizer.add_special_tokens([tokens[i] for i in special])
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",

@@ -15,7 +15,11 @@ _JSON, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 _T5, _M2M = "spiece.model", "sentencepiece.bpe.model"
 _MARIAN, _LISTS = ("source.spm", "target.spm"), ("vocab.json", "target_vocab.json")
 _EXTRAS = ("special_tokens_map.json", "added_tokens.json")
-NAMES = (_JSON, _CONFIG, _T5, _M2M, *_MARIAN, *_LISTS, *_EXTRAS)
+CHAT_TEMPLATE, LLAMA_PIECES = "chat_template.jinja", "tokenizer.model"  # llama.cpp reads the latter
+NAMES = (
+    *(_JSON, _CONFIG, _T5, _M2M, *_MARIAN, *_LISTS, *_EXTRAS),
+    *(CHAT_TEMPLATE, LLAMA_PIECES, "merges.txt"),
+)
 
 _SPECIAL = re.compile(r"</?s>|<pad>|<mask>|<extra_id_\d+>|>>\w+<<|__\w+__")
 # M2M-100's files do not list its languages, whose ids follow those of `vocab.json`.
@@ -67,8 +71,17 @@ class TokenizerFiles:
 
     def for_export(self) -> dict[str, bytes]:
         """The files, naming a tokenizer class so that `AutoTokenizer` needs no model config."""
-        config = {"tokenizer_class": self._class, "eos_token": "</s>", "pad_token": "<pad>"}
+        special = set(map(self.source.piece, self.source.textless()))
+        usual = {"eos_token": "</s>", "pad_token": "<pad>"}
+        config = {role: token for role, token in usual.items() if token in special}
+        config["tokenizer_class"] = self._class
         return {**self.files, _CONFIG: _as_json(config | self.config)}
+
+    def token(self, role: str) -> str | None:
+        """The text of a special token, such as the `eos_token`."""
+        older = self._json(_EXTRAS[0]) if _EXTRAS[0] in self.files else {}
+        token = self.config.get(role) or older.get(role)
+        return token.get("content") if isinstance(token, dict) else token
 
     def appended(
         self, side: int, marks: Sequence[str], pieces: Sequence[NewPiece]
@@ -77,7 +90,8 @@ class TokenizerFiles:
         own = (self.source, self.target)[side]
         if isinstance(own, JsonTokenizer):
             # Transformers would prefer the other files, which lack the new tokens.
-            kept = {name: self.files[name] for name in (_CONFIG, *_EXTRAS) if name in self.files}
+            names = _CONFIG, CHAT_TEMPLATE, *_EXTRAS
+            kept = {name: self.files[name] for name in names if name in self.files}
             if not all(own.cleaned(piece.text) for piece in pieces):
                 # A family's own class would build the old normalizer anew, which drops these.
                 kept[_CONFIG] = _as_json(self.config | {"tokenizer_class": self._class})

@@ -9,15 +9,17 @@ import json
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gshard_moe.config import DataConfig, DecodeConfig, Direction
 from gshard_moe.data.corpus.mixture import Corpus, Mixture
 from gshard_moe.data.files.download import find_file
 from gshard_moe.data.files.lines import one_line
 from gshard_moe.data.tokenizers.pieces import Pieces, train_pieces
+from gshard_moe.data.tokenizers.prompts import around_source
 from gshard_moe.data.tokenizers.protocol import NewPiece, Ragged, Tokenizer
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.storage.cache import cached, json_digest
@@ -38,6 +40,15 @@ _SMALLEST = 300  # vocabulary that can be trained, since 256 of its pieces are b
 Origins = tuple[dict[int, list[int]], dict[int, list[int]]]
 
 
+class Frame(NamedTuple):
+    """What a translator without an encoder reads around a source: ids, text, text and ids."""
+
+    prefix: list[int]
+    before: str
+    after: str
+    suffix: list[int]
+
+
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
     """A run's tokenizers, and the marks that frame a sentence. An imported model has its own."""
@@ -50,6 +61,7 @@ class Vocabulary:
     inner_marks: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     normalizes: bool = True
     is_tuned_on_bytes: bool = False  # fine-tuning met letters that have no piece
+    prompt: str | None = None  # `data.prompt`, which only a translator without an encoder has
 
     @functools.cached_property
     def _marks(self) -> dict[str, Sequence[int]]:
@@ -79,7 +91,19 @@ class Vocabulary:
     @property
     def names_source(self) -> bool:
         """Whether a sentence's ids depend on the language that it is in."""
-        return False
+        return "{source_lang}" in (self.prompt or "")
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether a source and its target make one sequence."""
+        return self.prompt is not None
+
+    def with_prompt(self, prompt: str | None) -> Self:
+        return self if prompt == self.prompt else dataclasses.replace(self, prompt=prompt)
+
+    def pair_length(self, source: ArrayLike, target: ArrayLike) -> Any:
+        """The places that a pair takes in a row, where a prompt and its target share one."""
+        return np.add(source, target) - 1 if self.is_joined else np.maximum(source, target)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -99,14 +123,16 @@ class Vocabulary:
         """The decoder's first input: the tag of the target language."""
         return self._marks[_language_mark(self.choose_language(language, "language"))][1]
 
+    def text_start(self, language: str) -> list[int]:
+        """What a language model reads before a text."""
+        return [self.start(language)]
+
     def source_prefix(self, direction: Direction, tag: str | None = None) -> list[int]:
         """The ids before each source."""
         names = [_language_mark(self.choose_language(direction.target, "language"))]
         if len(self.target_languages) == 1:
             names = []  # a model with one target language needs no tag
-        if tag is not None:
-            names.append(self._tag_mark(tag))
-        return [self._marks[name][0] for name in names]
+        return [*(self._marks[name][0] for name in names), *self._tag_ids(tag)]
 
     def target_prefix(self, language: str) -> list[int]:
         """The id that each translation must begin with, if there is one."""
@@ -129,6 +155,8 @@ class Vocabulary:
         if language is not None and language not in trained:
             hint = suggest(language, trained)
             raise UserError(f"This model does not translate from '{language}'. {hint}")
+        if not language and len(trained) != 1 and self.names_source:
+            raise UserError("This model must be told the source's language, so give a source_lang.")
         return language or (min(trained) if len(trained) == 1 else "")
 
     def is_zero_shot(self, direction: Direction, trained: Collection[Direction]) -> bool:
@@ -157,7 +185,7 @@ class Vocabulary:
     ) -> tuple[Ragged, Ragged]:
         target_ids = self._framed_targets(direction.target, targets)
         if direction.source:
-            return self._framed_sources(direction, sources, tag), target_ids
+            return self.framed_sources(direction, sources, tag), target_ids
         parts = target_ids.cut(row_length)
         return Ragged.of([[]] * len(parts)), parts
 
@@ -165,16 +193,35 @@ class Vocabulary:
         self, direction: Direction, sources: Sequence[str], targets: Sequence[str], tag: str | None
     ) -> tuple[Ragged, Ragged]:
         """For a translator, whose source language may be unknown."""
-        source_ids = self._framed_sources(direction, self.normalized(sources), tag)
+        source_ids = self.framed_sources(direction, self.normalized(sources), tag)
         return source_ids, self._framed_targets(direction.target, self.normalized(targets))
 
-    def _framed_sources(
-        self, direction: Direction, texts: Sequence[str], tag: str | None
-    ) -> Ragged:
+    def framed_sources(self, direction: Direction, texts: Sequence[str], tag: str | None) -> Ragged:
+        """All that a translator reads before it writes. The texts are not normalised here."""
+        if self.is_joined:
+            prefix, before, after, suffix = self.frame(direction, tag)
+            return self._in_prompt(before, texts, after).framed(prefix, *suffix)
         return self.source.ragged(texts).framed(self.source_prefix(direction, tag), self.ends[0])
 
+    def frame(self, direction: Direction, tag: str | None = None) -> Frame:
+        """The target language's mark stands on both sides, and so ends the source."""
+        assert self.prompt is not None
+        before, after = around_source(self.prompt.replace("\n", " "), direction)
+        mark = self.start(direction.target)
+        return Frame([mark], before, after, [*self._tag_ids(tag), mark])
+
+    def _in_prompt(self, before: str, texts: Sequence[str], after: str) -> Ragged:
+        return self.source.ragged([before + text + after for text in texts])
+
+    def _tag_ids(self, tag: str | None) -> list[int]:
+        return [] if tag is None else [self._marks[self._tag_mark(tag)][0]]
+
+    def target_ids(self, texts: Sequence[str]) -> Ragged:
+        """Of translations or their beginnings, with nothing around them."""
+        return self.target.ragged(texts)
+
     def _framed_targets(self, language: str, texts: Sequence[str]) -> Ragged:
-        return self.target.ragged(texts).framed(self.target_prefix(language), self.ends[1])
+        return self.target_ids(texts).framed(self.target_prefix(language), self.ends[1])
 
     def encode_target(self, sentences: Sequence[str]) -> list[list[int]]:
         return list(self.target.ragged(self.normalized(sentences)).framed([], self.ends[1]))
@@ -214,6 +261,10 @@ class Vocabulary:
             ids += [i for i in byte_ids if _CONTROL_BYTE.fullmatch(self.target.piece(i))]
         return ids
 
+    def closing(self, ends_at_line: bool) -> list[int]:
+        """The ids after which an output is over, apart from the end mark."""
+        return []
+
     def extended(self, corpus: Mixture[Any]) -> tuple[Self, Origins]:
         """Adds the languages and tags of `corpus`.
 
@@ -225,6 +276,7 @@ class Vocabulary:
             target_languages=tuple(dict.fromkeys([*self.target_languages, *languages])),
             tags=tuple(dict.fromkeys([*self.tags, *tags])),
             normalizes=corpus.config.normalize,
+            prompt=corpus.config.prompt,
         )
         first = self._marks[_language_mark(self.target_languages[0])]
         pairs = [(ids, self._marks.get(name, first)) for name, ids in wider._marks.items()]
@@ -270,6 +322,7 @@ class Vocabulary:
             "inner_marks": self.inner_marks,
             "normalizes": self.normalizes,
             "is_tuned_on_bytes": self.is_tuned_on_bytes,
+            "prompt": self.prompt,
         }
         return {**models, INDEX: json.dumps(index, indent=2).encode()}
 
@@ -280,7 +333,7 @@ class Vocabulary:
         models = [Pieces(read(name), f"{folder}/{name}") for name in index["models"]]
         languages, tags = tuple(index["target_languages"]), tuple(index["tags"])
         rest = {key: index[key] for key in ("inner_marks", "normalizes", "is_tuned_on_bytes")}
-        return cls(models[0], models[-1], languages, tags, **rest)
+        return cls(models[0], models[-1], languages, tags, **rest, prompt=index.get("prompt"))
 
 
 def _language_mark(language: str) -> str:
@@ -308,7 +361,8 @@ def build_vocabulary(config: DataConfig, corpus: Corpus) -> Vocabulary:
     else:
         source = pieces(vocab.model, vocab.size, (0,))
         target = pieces(vocab.target_model, vocab.target_size or vocab.size, (1,))
-    return Vocabulary(source, target, languages, tags, normalizes=corpus.config.normalize)
+    normalizes = corpus.config.normalize
+    return Vocabulary(source, target, languages, tags, normalizes=normalizes, prompt=config.prompt)
 
 
 def _tags_of(corpus: Mixture[Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:

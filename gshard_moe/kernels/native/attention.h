@@ -58,6 +58,7 @@ struct Heads {
       begin = std::min(begin, from);
       end = std::max(end, to);
     }
+    if (segment[0] < 0) begin = 0;  // the shared start of the row's sentences
     if (causal) end = std::min(end, first + count);
     return {begin, std::max<Index>(end - begin, 0)};
   }
@@ -103,7 +104,9 @@ struct Heads {
     Ints own = read<Ints>(query_segment + head / N * L + first, L - first);
     Ints last = causal ? lane_numbers() + int32_t(first - span.begin) : Ints{} + INT32_MAX;
     const int32_t* segment = key_segment + head / N * keys + span.begin;
-    return [=](Index t) { return (own == segment[t]) & (last >= int32_t(t)); };
+    return [=](Index t) {
+      return ((own == segment[t]) | -int32_t(segment[t] < 0)) & (last >= int32_t(t));
+    };
   }
 
   const Index B, L, N, D, keys, width;

@@ -79,31 +79,37 @@ void mix_values(const float* share, float divisor, const T* values, const Index*
   }
 }
 
-// keys[B,P,W], values[B,P,W], query[B,K,N,D], beam[B,K or 1,T], live[B,K], and optionally
-// bias[N,T] by the distance from the last position that is seen -> y[B,K,N,D]
-// Position t of beam k lies at t * P / T + k. A beam of -1 is not seen. W may hold fewer heads
-// than N, each for an equal group of the queries' heads.
+// keys[B,P,W], values[B,P,W], query[B,K,N,D], beam[B,K or 1,T], live[B,K], prompt[B], shared[], and
+// optionally bias[N,L+T] by the distance from the last position that is seen -> y[B,K,N,D]
+// A slot sees `prompt` of its first L places, and takes the first `shared` of those from slot 0.
+// Position t of beam k lies at L + t * (P - L) / T + k. A beam of -1 is not seen. W may hold fewer
+// heads than N, each for an equal group of the queries' heads.
 template <class T>
 void attend_cache(const Call& call) {
   Index P = call.size(0, 1), W = call.size(0, 2), K = call.size(2, 1), N = call.size(2, 2);
   Index D = call.size(2, 3), group = N * D / W, views = call.size(3, 1), steps = call.size(3, 2);
   const T *keys = call.in<T>(0), *values = call.in<T>(1);
   const float *queries = call.in<float>(2);
-  const float* bias = call.inputs.size() > 5 ? call.in<float>(5) : nullptr;
+  const int32_t* prompt = call.in<int32_t>(5);
+  Index L = call.option("prompt_places"), shared = *call.in<int32_t>(6), longest = L + steps;
+  const float* bias = call.inputs.size() > 7 ? call.in<float>(7) : nullptr;
   const int32_t* beams = call.in<int32_t>(3);
   const bool* live = call.in<bool>(4);
   float *ys = call.out<float>(0), scale = 1 / std::sqrt(float(D));
   auto scores = D % kLanes ? key_scores<T, false> : key_scores<T, true>;
 
   call.threads.each_run(call.size(0, 0) * K, 4 * K, [&](Index begin, Index end) {
-    std::vector<Index> offset(steps + kLanes);
+    std::vector<Index> offset(longest + kLanes);
     thread_local Scratch scratch;
-    Index stride = round_up(steps, kLanes);
+    Index stride = round_up(longest, kLanes);
     float* shares = scratch.floats(N * stride);
     for (Index row = begin; row < end; ++row) {
       Index b = row / K, seen = 0;
       const int32_t* beam = beams + (b * views + row % views) * steps;
-      for (Index t = 0, place = b * P, next = P / steps; live[row] && t < steps; ++t) {
+      for (; live[row] && seen < prompt[b]; ++seen) {
+        offset[seen] = ((seen < shared ? 0 : b * P) + seen) * W;
+      }
+      for (Index t = 0, place = b * P + L, next = (P - L) / steps; live[row] && t < steps; ++t) {
         if (beam[t] >= 0) offset[seen++] = (place + t * next + beam[t]) * W;
       }
       const float* query = queries + row * N * D;
@@ -123,7 +129,7 @@ void attend_cache(const Call& call) {
       }
       for (Index n = 0; n < N; ++n) {
         float* share = shares + n * stride;
-        for (Index i = 0; bias && i < seen; ++i) share[i] += bias[n * steps + seen - 1 - i];
+        for (Index i = 0; bias && i < seen; ++i) share[i] += bias[n * longest + seen - 1 - i];
         float divisor = exponentiate(share, seen);
         for (Index d = 0, left = D; left > 0;) {
           Index vectors = left >= 8 * kLanes ? 8 : left >= 4 * kLanes ? 4 : 1;

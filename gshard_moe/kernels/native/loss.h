@@ -56,44 +56,57 @@ float token_divergence(float* logits, float* teacher, Index V) {
 }
 
 // The inputs begin with x[N,M] and table[V or more,M] for each model, and end with real[N]. The
-// results are loss[N], scratch[models,chunk,V or more], and optionally the first model's dx and
-// dtable. `token_loss` gets a token's number, and its logits in the first and the last model.
+// results are loss[N], scratch[models,chunk,V or more], and optionally the first model's dx, and
+// then its dtable. `token_loss` gets a token's number, and its logits in the first and the last
+// model. Only real tokens cost time, which are few where prompts fill the rows.
 template <class T, class TokenLoss>
 void vocabulary_loss(const Call& call, TokenLoss token_loss) {
   Index N = call.size(0, 0), M = call.size(0, 1), V = call.option("vocab_size");
   auto scratch = call.output(1).dimensions();
   Index models = scratch[0], chunk = scratch[1], stride = scratch[2];
-  Matrix<T> x{call.in<T>(0), M};
   Matrix<float> table{call.in<float>(1), M};
-  const bool* real = call.in<bool>(call.inputs.size() - 1);
   float *loss = call.out<float>(0), *logits = call.out<float>(1);
   Matrix<T> dlogits{reinterpret_cast<T*>(logits), stride * kPerWord<T>};
-  bool differentiates = call.outputs.size() > 2;
-  T* dx = differentiates ? call.out<T>(2) : nullptr;
-  float* dtable = differentiates ? call.out<float>(3) : nullptr;
-  if (differentiates) std::fill(dtable + V * M, dtable + call.size(1, 0) * M, 0.f);
+  T* dx = call.outputs.size() > 2 ? call.out<T>(2) : nullptr;
+  float* dtable = call.outputs.size() > 3 ? call.out<float>(3) : nullptr;
 
-  for (Index first = 0; first < N; first += chunk) {
-    Index rows = std::min(chunk, N - first);
-    for (Index model = 0; model < models; ++model) {
+  std::vector<Index> real;
+  const bool* is_real = call.in<bool>(call.inputs.size() - 1);
+  for (Index n = 0; n < N; ++n) {
+    loss[n] = 0;
+    if (is_real[n]) real.push_back(n);
+    if (!is_real[n] && dx) std::memset(dx + n * M, 0, M * sizeof(T));
+  }
+  if (dtable) std::fill(dtable + (real.empty() ? 0 : V * M), dtable + call.size(1, 0) * M, 0.f);
+
+  thread_local Scratch gathered;
+  for (Index first = 0, count = real.size(); first < count; first += chunk) {
+    Index rows = std::min(chunk, count - first);
+    const Index* token = &real[first];
+    T* x;
+    for (Index model = models - 1; model >= 0; --model) {  // so that `x` ends as the first's
       Index K = call.size(2 * model, 1);
-      Matrix<T> left = Matrix<T>{call.in<T>(2 * model), K}.from(first, 0);
+      x = reinterpret_cast<T*>(gathered.floats(rows * K));
+      const T* all = call.in<T>(2 * model);
+      for (Index i = 0; i < rows; ++i) std::copy_n(all + token[i] * K, K, x + i * K);
       Matrix<float> right = Matrix<float>{call.in<float>(2 * model + 1), K}.transposed();
       float* out = logits + model * chunk * stride;
-      multiply_all<T, float, float>(call.threads, {{left, right, out, stride, {rows, V, K}}});
+      multiply_all<T, float, float>(call.threads, {{{x, K}, right, out, stride, {rows, V, K}}});
     }
     call.threads.each_run(rows, 16, [&](Index begin, Index end) {
-      for (Index i = begin, n = first + begin; i < end; ++i, ++n) {
+      for (Index i = begin; i < end; ++i) {
         float* row = logits + i * stride;
-        loss[n] = real[n] ? token_loss(n, row, row + (models - 1) * chunk * stride) : 0;
-        if (!real[n]) std::fill_n(row, V, 0.f);
+        loss[token[i]] = token_loss(token[i], row, row + (models - 1) * chunk * stride);
       }
     });
-    if (!differentiates) continue;
-    Matrix<T> own = x.from(first, 0);
-    multiply_all<T, float, T>(call.threads, {{dlogits, table, dx + first * M, M, {rows, M, V}}});
-    multiply_all<T, T, float>(call.threads,
-                              {{dlogits.transposed(), own, dtable, M, {V, M, rows}, first > 0}});
+    if (dtable) {
+      multiply_all<T, T, float>(
+          call.threads, {{dlogits.transposed(), {x, M}, dtable, M, {V, M, rows}, first > 0}});
+    }
+    if (dx) {
+      multiply_all<T, float, T>(call.threads, {{dlogits, table, x, M, {rows, M, V}}});
+      for (Index i = 0; i < rows; ++i) std::copy_n(x + i * M, M, dx + token[i] * M);
+    }
   }
 }
 

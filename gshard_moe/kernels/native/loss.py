@@ -55,16 +55,19 @@ def _loss(name: str, reference: Function, models: int, **options: Any) -> Functi
         loss_N, _, *grads = library.call(name, results + gradients, *inputs, **options)
         return loss_N.sum(), tuple(grads)
 
-    def with_gradients(*inputs: jax.Array) -> tuple[jax.Array, Any]:
-        return run(inputs, [library.like(x) for x in inputs[:2]])
+    def forward(*primals: Any) -> tuple[jax.Array, Any]:
+        inputs = [primal.value for primal in primals]
+        count = 2 if primals[1].perturbed else 1  # a frozen table needs no gradient
 
-    def forward(*inputs: jax.Array) -> tuple[jax.Array, Any]:
-        plain = jax.value_and_grad(functools.partial(reference, **options), (0, 1))
+        def with_gradients(*inputs: jax.Array) -> tuple[jax.Array, Any]:
+            return run(inputs, [library.like(x) for x in inputs[:count]])
+
+        plain = jax.value_and_grad(functools.partial(reference, **options), tuple(range(count)))
         value, grads = derived_as(plain, with_gradients, *inputs)
-        return value, (*grads, *(None for _ in inputs[2:]))
+        return value, (*grads, *(None for _ in inputs[count:]))
 
     loss = jax.custom_vjp(lambda *inputs: run(inputs, [])[0])
-    loss.defvjp(forward, _backward)
+    loss.defvjp(forward, _backward, symbolic_zeros=True)
     return loss
 
 

@@ -45,8 +45,9 @@ def pack(w_IO: jax.Array, precision: str) -> Packed:
     w_IO = jnp.pad(w_IO, [(0, 0)] * len(stack) + padding)
     scale_O = total_O = None
     if precision == "int8":
-        w_IO, scale_1O = quantize(w_IO, -2)
-        scale_O, total_O = scale_1O[..., 0, :], w_IO.sum(-2, dtype=jnp.float32)
+        quantized = quantize(w_IO, -2)
+        w_IO = quantized.integers
+        scale_O, total_O = quantized.scale[..., 0, :], w_IO.sum(-2, dtype=jnp.float32)
     count = w_IO.shape[-1] // columns
     cut = w_IO.astype(precision).reshape(*stack, -1, parts, apart, count, columns)
     panels = jnp.einsum("...rsapc->...pracs", cut).reshape(*stack, count, -1, columns, parts)

@@ -13,11 +13,18 @@ import jax
 import jax.numpy as jnp
 
 from gshard_moe.kernels.formula import Weights
+from gshard_moe.kernels.low_rank import Adapted
 from gshard_moe.routing.dispatch import by_index
 from gshard_moe.routing.gating import queue_positions
 from gshard_moe.routing.record import Routing
 from gshard_moe.sharding import constrain, manual
-from gshard_moe.sharding.layout import if_even, recomputed_manual, shard_count, with_current_rules
+from gshard_moe.sharding.layout import (
+    Axes,
+    if_even,
+    recomputed_manual,
+    shard_count,
+    with_current_rules,
+)
 
 # (a shard's weights, rows sorted by expert, how many each expert has) -> their outputs
 Experts = Callable[[Weights, jax.Array, jax.Array], jax.Array]
@@ -50,21 +57,35 @@ def _on_shards(
 ) -> jax.Array:
     """Each of P shards serves its own rows with its own experts."""
     mlp = if_even("mlp", weights.wi.shape[2])
+    arrays, structure = jax.tree.flatten(weights)
 
     def local(x: jax.Array, expert: jax.Array, weight: jax.Array, *arrays: Any) -> jax.Array:
-        wi, wo, wv, bi = arrays
-        own = Weights(wi, wo, wv, bi, weights.activation)
+        own = jax.tree.unflatten(structure, arrays)
         x_NM, expert_NK, weight_NK = (a.reshape(-1, a.shape[-1]) for a in (x, expert, weight))
         serve = functools.partial(experts, own)
         y_NM = by_index.through_sorted(serve, x_NM, expert_NK, weight_NK, len(own.wi))
         return y_NM.reshape(1, *x.shape)  # one term of the sum over the hidden width's parts
 
     rows = (*axes, None, None)
-    widening, narrowing = (axes[0], None, mlp), (axes[0], mlp, None)
     make = recomputed_manual if axes[0] else functools.partial(manual, check=False)
-    in_axes = [rows, rows, rows, widening, narrowing, widening, (axes[0], mlp)]
-    arrays = weights.wi, weights.wo, weights.wv, weights.bi
+    in_axes = [rows, rows, rows, *_axes_of(weights, axes[0], mlp)]
     return make(local, in_axes, (mlp, *rows))(x_PGSM, expert_PGSK, weight_PGSK, *arrays).sum(0)
+
+
+def _axes_of(weights: Weights, expert: str | None, mlp: str | None) -> list[Axes]:
+    """For each array of the weights, in order."""
+
+    def of_matrix(w: Any, inputs: str | None, outputs: str | None) -> list[Axes]:
+        if isinstance(w, Adapted):
+            return [(expert, inputs, outputs), (expert, inputs, None), (expert, None, outputs)]
+        return [] if w is None else [(expert, inputs, outputs)]
+
+    return [
+        *of_matrix(weights.wi, None, mlp),
+        *of_matrix(weights.wo, mlp, None),
+        *of_matrix(weights.wv, None, mlp),
+        *([] if weights.bi is None else [(expert, mlp)]),
+    ]
 
 
 def _round(
