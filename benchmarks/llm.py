@@ -4,6 +4,7 @@ LoRA's peer is Transformers with PEFT, and that of translating is CTranslate2.
 """
 
 import gzip
+import itertools
 import os
 import tempfile
 from pathlib import Path
@@ -19,15 +20,15 @@ import ctranslate2_peer
 import gshard_moe
 import timing
 from gshard_moe.config import Direction
-from gshard_moe.data.batching.batches import in_batches
-from gshard_moe.data.batching.packing import pack
+from gshard_moe.data.batching.batches import in_batches, joined_batch
+from gshard_moe.data.batching.packing import pack, pack_for
 from gshard_moe.kernels.choice import fastest_dtype
 from gshard_moe.training.step import TrainStep
 from real_text import RAW
 
 MODEL, DIRECTION = "HuggingFaceTB/SmolLM2-135M-Instruct", Direction("fr", "en")
 LORA, PRECISIONS = "lora_vs_peft", {"float32_vs_ct2": "float32", "int8_vs_ct2": "int8"}
-RANK, ROWS, ROW_LENGTH = 16, 4, 512
+RANK, ROWS, ROW_LENGTH = 16, 2, 512
 SENTENCES, TRIAL, BEAMS, LONGEST = 128, 64, 4, 48
 
 
@@ -36,7 +37,7 @@ def lines(folder: Path, name: str) -> list[str]:
 
 
 class OurLora:
-    """The step that `train` runs, always on one batch."""
+    """The step that `train` runs, always on the first `pairs`, as many as fit a batch."""
 
     def __init__(self, folder: Path, sources: list[str], targets: list[str]) -> None:
         settings = f"train.lora.rank={RANK}", "train.label_smoothing=0"
@@ -46,11 +47,15 @@ class OurLora:
         model.precision = config.train.lora.precision
         model.restore(0)
         vocabulary, self._base = model.vocabulary, model.weights
-        ids = vocabulary.encode(DIRECTION, sources, targets, ROW_LENGTH)
-        rows = pack(*ids, ROW_LENGTH, joined=True)
-        rows = rows[np.linspace(0, len(rows) - 2, ROWS).astype(int)]  # long pairs and short ones
+        prompts, labels = map(list, vocabulary.encode(DIRECTION, sources, targets, ROW_LENGTH))
+        fits = (
+            len(pack_for(vocabulary, prompts[:n], labels[:n], ROW_LENGTH)) <= ROWS
+            for n in range(1, 99)
+        )
+        count = sum(itertools.takewhile(bool, fits))
+        self.pairs = prompts[:count], labels[:count]
+        rows = pack_for(vocabulary, *self.pairs, ROW_LENGTH)
         [batch] = in_batches({DIRECTION: rows}, ROWS, vocabulary, config.model.routing)
-        self.batch = batch
         self._batch = {name: array[None] for name, array in batch.items()}
         program = TrainStep(config, model.sizes, model.mesh)
         self._update, self._state = program.compile(), program.initial_state()
@@ -65,7 +70,9 @@ class OurLora:
 class PeftLora:
     """On the same pairs, packed or padded. As ours does, it scores only the targets."""
 
-    def __init__(self, batch: dict[str, np.ndarray], packed: bool, compiled: bool) -> None:
+    def __init__(self, pairs: Any, packed: bool, compiled: bool) -> None:
+        packings = (pack(*pairs, length, joined=True) for length in range(128, ROW_LENGTH + 1))
+        batch = joined_batch(min(packings, key=np.size), end=pairs[1][0][-1])  # the least padding
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         settings = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear")
         self._model = peft.get_peft_model(model, settings).train().get_base_model()
@@ -106,16 +113,16 @@ def lora(ours: Path, text: Path, pairs: timing.Pairs, notes: dict[str, Any]) -> 
     own = OurLora(ours, lines(text, "val.fr"), lines(text, "val.en"))
 
     def best(*choices: tuple[bool, bool]) -> tuple[bool, bool]:
-        runs = {str(choice): PeftLora(own.batch, *choice) for choice in choices}
+        runs = {str(choice): PeftLora(own.pairs, *choice) for choice in choices}
         seconds = timing.alternate(runs, 2)
         return min(choices, key=lambda choice: min(seconds[str(choice)]))
 
     packed, _ = best((True, False), (False, False))
     _, compiled = best((packed, False), (packed, True))
-    peer = PeftLora(own.batch, packed, compiled)
+    peer = PeftLora(own.pairs, packed, compiled)
     ratio = pairs.ratio({"LoRA step, PEFT": peer, "LoRA step, ours": own}, 5)
     losses = f"first losses {peer.losses[0]:.4f} and {own.losses[0]:.4f}"
-    notes[LORA] = f"PEFT with {packed=} and {compiled=}; {losses}"
+    notes[LORA] = f"{len(own.pairs[0])} pairs; PEFT with {packed=} and {compiled=}; {losses}"
     return ratio
 
 

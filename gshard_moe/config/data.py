@@ -173,6 +173,11 @@ def _check_prompt(prompt: str) -> str:
     return prompt + " " * bool(prompt[-1:].strip()) + PLAIN_PROMPT
 
 
+def has_shared_start(prompt: str | None) -> bool:
+    """Whether text stands before the source, which the pairs of a row then share."""
+    return prompt is not None and not prompt.startswith(PLAIN_PROMPT)
+
+
 class VocabConfig(Section):
     size: Annotated[PositiveInt, Fixed.MODEL] = 32000
     algorithm: Annotated[Literal["bpe", "unigram"], Fixed.MODEL] = "bpe"

@@ -10,7 +10,7 @@ from flax import nnx
 
 from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import Batch, in_batches
-from gshard_moe.data.batching.packing import pack
+from gshard_moe.data.batching.packing import pack, pack_for
 from gshard_moe.data.tokenizers.protocol import Ragged
 from gshard_moe.runs.model import TrainedModel
 
@@ -101,6 +101,6 @@ def _packed(
         pairs = zip(sources, targets, strict=True)
         prompts = [fitted(p, max(length + 1 - len(t), length // 2)) for p, t in pairs]
         rests = [fitted(t, length + 1 - len(p)) for p, t in zip(prompts, targets, strict=True)]
-        return pack(prompts, rests, length, joined=True)
+        return pack_for(vocabulary, prompts, rests, length)
 
     return {d: rows_of(*sides) for d, sides in encoded.items()}, rows * unit

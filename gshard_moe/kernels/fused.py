@@ -42,13 +42,17 @@ def reference_weights(x_RI: jax.Array, dy_RO: jax.Array, count_E: jax.Array) -> 
     return jnp.einsum("RE,RI,RO->EIO", own_RE, x_RI, dy_RO, preferred_element_type=jnp.float32)
 
 
-def _rows(kernels: Products, *args: jax.Array, **options: bool) -> jax.Array:
-    return derived_as(reference_rows, kernels.rows, *args, **options)
+def _rows(
+    kernels: Products, x_RI: jax.Array, w: jax.Array, *args: jax.Array, **options: bool
+) -> jax.Array:
+    """A dense layer's weight gets its axis E only here, or a scan would save a copy of it."""
+    w_EIO = w if len(w.shape) == 3 else jax.tree.map(lambda x: x[None], w)
+    return derived_as(reference_rows, kernels.rows, x_RI, w_EIO, *args, **options)
 
 
 def _weights(kernels: Products, w_EIO: jax.Array, *args: jax.Array) -> jax.Array:
     def typed(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        return lambda *args: function(*args).astype(w_EIO.dtype)
+        return lambda *args: function(*args).astype(w_EIO.dtype).reshape(w_EIO.shape)
 
     return derived_as(typed(reference_weights), typed(kernels.weights), *args)
 
@@ -80,6 +84,8 @@ def experts(kernels: Products, weights: Weights, x_RM: jax.Array, count_E: jax.A
     def multiply(x_RI: jax.Array, w_EIO: jax.Array) -> jax.Array:
         return product(kernels, w_EIO, x_RI, count_E)
 
+    if len(weights.wi.shape) == 2:
+        return feed_forward(multiply, weights, x_RM)
     return feed_forward(multiply, weights, x_RM, spread=by_row(count_E, len(x_RM)))
 
 

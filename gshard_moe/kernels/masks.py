@@ -13,7 +13,7 @@ SHARED = -1
 class Segments:
     """A token sees its own sentence only; if `causal`, only up to itself.
 
-    Every sentence of a row also sees the segment `SHARED`, which holds the start of them all.
+    Every sentence of a row also sees the segment `SHARED`, which may begin the row.
     """
 
     query_BL: jax.Array

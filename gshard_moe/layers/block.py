@@ -27,7 +27,7 @@ class Context(NamedTuple):
     memory_BTM: jax.Array | None = None  # the encoder's output
     memory_mask: Mask | None = None
     languages: Languages | None = None
-    bias_NLT: jax.Array | None = None  # of relative positions; the same for all rows
+    bias_NLT: jax.Array | None = None  # of relative positions; it may have a leading B
 
 
 class BlockCache(NamedTuple):

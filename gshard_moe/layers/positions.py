@@ -63,10 +63,7 @@ class Rotation(NamedTuple):
 
 
 class RelativePositions(nnx.Module):
-    """T5's bias for each head, by a key's distance from the query. A stack's layers share it.
-
-    A packed sentence is one unbroken run, so its distances are those of its places in the row.
-    """
+    """T5's bias for each head, by a key's distance from the query. A stack's layers share it."""
 
     def __init__(self, config: ModelConfig, causal: bool) -> None:
         self.causal, self.farthest = causal, config.position_distance

@@ -22,6 +22,8 @@ from gshard_moe.sharding.layout import constrain, in_part, shard_count
 # The names of what each `model.remat` keeps for the backward pass, besides a period's input.
 _KEPT = {True: (), "exchanges": ("exchange",), "products": ("exchange", "product")}
 
+_Bias = Callable[[jax.Array], jax.Array | None]  # of relative positions, given some rows' positions
+
 
 def scan(function: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> tuple[Any, Any]:
     """`jax.lax.scan`, but without a loop for a few iterations, whose buffers would cost copies."""
@@ -53,14 +55,13 @@ class Repeat(nnx.Module):
         self.blocks = nnx.vmap(period)(jax.random.split(rngs.params(), count))
 
     def __call__(
-        self, x_BLM: jax.Array, context: Context, key_B: jax.Array | None
+        self, x_BLM: jax.Array, context: Context, key_B: jax.Array | None, bias: _Bias
     ) -> tuple[jax.Array, list[RouterStats]]:
         graph, state = nnx.split(self.blocks)
-        bias_NLT, context = context.bias_NLT, context._replace(bias_NLT=None)  # it has no rows
 
         def period(x_BLM: jax.Array, rows: Any, state: Any, number: jax.Array) -> Any:
             (context, key_B2), found, keys = rows, [], None
-            context = context._replace(bias_NLT=bias_NLT)
+            context = context._replace(bias_NLT=bias(context.position_BL))
             if key_B is not None:
                 own_B = jax.random.wrap_key_data(key_B2, impl=jax.random.key_impl(key_B))
                 keys = split_rows(own_B, (self.count, len(self.blocks), KEYS_PER_BLOCK))[number]
@@ -111,16 +112,23 @@ class Stack(nnx.Module):
         """Trains if given keys. The statistics have one entry for each MoE layer."""
         count = len(self.repeats) + 1
         input_key, *keys = [None] * count if key_B is None else split_rows(key_B, (count,))
-        if self.positions:
-            place_L = jnp.arange(x_BLM.shape[1])
-            context = context._replace(bias_NLT=self.positions(place_L, place_L))
+        bias = self._bias(context)
         with in_part(self.part):
             x_BLM, found = constrain(x_BLM, "batch", "length", "embed"), []
             x_BLM = dropout(x_BLM, self.dropout, input_key)
             for repeat, key in zip(self.repeats, keys, strict=True):
-                x_BLM, stats = repeat(x_BLM, context, key)
+                x_BLM, stats = repeat(x_BLM, context, key, bias)
                 found += stats
         return self.norm(x_BLM) if self.norm else x_BLM, found[0] if found else None
+
+    def _bias(self, context: Context) -> _Bias:
+        if not (positions := self.positions):
+            return lambda _: None
+        if self.part == "decoder" and context.memory_BTM is None:  # whose rows may share a start
+            return lambda position_BL: jax.vmap(positions)(position_BL, position_BL)
+        place_L = jnp.arange(context.position_BL.shape[1])
+        bias_NLT = positions(place_L, place_L)  # the same for all rows, as a sentence is unbroken
+        return lambda _: bias_NLT
 
     def rebalance(self, stats: RouterStats) -> None:
         """`MoE.rebalance` for all its layers, which are one stacked module."""

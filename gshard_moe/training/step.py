@@ -14,8 +14,10 @@ from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from gshard_moe.config import Config, OptimizerConfig
+from gshard_moe.config.data import has_shared_start
 from gshard_moe.config.run import LoraConfig
 from gshard_moe.data.batching.batches import FIELDS, LANGUAGE_FIELDS
+from gshard_moe.errors import UserError
 from gshard_moe.kernels import choice
 from gshard_moe.kernels.update import global_norm
 from gshard_moe.layers.adapters import adapter_outline, initial_adapters, merged, with_adapters
@@ -162,7 +164,15 @@ class TrainStep:
         """The form that each operation takes on this mesh."""
         config = self.config
         with self._tracing():
-            return choice.summary(config.model, config.data.row_length, config.train.optimizer.name)
+            forms = choice.summary(
+                config.model, config.data.row_length, config.train.optimizer.name
+            )
+        if forms["attention"] == "flash" and has_shared_start(config.data.prompt):
+            raise UserError(
+                "A TPU's fused attention cannot let the pairs of a row share the start of "
+                "data.prompt. Set model.fused_attention to null."
+            )
+        return forms
 
     def lower(self, *frozen: Any) -> jax.stages.Lowered:
         self.kernels()  # refuses one that cannot serve

@@ -15,7 +15,7 @@ from gshard_moe.convert.families import FAMILIES
 from gshard_moe.convert.families.family import Settings
 from gshard_moe.convert.weight_names import links
 from gshard_moe.data.batching.batches import in_batches
-from gshard_moe.data.batching.packing import pack
+from gshard_moe.data.batching.packing import pack_for
 from gshard_moe.data.files.lines import one_line
 from gshard_moe.decoding.engine import Engine
 from gshard_moe.decoding.slots import Request
@@ -75,7 +75,9 @@ def test_logits_and_gradients_in_one_packed_row(public, name, tmp_path):
     peer, model = load(theirs)[1], TrainedModel.load(ours)
     vocabulary, config = model.vocabulary, model.config.model
     prompts, targets = vocabulary.encode(EN_DE, ENGLISH, GERMAN, 512)
-    [batch] = in_batches({EN_DE: pack(prompts, targets, 512, True)}, 1, vocabulary, config.routing)
+    rows = pack_for(vocabulary, prompts, targets, 512)
+    [batch] = in_batches({EN_DE: rows}, 1, vocabulary, config.routing)
+    assert (batch["source_segment"] < 0).sum() > 5
 
     def loss(weights):
         module = nnx.merge(model.graph, weights)

@@ -5,7 +5,7 @@ import pytest
 from jax.experimental.pallas import tpu
 
 from gshard_moe.kernels import attention
-from gshard_moe.kernels.masks import Segments
+from gshard_moe.kernels.masks import SHARED, Segments
 from tests.parity import DTYPES, assert_parity, device_for, normal, with_gradients
 
 
@@ -35,6 +35,13 @@ def test_native_attention_where_blocks_skip_other_sentences(causal):
     rng = np.random.default_rng(0)
     query_BL, key_BT = (np.sort(rng.integers(1, 12, (3, n), np.int32)) for n in (150, 110))
     compare("native", Segments(query_BL, query_BL if causal else key_BT, causal), 16, "float32")
+
+
+@pytest.mark.parametrize("shared", [1, 37])
+def test_native_attention_with_a_shared_start(shared):
+    segment_BL = np.sort(np.random.default_rng(0).integers(1, 6, (3, 150), np.int32))
+    segment_BL[:2, :shared], segment_BL[1, -20:] = SHARED, 0
+    compare("native", Segments(segment_BL, segment_BL, causal=True), 16, "float32")
 
 
 def test_native_attention_to_another_length_where_padding_sees_nothing():

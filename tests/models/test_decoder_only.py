@@ -11,12 +11,13 @@ import gshard_moe
 from gshard_moe import Generator, TrainedModel, Translator, UserError, load_config
 from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import joined_batch
-from gshard_moe.data.batching.packing import pack
+from gshard_moe.data.batching.packing import pack, pack_sharing
 from gshard_moe.data.corpus.discovery import held_out_corpus
 from gshard_moe.decoding.beam_search import length_penalty
 from gshard_moe.decoding.engine import Engine
 from gshard_moe.decoding.scoring import PairScorer
 from gshard_moe.decoding.slots import Request
+from gshard_moe.evaluation.likelihood import Likelihood
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import build_model
@@ -55,6 +56,15 @@ def test_a_row_holds_pairs_as_sequences_and_only_targets_are_scored():
     assert batch["target_segment"] == [0, 0, 0, 1, 1, 1, 0, 2, 0, 0]
     assert batch["source_segment"] == [1, 1, 1, 0, 0, 0, 2, 0, 0, 0]
     assert batch["target_position"] == [0, 1, 2, 3, 4, 5, 0, 1, 0, 0]
+
+
+def test_a_row_holds_the_start_of_its_prompts_once():
+    [row] = pack_sharing([[5, 0, 6, 1, 2], [5, 0, 7, 2]], [[8, 9], [9]], 9)
+    batch = {name: x[0].tolist() for name, x in joined_batch(row[None], 9).items()}
+    assert batch["target_input"] == [5, 0, 6, 1, 2, 8, 7, 2, 0]
+    assert batch["source_segment"] == [-1, -1, 1, 1, 0, 0, 2, 0, 0]
+    assert batch["target_segment"] == [0, 0, 0, 0, 1, 1, 0, 2, 0]
+    assert batch["target_position"] == [0, 1, 2, 3, 4, 5, 2, 3, 0]
 
 
 @pytest.mark.parametrize(
@@ -122,6 +132,9 @@ def test_the_search_scores_as_the_training_pass_does(run, sources, positions, me
     decode = config.decode.updated(batch_size=8, max_length=9)
     prompts = list(model.vocabulary.framed_sources(DE_EN, sources, None))
     engine, scorer, end = Engine(model), PairScorer(model), model.vocabulary.ends[1]
+
+    nats, _ = Likelihood(model).total({DE_EN: [(text, text) for text in sources]})  # in shared rows
+    assert -nats == pytest.approx(sum(Translator(model).score(sources, sources, "en", "de")), 1e-5)
 
     # With a start that all share, with none, and with a prompt of a single token.
     for own in prompts, [ids[1 + i % 3 :] for i, ids in enumerate(prompts)] + [prompts[0][:1]]:

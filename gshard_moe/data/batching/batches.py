@@ -37,20 +37,26 @@ def to_batch(rows_B2L: np.ndarray, start_B: np.ndarray, ends: tuple[int, int]) -
 
 
 def joined_batch(rows_B2L: np.ndarray, end: int) -> Batch:
-    """`to_batch` for pairs that make one sequence. A place is the target's if it predicts one."""
+    """`to_batch` for pairs that make one sequence. A place is the target's if it predicts one.
+
+    The start that a row's prompts share is the source's segment -1, which every pair sees.
+    """
     prompt_BL, target_BL = rows_B2L.swapaxes(0, 1)
+    is_shared_BL = np.logical_and.accumulate(target_BL == in_row(end), axis=1)
+    target_BL = target_BL * ~is_shared_BL
     segment_BL, position_BL = _sentences(target_BL, end)
+    position_BL += is_shared_BL.sum(1, keepdims=True) * (segment_BL > 1)
     input_BL = np.where(prompt_BL != 0, prompt_BL, np.roll(target_BL, 1, axis=1))
     batch = {
-        "source": prompt_BL,
-        "source_segment": segment_BL * (target_BL == 0),
+        "source": np.maximum(prompt_BL, 0),
+        "source_segment": np.where(is_shared_BL, -1, segment_BL * (target_BL == 0)),
         "source_position": position_BL,
-        "target": target_BL,
+        "target": np.maximum(target_BL, 0),
         "target_segment": segment_BL * (target_BL != 0),
         "target_position": position_BL,
-        "target_input": input_BL * (segment_BL > 0),
+        "target_input": np.maximum(input_BL, 0) * (segment_BL > 0),
     }
-    return {name: np.maximum(array, 0).astype(np.int32) for name, array in batch.items()}
+    return {name: array.astype(np.int32) for name, array in batch.items()}
 
 
 def _sentences(token_BL: np.ndarray, end: int) -> tuple[np.ndarray, np.ndarray]:

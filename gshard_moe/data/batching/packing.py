@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gshard_moe.config.data import has_shared_start
 from gshard_moe.data.tokenizers.protocol import Ragged
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 
 Sentences = Sequence[Sequence[int]] | Ragged
 
@@ -23,6 +25,33 @@ def pack(sources: Sentences, targets: Sentences, length: int, joined: bool = Fal
         used_R = np.add.reduceat(ordered.length_N, first_R)
         rows_R2L[:, i][np.arange(length) < used_R[:, None]] = ordered.token_T
     return rows_R2L
+
+
+def pack_sharing(prompts: Sentences, targets: Sentences, length: int) -> np.ndarray:
+    """Like a joined `pack`, but a row holds the start of all its prompts only once.
+
+    That comes first, with end marks on the side of the targets.
+    """
+    prompts, targets = Ragged.of(prompts), Ragged.of(targets)
+    if not len(prompts):
+        return pack(prompts, targets, length)
+    token_NS = prompts.token_T[prompts.start_N[:, None] + np.arange(prompts.length_N.min() - 2)]
+    S = int(np.logical_and.accumulate((token_NS == token_NS[0]).all(0)).sum())
+    is_own_T = np.ones(len(prompts.token_T), bool)
+    is_own_T[prompts.start_N[:, None] + np.arange(S)] = False
+    own = Ragged(prompts.token_T[is_own_T], prompts.length_N - S)
+    rows_R2L = np.pad(pack(own, targets, length - S, joined=True), [(0, 0), (0, 0), (S, 0)])
+    rows_R2L[:, 0, :S], rows_R2L[:, 1, :S] = in_row(token_NS[0, :S]), in_row(targets.token_T[-1])
+    return rows_R2L
+
+
+def pack_for(
+    vocabulary: Vocabulary, sources: Sentences, targets: Sentences, length: int
+) -> np.ndarray:
+    """The rows for a model with this vocabulary."""
+    if has_shared_start(vocabulary.prompt):
+        return pack_sharing(sources, targets, length)
+    return pack(sources, targets, length, vocabulary.is_joined)
 
 
 def one_in_each_row(

@@ -12,7 +12,7 @@ import xxhash
 
 from gshard_moe.config import Direction
 from gshard_moe.data.batching.faults import Fault, in_wrong_script, only_markup, repairs
-from gshard_moe.data.batching.packing import pack
+from gshard_moe.data.batching.packing import pack_for
 from gshard_moe.data.tokenizers.protocol import Tokenizer
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 
@@ -52,7 +52,7 @@ def tokenize_chunk(job: Job, vocabulary: Vocabulary, given: Sequence[Sequence[st
     ids = vocabulary.encode_normalized(job.direction, texts[0], texts[1], job.row_length, job.tag)
     is_long_F = vocabulary.pair_length(ids[0].length_N, ids[1].length_N) > job.row_length
     kept_sources, kept_targets = (side.take(np.flatnonzero(~is_long_F)) for side in ids)
-    rows_R2L = pack(kept_sources, kept_targets, job.row_length, vocabulary.is_joined)
+    rows_R2L = pack_for(vocabulary, kept_sources, kept_targets, job.row_length)
 
     counts = collections.Counter(rows=len(rows_R2L), pairs=len(kept_sources))
     flag_N = np.zeros(len(is_filled_N), np.uint8)

@@ -154,6 +154,8 @@ class ImportedVocabulary(Vocabulary):
         before, after = around_source(self.prompt, direction)
         has_start = self._is_chat or before.startswith(self.source.piece(self.ids.start))
         prefix = [] if has_start else self.text_start(direction.target)
+        if not (before or after):  # so that no prompt is a single token
+            prefix = [self.ids.start]
         return Frame(prefix, before, after, self._tag_ids(tag))
 
     def _in_prompt(self, before: str, texts: Sequence[str], after: str) -> Ragged:

@@ -10,9 +10,19 @@
 // In a block, which skips the keys of other sentences in its row. So blocks are small.
 constexpr Index kQueries = 2 * kLanes;
 
-// The keys that a block of queries reads.
+// The keys that a block of queries reads: the `shared` first of the row, and `own` from `begin`.
 struct Span {
-  Index begin, size;
+  Index shared, begin, own;
+
+  Index size() const { return shared + own; }
+  Index key(Index place) const { return place < shared ? place : begin + place - shared; }
+
+  // Calls `run(first key, its place in the span, count)` for each unbroken run.
+  template <class Run>
+  void each_run(Run run) const {
+    if (shared) run(0, 0, shared);
+    run(begin, shared, own);
+  }
 };
 
 // Inputs: query[B,L,N,D], key[B,T,N,D], value[B,T,N,D], query_segment[B,L], key_segment[B,T]
@@ -53,14 +63,15 @@ struct Heads {
     for (Index i = 0; i < count; ++i) {
       if (i > 0 && own[i] == own[i - 1]) continue;
       Index from = std::find(segment, segment + keys, own[i]) - segment, to = keys;
-      if (from == keys) return {0, keys};  // padding that sees no key spreads evenly over all
+      if (from == keys) return {0, 0, keys};  // padding that sees no key spreads evenly over all
       while (segment[to - 1] != own[i]) --to;
       begin = std::min(begin, from);
       end = std::max(end, to);
     }
-    if (segment[0] < 0) begin = 0;  // the shared start of the row's sentences
     if (causal) end = std::min(end, first + count);
-    return {begin, std::max<Index>(end - begin, 0)};
+    Index shared = 0;  // of a negative segment, which all see
+    while (shared < begin && segment[shared] < 0) ++shared;
+    return {shared, begin, std::max<Index>(end - begin, 0)};
   }
 
   // Of each block of a row. They are the same for all its heads.
@@ -72,11 +83,35 @@ struct Heads {
     return found;
   }
 
+  // The products of the span's rows of `x` with `count` rows of `y`, as [key, query].
+  void by_key(Matrix<float> x, Matrix<float> y, Index count, Span span, float* result) const {
+    span.each_run([&](Index key, Index place, Index size) {
+      float* own = result + place * kQueries;
+      multiply(x.from(key, 0), y.transposed(), own, kQueries, {size, count, D});
+    });
+  }
+
+  // For each of `count` queries, the sum of the span's rows of `x` under its `weight`s.
+  void mix_keys(const float* weight, Matrix<float> x, Index count, Span span, float* result) const {
+    span.each_run([&](Index key, Index place, Index size) {
+      Matrix<float> by_query{weight + place * kQueries, 1, kQueries};
+      multiply(by_query, x.from(key, 0), result, width, {count, width, size}, place > 0);
+    });
+  }
+
+  // Adds to each of the span's rows of `sum` the sum of `count` rows of `y` under its `weight`s.
+  void mix_queries(const float* weight, Matrix<float> y, Index count, Span span, float* sum) const {
+    span.each_run([&](Index key, Index place, Index size) {
+      Matrix<float> own{weight + place * kQueries, kQueries};
+      multiply(own, y, sum + key * width, width, {size, width, count}, true);
+    });
+  }
+
   // The softmax of the scores of `count` queries from `first`.
   void shares(Index head, Matrix<float> k, Matrix<float> q, Index first, Index count, Span span,
               float* share) const {
-    Index seen = span.size;
-    multiply(k.from(span.begin, 0), q.transposed(), share, kQueries, {seen, count, D});
+    Index seen = span.size();
+    by_key(k, q, count, span, share);
     for (Index j = 0; j < count; j += kLanes) {
       auto sees = mask(head, first + j, span);
       Floats top = splat(-1e30f), total{};
@@ -102,9 +137,10 @@ struct Heads {
   // For a vector of queries from `first`: a function that tells which see a key of the span.
   auto mask(Index head, Index first, Span span) const {
     Ints own = read<Ints>(query_segment + head / N * L + first, L - first);
-    Ints last = causal ? lane_numbers() + int32_t(first - span.begin) : Ints{} + INT32_MAX;
-    const int32_t* segment = key_segment + head / N * keys + span.begin;
-    return [=](Index t) {
+    Ints last = causal ? lane_numbers() + int32_t(first) : Ints{} + INT32_MAX;
+    const int32_t* segment = key_segment + head / N * keys;
+    return [=](Index place) {
+      Index t = span.key(place);
       return ((own == segment[t]) | -int32_t(segment[t] < 0)) & (last >= int32_t(t));
     };
   }
@@ -134,8 +170,7 @@ void attention(const Call& call) {
         auto q = h.gather(h.query + at, count, h.scale, own[2]);
         Span span = spans[first / kQueries];
         h.shares(head, k, q, first, count, span, share);
-        Matrix<float> by_query{share, 1, kQueries};
-        multiply(by_query, v.from(span.begin, 0), result, h.width, {count, h.width, span.size});
+        h.mix_keys(share, v, count, span, result);
         h.scatter(result, count, y + at);
       }
     }
@@ -163,15 +198,13 @@ void attention_backward(const Call& call) {
       std::fill_n(dk, 2 * h.keys * h.width, 0.f);
       for (Index first = 0; first < h.L; first += kQueries) {
         Span span = spans[first / kQueries];
-        Index count = std::min(kQueries, h.L - first), seen = span.size;
-        Index at = h.offset(head, h.L, first), skipped = span.begin * h.width;
+        Index count = std::min(kQueries, h.L - first), seen = span.size();
+        Index at = h.offset(head, h.L, first);
         auto q = h.gather(h.query + at, count, h.scale, own[2]);
         auto dresult = h.gather(dy + at, count, 1, own[3]);
         h.shares(head, k, q, first, count, span, share);
-        Sizes by_key{seen, h.width, count};
-        multiply(Matrix<float>{share, kQueries}, dresult, dv + skipped, h.width, by_key, true);
-        Sizes by_score{seen, count, h.D};
-        multiply(v.from(span.begin, 0), dresult.transposed(), dscore, kQueries, by_score);
+        h.mix_queries(share, dresult, count, span, dv);
+        h.by_key(v, dresult, count, span, dscore);
         for (Index j = 0; j < count; j += kLanes) {
           auto sees = h.mask(head, first + j, span);
           Floats mean{};
@@ -182,9 +215,8 @@ void attention_backward(const Call& call) {
             store(dscore + i, sees(t) ? load(share + i) * (load(dscore + i) - mean) : Floats{});
           }
         }
-        multiply(Matrix<float>{dscore, kQueries}, q, dk + skipped, h.width, by_key, true);
-        Matrix<float> by_query{dscore, 1, kQueries};
-        multiply(by_query, k.from(span.begin, 0), dq, h.width, {count, h.width, seen});
+        h.mix_queries(dscore, q, count, span, dk);
+        h.mix_keys(dscore, k, count, span, dq);
         for (Index i = 0; i < count * h.width; i += kLanes) store(dq + i, load(dq + i) * h.scale);
         h.scatter(dq, count, dquery + at);
       }

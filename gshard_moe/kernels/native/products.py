@@ -41,6 +41,5 @@ def as_one_expert(
 ) -> jax.Array:
     """A function of `fused`, for a dense layer."""
     x_RI = x.reshape(-1, x.shape[-1])
-    stacked = jax.tree.map(lambda w: w[None], weights)
-    y_RO = function(PRODUCTS, stacked, x_RI, jnp.full(1, len(x_RI)))
+    y_RO = function(PRODUCTS, weights, x_RI, jnp.full(1, len(x_RI)))
     return y_RO.reshape(*x.shape[:-1], y_RO.shape[1])
