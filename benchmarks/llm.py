@@ -13,6 +13,7 @@ from typing import Any
 import ctranslate2
 import numpy as np
 import peft
+import sacrebleu
 import torch
 import transformers
 
@@ -29,7 +30,7 @@ from real_text import RAW
 MODEL, DIRECTION = "HuggingFaceTB/SmolLM2-135M-Instruct", Direction("fr", "en")
 LORA, PRECISIONS = "lora_vs_peft", {"float32_vs_ct2": "float32", "int8_vs_ct2": "int8"}
 RANK, ROWS, ROW_LENGTH = 16, 2, 512
-SENTENCES, TRIAL, BEAMS, LONGEST = 128, 64, 4, 48
+SENTENCES, TRIAL, LONGEST = 256, 64, 48
 
 
 def lines(folder: Path, name: str) -> list[str]:
@@ -129,7 +130,7 @@ def lora(ours: Path, text: Path, pairs: timing.Pairs, notes: dict[str, Any]) -> 
 def translating(
     key: str, scratch: Path, text: Path, pairs: timing.Pairs, notes: dict[str, Any]
 ) -> float:
-    """From text to text. The peer has its own converter, and caches the start of the prompt."""
+    """Greedily, from text to text. The peer has its own converter, and caches the start of the prompt."""
     sources, precision = lines(text, "val.fr")[:SENTENCES], PRECISIONS[key]
     translator = gshard_moe.Translator.load(scratch / "ours")
     if not (scratch / "peer").exists():
@@ -141,8 +142,7 @@ def translating(
     def tokenized() -> list[list[str]]:
         return [tokenizer.tokenize(before + line + after)[len(start) :] for line in sources]
 
-    options = {"beam_size": BEAMS, "length_penalty": translator.decode.length_penalty}
-    options["max_length"] = LONGEST
+    options = {"beam_size": 1, "max_length": LONGEST}
     translate, settings = ctranslate2_peer.fastest(
         *(scratch / "peer", precision, tokenized()[:TRIAL], 1),
         **options | {"static_prompt": start, "include_prompt_in_result": False},
@@ -158,9 +158,10 @@ def translating(
         )
 
     ratio = pairs.ratio({f"{precision}, CTranslate2": peer, f"{precision}, ours": own}, 2)
-    words = {name: len(" ".join(texts).split()) for name, texts in found.items()}
+    references = [lines(text, "val.en")[:SENTENCES]]
+    bleu = {k: round(sacrebleu.corpus_bleu(x, references).score, 1) for k, x in found.items()}
     same = sum(a.split() == b.split() for a, b in zip(*found.values(), strict=True))
-    notes[key] = f"CTranslate2 with {settings}; words written: {words}; {same} lines are the same"
+    notes[key] = f"CTranslate2 with {settings}; BLEU: {bleu}; {same} lines are the same"
     return ratio
 
 

@@ -93,7 +93,7 @@ def loss_chunk(platform: str) -> int:
 
 
 def rows(dtype: DTypeLike) -> str:
-    """The form of what reads each row once: norms, the gate, and the gathers of dispatch."""
+    """The form of what reads each row once: norms, rotations, the gate and dispatch's gathers."""
     return "native" if _is_native(dtype) else "reference"
 
 

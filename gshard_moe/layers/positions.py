@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.kernels.rotary import rotate
 
 _FAIRSEQ_OFFSET = 2  # it counts on from the id of its padding
 
@@ -39,27 +40,19 @@ def rotary_frequencies(config: ModelConfig) -> tuple[float, ...]:
 
 
 class Rotation(NamedTuple):
-    """Rotary positions (Su et al. 2021). As in Llama, element i is paired with i + D/2.
+    """Rotary positions (Su et al. 2021), arranged as in Llama. H counts the pairs of a head."""
 
-    H counts the pairs of a head.
-    """
-
-    cosine_BL1H: jax.Array
-    sine_BL1H: jax.Array
+    cosine_BLH: jax.Array
+    sine_BLH: jax.Array
 
     @classmethod
     def at(cls, position_BL: jax.Array, frequency_H: Sequence[float]) -> Self:
-        angle_BL1H = position_BL[..., None, None] * np.array(frequency_H, np.float32)
+        angle_BLH = position_BL[..., None] * np.array(frequency_H, np.float32)
         # Or the compiler would compute them again for every head.
-        return jax.lax.optimization_barrier(cls(jnp.cos(angle_BL1H), jnp.sin(angle_BL1H)))
+        return jax.lax.optimization_barrier(cls(jnp.cos(angle_BLH), jnp.sin(angle_BLH)))
 
     def __call__(self, x_BLND: jax.Array) -> jax.Array:
-        first_BLNH, second_BLNH = jnp.split(x_BLND.astype(jnp.float32), 2, axis=-1)
-        turned = [
-            first_BLNH * self.cosine_BL1H - second_BLNH * self.sine_BL1H,
-            second_BLNH * self.cosine_BL1H + first_BLNH * self.sine_BL1H,
-        ]
-        return jnp.concatenate(turned, axis=-1).astype(x_BLND.dtype)
+        return rotate(x_BLND, *self)
 
 
 class RelativePositions(nnx.Module):

@@ -9,6 +9,7 @@
 #include "norm.h"
 #include "packed.h"
 #include "products.h"
+#include "rotary.h"
 #include "update.h"
 
 #define EXPORT(name, in_float32, in_bfloat16)                                          \
@@ -28,6 +29,7 @@ ON_ACTIVATIONS(cross_entropy)
 ON_ACTIVATIONS(divergence)
 ON_ACTIVATIONS(rms_norm)
 ON_ACTIVATIONS(rms_norm_backward)
+ON_ACTIVATIONS(rotate)
 ON_ACTIVATIONS(mix_rows)
 ON_ACTIVATIONS(row_dots)
 ON_ACTIVATIONS(packed_product)

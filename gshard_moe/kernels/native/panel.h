@@ -37,12 +37,43 @@ inline Ints multiply_add_bytes(Ints sum, Words a, Words b) {
   return sum;
 }
 
-// One row of a product. With int8, an activation is `low + step * integer`.
+// What clipping took from an activation, and where its weights lie in a panel.
+struct Outlier {
+  float excess;
+  int32_t word, shift;  // which brings their byte to the top
+};
+
+// One row of a product. With int8, an activation is `low + step * integer`, plus any excess.
 struct Row {
   const float* words;
   float* result;
   float low, step;
+  int outliers;
+  Outlier outlier[kLanes];
 };
+
+// An LLM's rows have a few values far beyond the rest, which would take all the levels (Dettmers et
+// al. 2022). The largest of each lane may become an outlier. Returns the bound on the others.
+inline float find_outliers(const float* x, Index depth, Row& row) {
+  Floats first{}, second{};
+  Ints place{};
+  for (Index k = 0; k < depth; k += kLanes) {
+    Floats value = load(x + k, depth - k), size = maximum(value, -value);
+    Ints is_first = size > first;
+    second = is_first ? first : maximum(second, size);
+    first = is_first ? size : first;
+    place = is_first ? Ints{} + int32_t(k / kLanes) : place;
+  }
+  float bound = largest_lane(second);
+  bound = std::max(bound, largest_lane(first > 1.25f * bound ? Floats{} : first));
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (!(first[lane] > bound)) continue;
+    float excess = std::copysign(first[lane] - bound, x[place[lane] * kLanes + lane]);
+    int32_t word = place[lane] / 4 * kLanes + lane, byte = place[lane] % 4;
+    row.outlier[row.outliers++] = {excess, word, 24 - 8 * byte};
+  }
+  return bound;
+}
 
 template <class T>
 void make_words(const float* x, Index depth, float* words, Row& row) {
@@ -52,9 +83,12 @@ void make_words(const float* x, Index depth, float* words, Row& row) {
       store(words + k / 2, words_along<Bfloat16>(x + k, depth - k));
     }
   } else {
-    Floats highest{}, lowest_negated{};
+    Floats bound = splat(find_outliers(x, depth, row)), highest{}, lowest_negated{};
+    auto clipped = [&](Index k) {
+      return -maximum(-maximum(load(x + k, depth - k), -bound), -bound);
+    };
     for (Index k = 0; k < depth; k += kLanes) {
-      Floats value = load(x + k, depth - k);
+      Floats value = clipped(k);
       highest = maximum(highest, value);
       lowest_negated = maximum(lowest_negated, -value);
     }
@@ -64,7 +98,7 @@ void make_words(const float* x, Index depth, float* words, Row& row) {
       Words level[4];
 #pragma GCC unroll 4
       for (Index i = 0; i < 4; ++i) {
-        Floats value = load(x + k + i * kLanes, depth - k - i * kLanes);
+        Floats value = clipped(k + i * kLanes);
         level[i] = (Words) __builtin_convertvector((value - low) * factor + 0.5f, Ints);
       }
       store(words + k / 4, (Floats)(level[0] | level[1] << 8 | level[2] << 16 | level[3] << 24));
@@ -118,7 +152,12 @@ void multiply_panel(const Panel panel, const Row* rows, const char* ahead, Index
       int r = i / kTileVectors, j = i % kTileVectors * kLanes;
       Floats y = __builtin_convertvector(sums[r][i % kTileVectors], Floats);
       if constexpr (is_int8) {
-        y = (y * rows[r].step + load(panel.total + j) * rows[r].low) * load(panel.scale + j);
+        y = y * rows[r].step + load(panel.total + j) * rows[r].low;
+        for (const Outlier *o = rows[r].outlier, *end = o + rows[r].outliers; o < end; ++o) {
+          Words word = (Words)load(panel.words + o->word * kTileColumns + j);
+          y += o->excess * __builtin_convertvector((Ints)(word << o->shift) >> 24, Floats);
+        }
+        y *= load(panel.scale + j);
       }
       y = maximum(y, splat(panel.floor));
       store(rows[r].result + panel.column + j, y, is_whole ? kLanes : panel.columns - j);
