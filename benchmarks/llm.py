@@ -130,7 +130,7 @@ def lora(ours: Path, text: Path, pairs: timing.Pairs, notes: dict[str, Any]) -> 
 def translating(
     key: str, scratch: Path, text: Path, pairs: timing.Pairs, notes: dict[str, Any]
 ) -> float:
-    """Greedily, from text to text. The peer has its own converter, and caches the start of the prompt."""
+    """Greedy, from text to text. The peer has its own converter, and caches the prompt's start."""
     sources, precision = lines(text, "val.fr")[:SENTENCES], PRECISIONS[key]
     translator = gshard_moe.Translator.load(scratch / "ours")
     if not (scratch / "peer").exists():

@@ -1,6 +1,7 @@
 """Turn a public model into a run folder.
 
-It takes T5, Flan-T5, mT5, MADLAD-400, Switch, M2M-100, NLLB-200, NLLB-MoE and OPUS-MT.
+It takes T5, Flan-T5, mT5, MADLAD-400, Switch, M2M-100, NLLB-200, NLLB-MoE and OPUS-MT; and
+Llama, Mistral, Mixtral, Qwen3 and Qwen3-MoE.
 
 Example:
   gshard-moe import --source=google-t5/t5-small --output=models/t5

@@ -42,7 +42,11 @@ _TRAINING = (
     "data.batch_rows=32",
     "train.optimizer.learning_rate=0.0001",
 )
-_TRAINING_LLM = ("model.routing={capacity_factor: null, second_expert: all}",)  # as they were
+_TRAINING_LLM = (
+    "model.routing={capacity_factor: null, second_expert: all}",  # as they were trained
+    "data={row_length: 512, batch_rows: 16}",
+    "decode.beam_size=1",
+)
 _BODY = "model."  # what the names lack in a model that was saved without its output layer
 _FREE_KEYS = ("dropout", "routing")  # of those that the checkpoint gives
 

@@ -66,7 +66,7 @@ def $FUNCTION(text):
     ids = torch.tensor([tokenizer.convert_tokens_to_ids(source)])
     # The other settings of the search are in generation_config.json.
     [output] = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit + 1)
-    return tokenizer.decode(output[len(source) :], skip_special_tokens=True).strip()
+    return tokenizer.decode(output[len(source) :], skip_special_tokens=True).strip()$LINE
 """
 CTRANSLATE2_PROMPTED = f"""\
 import ctranslate2
@@ -88,7 +88,7 @@ def $FUNCTION(text):
         return len(ids) < limit, logprob / ((5 + len(ids) + 1) / 6) ** LENGTH_PENALTY
 
     best = max(zip(result.sequences_ids, result.scores), key=rank)[0]
-    return tokenizer.decode(best, skip_special_tokens=True).strip()
+    return tokenizer.decode(best, skip_special_tokens=True).strip()$LINE
 """
 _CTRANSLATE2_SEARCH = """\
 def search(source, disable_unk=False):
@@ -196,7 +196,8 @@ def prompted_readme(model: TrainedModel, library: str, program: str) -> str:
     del options["max_input_length"]
     known = {"SEARCH": options, "ENDS": [vocabulary.ends[1], *vocabulary.closing(False)]}
     limit = search.limit(decode, unlisted=1, more=0).replace("source", "tokenizer.tokenize(text)")
-    program = program.replace("$LIMIT", limit)
+    goes_on = vocabulary.closing(not decode.verbatim) != vocabulary.closing(False)
+    program = program.replace("$LIMIT", limit).replace("$LINE", r'.split("\n")[0]' * goes_on)
     program = program.replace("$FUNCTION", "translate" if vocabulary.prompt else "generate")
     return _page(model, library, program, known, _ON_PROMPTS, rows)
 

@@ -160,6 +160,7 @@ def _settings(translator: Translator, nbest: int | None, request: dict[str, Any]
         "the checkpoint": [model.record.checkpoints.digest(model.step), model.vocabulary.digest],
         "the model's config": model.config.model.model_dump(mode="json"),
         "data.row_length": model.config.data.row_length,
+        "data.prompt": model.config.data.prompt,
         "--nbest": nbest,
         **{f"--{name}": value for name, value in (decode | request).items()},
     }

@@ -65,10 +65,14 @@ class Generator:
                 f"The prompt has {len(ids)} tokens, and this model was trained on up to {longest}. "
                 "Shorten it."
             )
-        limit = min(longest - len(ids), decode.max_length or longest)
-        read = [*vocabulary.text_start(language), *ids] or [vocabulary.start(language)]
-        requests = [Request(read, Direction("", language), (), (i, 0)) for i in range(samples)]
+        start = vocabulary.text_start(language) or [vocabulary.start(language)] * (not ids)
+        # The rules against repeats see only the search's own tokens, so it is given the prompt.
+        has_rules = decode.no_repeat_ngram or decode.repetition_penalty != 1
+        whole, cut = [*start, *ids], 1 if has_rules else len(start) + len(ids)
+        read, given = whole[:cut], whole[cut:]
+        limit = len(given) + min(longest - len(ids), decode.max_length or longest)
+        requests = [Request(read, Direction("", language), given, (i, 0)) for i in range(samples)]
         outputs = [output for [output] in self._engine(requests, decode.updated(max_length=limit))]
-        if cut := sum(output.is_cut for output in outputs):
-            log.warning("%d of %d samples stopped at the length limit.", cut, samples)
-        return [vocabulary.decode_target([*ids, *output.ids]) for output in outputs]
+        if stopped := sum(output.is_cut for output in outputs):
+            log.warning("%d of %d samples stopped at the length limit.", stopped, samples)
+        return [vocabulary.decode_target([*read[len(start) :], *x.ids]) for x in outputs]

@@ -140,6 +140,9 @@ class Translator:
         """Refuses languages that the model has not seen, and returns the target language."""
         if source is not None:
             self.vocabulary.choose_source(source, self.source_languages)
+        targets = {direction.target for direction in self.model.directions}
+        if target is None and self.vocabulary.is_joined and len(targets) == 1:
+            [target] = targets  # an LLM's vocabulary lists no languages
         return self.vocabulary.choose_language(target, "target_lang")
 
     @functools.cached_property

@@ -127,6 +127,43 @@ def test_a_language_model_in_ctranslate2(tmp_path):
     assert len(expected) > 4 and readme_program(tmp_path / "out")["generate"]("in 3") == expected
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["switch", "nllb", "marian_two_tables", "mixtral", "qwen3"])
+def test_lora_on_each_family_is_merged_into_its_export(public, name, tmp_path):
+    for language, lines in ("en", ENGLISH), ("de", GERMAN):
+        (tmp_path / f"t.{language}").write_text("\n".join(lines))
+    parent, run = public(name)[1], tmp_path / "run"
+    overrides = settings(
+        f"data.train={tmp_path}/t.{{lang}}",
+        "data={directions: en-de, row_length: 192, batch_rows: 2}",
+        "train={steps: 20, log_every: 1, lora: {rank: 4}, optimizer: {learning_rate: 0.01}}",
+        "model.dropout=0",
+    )
+    in_process("train", f"--init_from={parent}", f"--workdir={run}", *overrides)
+    first, *_, last = metrics(run)
+    assert last["loss"] < 0.95 * first["loss"]
+    gshard_moe.export(run, tmp_path / "out", format="transformers")
+    gshard_moe.import_model(tmp_path / "out", tmp_path / "again")
+    trained, again = (
+        Translator.load(x).score(ENGLISH, GERMAN, "de", "en") for x in (run, tmp_path / "again")
+    )
+    assert again == pytest.approx(trained, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_an_llm_teaches_an_encoder_decoder(public, tmp_path):
+    for language, lines in ("en", ENGLISH), ("de", GERMAN):
+        (tmp_path / f"t.{language}").write_text("\n".join(lines))
+    teacher, student = public("qwen3_moe")[1], tmp_path / "student"
+    data = f"data.train={tmp_path}/t.{{lang}}", "data={directions: en-de, row_length: 256}"
+    flags = f"--teacher={teacher}", f"--workdir={student}", "--method=translations", "--steps=2"
+    in_process("distill", "--config=tiny", *flags, *settings(*data))
+    [target] = student.glob("teacher_translations/*/target")
+    expected = Translator.load(teacher).translate(ENGLISH, "de", "en")
+    assert target.read_text("utf-8").split("\n")[:-1] == expected
+    assert Translator.load(student).model.config.model.encoder_layers == 2
+
+
 def test_exports_that_cannot_be(trained, public, tmp_path, refusal):
     flags = "export", f"--workdir={trained}", f"--output={tmp_path / 'out'}"
     assert "model.architecture=t5 or m2m or marian" in refusal(*flags, "--format=transformers")

@@ -10,6 +10,8 @@ from flax import nnx
 import gshard_moe
 from gshard_moe import Generator, TrainedModel, Translator, UserError, load_config
 from gshard_moe.config import Direction
+from gshard_moe.config.loading import presets
+from gshard_moe.convert import to_transformers
 from gshard_moe.data.batching.batches import joined_batch
 from gshard_moe.data.batching.packing import pack, pack_sharing
 from gshard_moe.data.corpus.discovery import held_out_corpus
@@ -143,6 +145,13 @@ def test_the_search_scores_as_the_training_pass_does(run, sources, positions, me
         penalty_N = length_penalty(np.array([len(ids) for _, ids in pairs]), decode.length_penalty)
         expected_N = np.array(scorer(pairs, DE_EN)) / penalty_N
         np.testing.assert_allclose([output.score for output in best], expected_N, atol=2e-4)
+
+
+def test_every_preset_with_experts_and_no_encoder_fits_transformers():
+    configs = [load_config(name) for name in presets()]
+    own = [x for x in configs if x.model.num_experts > 1 and not x.model.encoder_layers]
+    assert len(own) >= 4
+    assert not [reason for config in own for reason in to_transformers.misfits(config, None)]
 
 
 @pytest.mark.slow
