@@ -11,3 +11,4 @@ model:
 data:
   vocab: {size: 8000, target_size: null}
   row_length: 128
+  batch_rows: 16
