@@ -1,12 +1,15 @@
 # German, French and Czech image captions into English (Elliott et al. 2016).
 model:
+  architecture: qwen3  # rotary positions and QK-norm
+  activation: swiglu
   width: 128
-  hidden: 512
+  hidden: 352
   heads: 4
+  kv_heads: 2
   encoder_layers: 2
   decoder_layers: 2
   num_experts: 8
-  expert_hidden: 256
+  expert_hidden: 176
   dropout: 0.1
 data:
   directions: [de-en, fr-en, cs-en]

@@ -2,12 +2,10 @@
 extends: multi30k
 model:
   architecture: llama
-  activation: swiglu
+  kv_heads: null
   encoder_layers: 0
   decoder_layers: 4
   moe_every: 1
-  hidden: 352
-  expert_hidden: 176
 data:
   vocab: {size: 8000, target_size: null}
   row_length: 128

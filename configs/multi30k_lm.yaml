@@ -1,6 +1,6 @@
-# A language model of Multi30k's English captions.
+# A language model of Multi30k's English captions, in Mixtral's shape.
 extends: multi30k
-model: {encoder_layers: 0, expert_hidden: 128}
+model: {encoder_layers: 0, architecture: llama, moe_every: 1, expert_hidden: 128}
 data:
   directions: [en]
   vocab: {size: 3000, target_size: null}

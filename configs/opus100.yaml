@@ -1,10 +1,13 @@
 # The 99 languages of OPUS-100 (Zhang et al. 2020) into English, for one accelerator or a few.
-# It downloads about 55 million pairs. The sizes are Transformer-base's and are not tuned.
+# It downloads about 55 million pairs. It has about Transformer-base's FLOPs, and is not tuned.
 # It was not run on the real corpus, only against a local server with the same layout.
 model:
+  architecture: qwen3
+  activation: swiglu
   width: 512
-  hidden: 2048
+  hidden: 1408
   heads: 8
+  kv_heads: 4
   encoder_layers: 6
   decoder_layers: 6
   num_experts: 32

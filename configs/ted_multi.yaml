@@ -1,9 +1,12 @@
 # Every language of the TED talks corpus (Qi et al. 2018) into English, for one accelerator or a few.
-# The sizes are Transformer-base's and are not tuned. Preparing the set needs the tensorflow extra.
+# It has about Transformer-base's FLOPs, and is not tuned. Preparing the set needs the tensorflow extra.
 model:
+  architecture: qwen3
+  activation: swiglu
   width: 512
-  hidden: 2048
+  hidden: 1408
   heads: 8
+  kv_heads: 4
   encoder_layers: 6
   decoder_layers: 6
   num_experts: 16

@@ -139,6 +139,7 @@ def _show(summary: dict[str, Any]) -> None:
         [
             ["parameters", f"{summary['parameters']:,}"],
             ["active for one token", f"{summary['active_parameters']:,}"],
+            ["trained", f"{summary['trained_parameters']:,}"],
             ["target tokens per step", f"{summary['tokens_per_step']:,}"],
             ["FLOPs per step", f"{summary['flops_per_step']:.3g}"],
             ["all-to-all per step and device", _size(summary["all_to_all_bytes_per_device"])],

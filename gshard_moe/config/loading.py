@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from gshard_moe import migration
 from gshard_moe.config.data import dataset_kind
 from gshard_moe.config.parsing import MOST_BYTES, parse_yaml
-from gshard_moe.config.run import Config, names
+from gshard_moe.config.run import PROMPT, Config, names
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.storage.paths import PathName, as_path
 
@@ -108,6 +108,8 @@ def _parse_override(override: str) -> Tree:
         raise UserError(f"--set takes KEY=VALUE, as in model.width=256; got '{override}'.")
     # Only lists, mappings and literals are YAML: a path may hold ' #' or start with '{pair}'.
     is_yaml = re.fullmatch(r"\[.*\]|\{(.*:.*)?\}|[\w.+-]*|'.*'|\".*\"", text.strip(), re.DOTALL)
+    if key.strip() == PROMPT and not re.fullmatch(r"null|'.*'|\".*\"", text.strip(), re.DOTALL):
+        is_yaml, text = None, text.replace(r"\n", "\n")
     value: Any = parse_yaml(text, f"The value of --set {key}") if is_yaml else text
     for part in reversed(key.strip().split(".")):
         value = {part: value}

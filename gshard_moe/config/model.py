@@ -30,7 +30,7 @@ RoutedBy = Literal["token", "source_lang", "target_lang"]
 
 
 class Architecture(NamedTuple):
-    """The defaults are our own model's. A key of `model` with the same name overrides one."""
+    """The defaults are our own model's."""
 
     norm: Literal["rms", "layer"] = "rms"
     norm_epsilon: float = 1e-6
@@ -43,6 +43,8 @@ class Architecture(NamedTuple):
     scaled: Literal["input", "output"] = "input"  # where `model.scale_embeddings` acts
     output_bias: bool = False
 
+
+KEYED_SWITCHES = ("positions", "qk_norm", "norm_epsilon")  # which keys of `model` override
 
 ARCHITECTURES = {
     "gshard": Architecture(),
@@ -173,7 +175,7 @@ class ModelConfig(Section):
     @property
     def switches(self) -> Architecture:
         """The family's, apart from those that a key of its own overrides."""
-        own = {key: getattr(self, key) for key in ("positions", "qk_norm", "norm_epsilon")}
+        own = {key: getattr(self, key) for key in KEYED_SWITCHES}
         given = {key: value for key, value in own.items() if value is not None}
         return ARCHITECTURES[self.architecture]._replace(**given)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from typing import Any
 
 import jinja2.sandbox
@@ -30,6 +31,7 @@ def default_prompt(tokenizer: TokenizerFiles) -> str:
             add_generation_prompt=True,
             enable_thinking=False,
             raise_exception=_refuse,
+            strftime_now=time.strftime,
             **tokens,
         )
         if PLAIN_PROMPT not in prompt:

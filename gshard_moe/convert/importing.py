@@ -13,6 +13,7 @@ from etils import epath
 from gshard_moe.cluster.processes import leader_first
 from gshard_moe.config import Config, Direction
 from gshard_moe.config.loading import load_over
+from gshard_moe.config.model import KEYED_SWITCHES
 from gshard_moe.config.run import PROMPT
 from gshard_moe.config.section import as_list
 from gshard_moe.convert.chat_template import default_prompt
@@ -128,15 +129,18 @@ class _PublicModel:
         vocab = {"size": source_rows, "target_size": target_rows}
         directions = list(map(str, self.vocabulary.prompts.directions()))
         tree = {"model": self._model, "data": {"directions": directions, "vocab": vocab}}
-        if self._is_llm:  # so that `resize` gives it experts in every layer, as Mixtral has them
+        training = [*_TRAINING]
+        if self._is_llm:
+            training += _TRAINING_LLM
+            # So that `resize` gives it experts in every layer, as Mixtral has them.
             tree["model"] = {"moe_every": 1} | self._model
-        plain = load_over(tree, None, _TRAINING + _TRAINING_LLM * self._is_llm)
+        plain = load_over(tree, None, training)
         config = load_over(plain.model_dump(), None, overrides)
         if self._is_llm and not config.is_chosen(PROMPT):
             config = config.with_values({PROMPT: self._prompt()})
         fixed = [f"model.{key}" for key in self._model if key not in _FREE_KEYS]
         before, after = dict(plain.leaves()), dict(config.leaves())
-        fixed += ["model.norm_epsilon", "model.qk_norm"]
+        fixed += [f"model.{key}" for key in KEYED_SWITCHES]
         for key in [*fixed, *(key for key in before if key.startswith("data.vocab."))]:
             if before[key] != after[key]:
                 raise UserError(f"{key} is {before[key]} in {self.files.name}, and cannot be set.")
@@ -215,9 +219,9 @@ def _marks_of_llm(settings: Settings, tokenizer: TokenizerFiles) -> Tree:
     start = own.start()
     if tokenizer.config.get("add_bos_token"):
         start = ids.get(tokenizer.token("bos_token"), start)
-    pad = settings.get("pad_token_id")
+    pad, listed = settings.get("pad_token_id"), settings.get("bos_token_id")
     return {
-        "start": end if start is None else start,
+        "start": next((i for i in (start, listed) if i is not None), end),
         "starts_text": start is not None,
         "end": end,
         "other_ends": [i for i in ends if i != end],

@@ -37,9 +37,8 @@ def misfits(config: Config, vocabulary: Vocabulary) -> Iterator[str]:
         yield f"the format has no experts, and this model has {count}; a dense model fits"
     if config.model.rope_scaling:
         yield "we write no model.rope_scaling to it"
-    switches = config.model.switches
-    if switches.qk_norm and (config.model.encoder_layers or switches.norm != "rms"):
-        yield "it runs model.qk_norm only without an encoder, and only as an RMS norm"
+    if config.model.switches.qk_norm and config.model.switches.norm != "rms":
+        yield "it runs model.qk_norm only as an RMS norm, and this architecture has another"
 
 
 def write(model: TrainedModel, folder: Path, precision: str) -> None:
@@ -180,6 +179,8 @@ def _set_layer(layer: Any, weights: Weights, scales_scores: bool) -> None:
         if f"{name}.query_norm.scale" in weights:
             spec.q_norm.gamma = weights[f"{name}.query_norm.scale"]
             spec.k_norm.gamma = weights[f"{name}.key_norm.scale"]
+        elif hasattr(spec, "q_norm"):  # which only self-attention has here
+            del spec.q_norm, spec.k_norm
         if not scales_scores:
             spec.queries_scale = 1.0
     _set_norm(layer.ffn, weights, "feed_forward_norm")

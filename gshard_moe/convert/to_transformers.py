@@ -73,6 +73,9 @@ def write(model: TrainedModel, folder: Path, precision: str) -> None:
     }
     settings: Tree = family.write(config) | tokens | _vocabulary_settings(model, vocabulary)
     settings["dtype"] = precision
+    if not config.encoder_layers:
+        longest = max(settings["max_position_embeddings"], 2 * model.config.data.row_length)
+        settings["max_position_embeddings"] = longest
     decode = model.config.decode
     decoding = search.for_transformers(decode, ids.end, vocabulary.forbidden(decode))
     if not config.encoder_layers:  # whose prompt would count

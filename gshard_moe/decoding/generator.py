@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Self
 
-from gshard_moe.config import Direction
+from gshard_moe.config import DecodeConfig, Direction
 from gshard_moe.data.files.lines import one_line
 from gshard_moe.data.tokenizers.imported import ImportedVocabulary
 from gshard_moe.decoding.engine import Engine
@@ -65,14 +65,18 @@ class Generator:
                 f"The prompt has {len(ids)} tokens, and this model was trained on up to {longest}. "
                 "Shorten it."
             )
-        start = vocabulary.text_start(language) or [vocabulary.start(language)] * (not ids)
-        # The rules against repeats see only the search's own tokens, so it is given the prompt.
-        has_rules = decode.no_repeat_ngram or decode.repetition_penalty != 1
-        whole, cut = [*start, *ids], 1 if has_rules else len(start) + len(ids)
-        read, given = whole[:cut], whole[cut:]
+        start = vocabulary.text_start(language) if ids else [vocabulary.start(language)]
+        read, given = _split([*start, *ids], decode)
         limit = len(given) + min(longest - len(ids), decode.max_length or longest)
         requests = [Request(read, Direction("", language), given, (i, 0)) for i in range(samples)]
         outputs = [output for [output] in self._engine(requests, decode.updated(max_length=limit))]
         if stopped := sum(output.is_cut for output in outputs):
             log.warning("%d of %d samples stopped at the length limit.", stopped, samples)
         return [vocabulary.decode_target([*read[len(start) :], *x.ids]) for x in outputs]
+
+
+def _split(prompt: list[int], decode: DecodeConfig) -> tuple[list[int], list[int]]:
+    """What is read in one pass, and what the search is given, as rules on repeats see only that."""
+    if decode.no_repeat_ngram or decode.repetition_penalty != 1:
+        return prompt[:1], prompt[1:]
+    return prompt, []

@@ -1,6 +1,6 @@
 """The host's account of the batch: requests, the slots that they get, and their outputs.
 
-Letters in names: B slots, T steps, and R rows of L tokens of sources or prompts.
+Letters in names: B slots, T steps, R rows of L tokens of sources, and S that those share.
 """
 
 import collections
@@ -104,27 +104,23 @@ class Slots:
         token_RL, position_RL = np.zeros((2, R, L), np.int32)
         slot_RL, is_new_B = np.full((R, L), B, np.int32), np.zeros(B, bool)
         free = (slot for slot in range(B) if slot not in self.running)
-        row, used = -1, L + 1
-
-        def write(tokens: Sequence[int], slot: int, first: int) -> int:
-            place = row, slice(used, used + len(tokens))
-            token_RL[place], slot_RL[place] = tokens, slot
-            position_RL[place] = range(first, first + len(tokens))
-            return used + len(tokens)
-
+        row, used, S = 0, self._shared, self._shared
         while self.waiting and (slot := next(free, None)) is not None:
             source = self.waiting[0][1].source
-            start, own = source[: self._shared], source[self._shared :]
-            if used + len(own) > L:
-                row, used = row + 1, 0
-                if row == R:
-                    break
-                used = write(start, 0, 0)
+            length = len(source) - S
+            if used + length > L:
+                row, used = row + 1, S
+            if row == R:
+                break
             self.running[slot], job = self.waiting.popleft()
             self._describe(slot, job)
-            used = write(own, slot, self._shared)
+            token_RL[row, :S], slot_RL[row, :S], position_RL[row, :S] = source[:S], 0, range(S)
+            place = row, slice(used, used + length)
+            token_RL[place], slot_RL[place] = source[S:], slot
+            position_RL[place] = range(S, len(source))
             is_new_B[slot] = True
-        return Arrivals(token_RL, slot_RL, position_RL, is_new_B, np.int32(self._shared))
+            used += length
+        return Arrivals(token_RL, slot_RL, position_RL, is_new_B, np.int32(S))
 
     def release(self, done_B: np.ndarray, found: Hypotheses) -> Iterator[tuple[int, list[Output]]]:
         """Frees the slots that are done, and yields their jobs' numbers and outputs."""

@@ -138,6 +138,8 @@ class Translator:
 
     def check_languages(self, source: str | None, target: str | None) -> str:
         """Refuses languages that the model has not seen, and returns the target language."""
+        if self.vocabulary.is_joined and "" in (source, target):
+            raise UserError("A language cannot be empty. Give a code, such as de.")
         if source is not None:
             self.vocabulary.choose_source(source, self.source_languages)
         targets = {direction.target for direction in self.model.directions}

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from gshard_moe.config import Direction
-from gshard_moe.data.languages import base_language
+from gshard_moe.data.languages import base_language, english_name
 from gshard_moe.decoding.lines import Line, Reading, Task, source_languages
 from gshard_moe.errors import first_few
 from gshard_moe.routing.router import ROUTERS
@@ -37,6 +37,9 @@ class Warnings:
         routing = model.config.model.routing
         if not direction.source and routing.languages and ROUTERS[routing.router].uses_languages:
             log.warning("The router is told each sentence's languages. Give source_lang too.")
+        for field, code in zip(("{source_lang}", "{target_lang}"), direction, strict=True):
+            if field in (model.vocabulary.prompt or "") and english_name(code) == code:
+                log.warning("'%s' is no known code, so the prompt has it as the name.", code)
         if self.is_detailed and model.vocabulary.is_zero_shot(direction, model.directions):
             log.warning(
                 "This model was never trained on %s, so expect poor results.%s",
@@ -45,12 +48,11 @@ class Warnings:
 
     def on_lines(self, lines: Sequence[Line], task: Task) -> None:
         longest = self._model.config.data.row_length
-        self._warn(
-            [line.number for line in lines if line.is_long],
-            len(lines),
-            f"lines have over {longest} tokens, the most that this model was trained on, "
-            "and are translated in parts",
-        )
+        excess = f"have over {longest} tokens, the most that this model was trained on"
+        if self._model.vocabulary.is_joined:
+            excess = f"leave too little of a row's {longest} tokens for their translation"
+        long = [line.number for line in lines if line.is_long]
+        self._warn(long, len(lines), f"lines {excess}, and are translated in parts")
         cut = [line.number for line in lines if any(one.is_cut for one in line.readings)]
         self._warn(cut, len(lines), "translations stopped at the length limit")
         if self.is_detailed and not task.decode.split_sentences:

@@ -86,10 +86,11 @@ def _on_tokens(config: Config, teacher: Config, chosen: Teacher) -> Config:
             f"Distilling tokens would replace the objective '{config.train.objective}'. "
             "Take that out of the config, or give --method=translations."
         )
-    if bool(teacher.model.encoder_layers) != bool(config.model.encoder_layers):
+    if len({(bool(own.model.encoder_layers), own.translates) for own in (teacher, config)}) > 1:
         raise UserError(
-            "To distil tokens, the teacher and the student must both have an encoder, or both lack "
-            "one. Between translators, --method=translations works."
+            "To distil tokens, the teacher and the student must both translate or both be "
+            "language models, and both have an encoder or both lack one. Between any two "
+            "translators, --method=translations works."
         )
     is_alike = all(getattr(config.model, key) == getattr(teacher.model, key) for key in _MEANING)
     options = {
@@ -99,10 +100,10 @@ def _on_tokens(config: Config, teacher: Config, chosen: Teacher) -> Config:
         "step": chosen.step,
     }
     languages = teacher.model.routing.languages or config.model.routing.languages
-    same = ["vocab", "normalize", *["prompt"] * (teacher.translates and config.translates)]
+    same = {key: getattr(teacher.data, key) for key in ("vocab", "normalize", "prompt")}
     return config.updated(
         model=config.model.updated(routing=config.model.routing.updated(languages=languages)),
-        data=config.data.updated(**{key: getattr(teacher.data, key) for key in same}),
+        data=config.data.updated(**same),
         train=config.train.updated(objective="distillation", objective_options=options),
     )
 
@@ -117,7 +118,10 @@ def _on_translations(
         return Translator(TrainedModel.load(teacher, chosen.step, mesh))
 
     Placement.on_devices(config.model, config.sharding, mesh)  # refuses a bad mesh before the work
-    digest = json_digest([chosen.digest, decode_settings(teacher.config.decode)])
+    settings, data = decode_settings(teacher.config.decode), teacher.config.data
+    if data.prompt is not None:
+        settings |= {"prompt": data.prompt, "row_length": data.row_length}
+    digest = json_digest([chosen.digest, settings])
     with exclusive(path):
         _, student, _, before = open_run(config, path)
         earlier = (

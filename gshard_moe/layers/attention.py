@@ -31,7 +31,7 @@ class KeyValue(NamedTuple):
 class Attention(nnx.Module):
     """Keys and values are projected apart from queries, so that decoding can keep them."""
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, cross: bool = False) -> None:
         M, self.sizes = config.width, config.attention
         inner, kv_inner, D = self.sizes.width, self.sizes.kv_width, self.sizes.head_size
         is_rotary = config.switches.positions == "rotary"
@@ -50,8 +50,9 @@ class Attention(nnx.Module):
         self.bk = bias((kv_inner,), ("heads",)) if biases else None
         self.bv = bias((kv_inner,), ("heads",)) if biases else None
         self.bo = bias((M,), (None,)) if biases else None
-        self.query_norm = Norm(config, D) if config.switches.qk_norm else None
-        self.key_norm = Norm(config, D) if config.switches.qk_norm else None
+        has_norms = config.switches.qk_norm and not cross
+        self.query_norm = Norm(config, D) if has_norms else None
+        self.key_norm = Norm(config, D) if has_norms else None
         if self.query_norm and not self.scales_scores:
             self.query_norm.scale[...] *= D**-0.5
 

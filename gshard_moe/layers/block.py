@@ -62,7 +62,7 @@ class Block(nnx.Module):
         self.attention_norm = Norm(config)
         self.attention = Attention(config, rngs)
         self.cross_norm = Norm(config) if cross else None
-        self.cross = Attention(config, rngs) if cross else None
+        self.cross = Attention(config, rngs, cross=True) if cross else None
         self.feed_forward_norm = Norm(config)
         self.feed_forward = _feed_forward(config, sparse, rngs)
 

@@ -80,7 +80,7 @@ class Checkpoints:
     def precision(self, step: int) -> str:
         return self.info(step).get("precision", "float32")
 
-    def restore_frozen(self, vocabulary: str, shapes: Any) -> Any:
+    def restore_base(self, vocabulary: str, shapes: Any) -> Any:
         """The weights under a run's adapters."""
         try:
             return self._restore(0, vocabulary, {"weights": shapes})["weights"]
@@ -245,14 +245,14 @@ class CheckpointWriter(Checkpoints):
         self._tasks: list[concurrent.futures.Future[None]] = []
 
     def resume(
-        self, vocabulary: str, frozen: Any = None, **shapes: Any
+        self, vocabulary: str, base: Any = None, **shapes: Any
     ) -> tuple[int, dict[str, Any]]:
         """The newest sound checkpoint, or step 0 if there are none. Damaged ones are set aside.
 
-        With LoRA, `frozen` has the shapes of checkpoint 0.
+        With LoRA, `base` has the shapes of checkpoint 0.
         """
         damaged: dict[int, Damaged] = {}
-        step, found, first = 0, {}, {"weights": frozen or shapes["weights"]}
+        step, found, first = 0, {}, {"weights": base or shapes["weights"]}
         for step in reversed(on_leader(self.steps)):
             try:
                 found = self._restore(step, vocabulary, shapes if step else first)

@@ -48,7 +48,7 @@ class TrainedModel:
         self.directions = directions  # with the number of training pairs of each
         self.weights = weights
         self.steps: Sequence[int] = (0,)  # of the checkpoints whose mean the weights are
-        self.precision = "float32"  # in which the weights are held. Only this one can be run.
+        self.precision = "float32"  # of the weights; at any other, they can only be stored
         self.sizes = VocabSizes(*vocabulary.sizes)
         self._mesh, self._record = mesh, record
 
@@ -167,14 +167,17 @@ class TrainedModel:
         if stored and f"{name}.a" not in stored["weights"]:
             return weight
         a, b = (checkpoints.read_weight(step, digest, f"{name}.{part}") for part in "ab")
-        return weight + a @ (lora.scale * b)
+        weight = np.require(weight, requirements="W")
+        for index in np.ndindex(weight.shape[:-2]):  # in place, as all experts may be huge
+            weight[index] += a[index] @ (lora.scale * b[index])
+        return weight
 
     def _restored(self, step: int, shapes: Any) -> Any:
         if not (lora := self.record.lora_at(step)):
             return self._stored(step, shapes)
         outline = adapter_outline(shapes, weight_axes(self.abstract), lora)
         adapters = self._stored(step, self.placement.place(*outline))
-        frozen = self.record.checkpoints.restore_frozen(self.vocabulary.digest, shapes)
+        frozen = self.record.checkpoints.restore_base(self.vocabulary.digest, shapes)
         merge = functools.partial(merged, scale=lora.scale)
         return jax.jit(merge, out_shardings=shardings(shapes), donate_argnums=0)(frozen, adapters)
 

@@ -22,7 +22,7 @@ from gshard_moe import migration
 from gshard_moe.cluster.processes import is_leader, on_all, on_leader
 from gshard_moe.config import Config, Direction, changed_keys, to_yaml
 from gshard_moe.config.loading import Tree, load_over, read_tree
-from gshard_moe.config.run import LoraConfig
+from gshard_moe.config.run import PROMPT, LoraConfig
 from gshard_moe.config.section import Fixed
 from gshard_moe.data.tokenizers import imported, vocabulary
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
@@ -229,6 +229,8 @@ class Record:
         """Refuses a config that the checkpoints here would not fit, the keys in `but` aside."""
         kinds = list(Fixed) if keeps_optimizer and self.has_trained else [Fixed.MODEL]
         keys, model = list(Config.fixed_keys(*kinds)), self.config.model
+        if self.has_trained and not keeps_optimizer:
+            keys.append(PROMPT)
         if model.num_experts > 1 and model.experts_in != "both":
             keys.append("model.routing.top_k")  # which sets the width of the dense stack
         changes = changed_keys(self.config, config)

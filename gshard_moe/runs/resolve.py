@@ -62,7 +62,7 @@ def _read(
         if not (parent and (init_from or parent.is_fine_tuned)):
             return load_config(name, overrides)
         base = parent.config.model_dump(
-            include={"model": True, "data": {"row_length", "batch_rows", "prompt"}}
+            include={"model": True, "data": {"row_length", "batch_rows", "prompt", "vocab"}}
         )
         return load_over(base, name, overrides)
     if record:
@@ -147,7 +147,9 @@ def resolve(
     if record:
         record.require_same_model(config)
     elif parent:
-        parent.require_same_model(config, [*_GROWING, "data.normalize"], keeps_optimizer=False)
+        parent.require_same_model(
+            config, [*_GROWING, "data.normalize", PROMPT], keeps_optimizer=False
+        )
     if uses_languages(config.model) and not config[_LANGUAGES]:
         config = with_languages(config, directions_of(config.data))
     return config

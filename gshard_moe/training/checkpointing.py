@@ -48,14 +48,14 @@ class Checkpointing:
         on_saved = functools.partial(note_saved, path)
         self.writer = CheckpointWriter(path / CHECKPOINTS, config.train.keep_checkpoints, on_saved)
 
-    def resume(self, shapes: State, frozen: Any = None) -> tuple[int, dict[str, Any]]:
+    def resume(self, shapes: State, base: Any = None) -> tuple[int, dict[str, Any]]:
         """The newest checkpoint that loads, or else step 0 and nothing."""
         if self._record and self._record.has_saved and not on_leader(self.writer.steps):
             raise UserError(
                 f"The checkpoints of {self._path} are gone, so training would start again. "
                 f"Put {self.writer.folder} back, or start a new run in another --workdir."
             )
-        step, found = self.writer.resume(self._vocabulary.digest, frozen, **shapes._asdict())
+        step, found = self.writer.resume(self._vocabulary.digest, base, **shapes._asdict())
         progress = on_leader(lambda: self._progress(step))
         self.saved_step, self.seen = step, Seen(**progress["seen"])
         self._monitor = LossMonitor(self._vocab_size, step if found else None, progress["doubt"])

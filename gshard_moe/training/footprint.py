@@ -66,7 +66,7 @@ def _scratch(program: TrainStep, activations: int) -> int:
     Without rematerialisation it keeps every weight's rounded copy, and more of each layer than we
     count. With it, the update's temporaries are the most.
     """
-    model, frozen = program.config.model, jax.tree.leaves(program.frozen_shapes)
+    model, frozen = program.config.model, jax.tree.leaves(program.base_shapes)
     weights = device_bytes(program.state_shapes.weights)
     copies = 0.3 * weights if model.remat else 0.5 * (weights + activations)
     # Frozen weights are read in place, but for the period at hand and any that change their type.
@@ -100,12 +100,12 @@ def checkpoint_bytes(program: TrainStep) -> int:
 def workdir_bytes(program: TrainStep) -> int:
     """The checkpoints that are kept, the best one, one that is being written, and LoRA's first."""
     count = program.config.train.keep_checkpoints + 2
-    return count * checkpoint_bytes(program) + _bytes(program.frozen_shapes)
+    return count * checkpoint_bytes(program) + _bytes(program.base_shapes)
 
 
 def validation_bytes(program: TrainStep) -> int:
     """What LoRA's validation adds on a device: merged weights, and decoding's copy of them."""
-    shapes = [x.shape for x in program.weights() if program.frozen_shapes and not x.is_trained]
+    shapes = [x.shape for x in program.weights() if program.base_shapes and not x.is_trained]
     return 2 * sum(4 * device_bytes(w) // w.dtype.itemsize for w in shapes)
 
 

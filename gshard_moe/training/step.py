@@ -58,17 +58,28 @@ class Weight(NamedTuple):
     is_trained: bool
 
 
+class _Abstract(NamedTuple):
+    """What no mesh changes."""
+
+    graph: nnx.GraphDef
+    weights: Any  # the shapes of the model's
+    axes: Any
+    optimizer: Optimizer
+    state: State
+    state_axes: State
+
+
 @functools.lru_cache(16)  # `plan` tries hundreds of meshes
 def _abstract(
     model: Model, dtype: str, settings: OptimizerConfig, freeze: tuple[str, ...], lora: LoraConfig
-) -> tuple[nnx.GraphDef, tuple[Any, Any], Optimizer, State, State]:
-    """What no mesh changes: shapes and logical axes, first the model's and last the state's."""
-    graph, weights = split_weights(model)
-    whole = weights, weight_axes(model)
-    weights, axes = adapter_outline(*whole, lora) if lora.rank else whole
-    optimizer = Optimizer(settings, axes, dtype, trained_mask(weights, axes, freeze))
-    shapes = State(weights, jax.eval_shape(optimizer.init, weights))
-    return graph, whole, optimizer, shapes, State(axes, optimizer.state_axes(weights))
+) -> _Abstract:
+    (graph, weights), axes = split_weights(model), weight_axes(model)
+    own, own_axes = adapter_outline(weights, axes, lora) if lora.rank else (weights, axes)
+    optimizer = Optimizer(settings, own_axes, dtype, trained_mask(own, own_axes, freeze))
+    state = State(own, jax.eval_shape(optimizer.init, own))
+    return _Abstract(
+        graph, weights, axes, optimizer, state, State(own_axes, optimizer.state_axes(own))
+    )
 
 
 class TrainStep:
@@ -87,15 +98,14 @@ class TrainStep:
         self.placement = placement = Placement(mesh, config.sharding)
         model = abstract_model(config.model, vocab)
         train = config.train
-        self.graph, self._whole, self.optimizer, shapes, axes = _abstract(
-            model, config.model.dtype, train.optimizer, train.freeze, train.lora
-        )
-        self.parameters = parameters(self._whole[0])
-        self.frozen_shapes = None  # of the weights under LoRA's adapters
-        if train.lora.rank:
-            precision = train.lora.precision or "float32"
-            self.frozen_shapes = stored_shapes(placement.place(*self._whole), precision)
-        self.state_shapes = State(*map(placement.place, shapes, axes))
+        abstract = _abstract(model, config.model.dtype, train.optimizer, train.freeze, train.lora)
+        self.graph, self.optimizer, self._axes = abstract.graph, abstract.optimizer, abstract.axes
+        self.parameters = parameters(abstract.weights)
+        self.state_shapes = State(*map(placement.place, abstract.state, abstract.state_axes))
+        self._model_shapes, self.base_shapes = self.state_shapes.weights, None
+        if train.lora.rank:  # whose adapters lie over a frozen base
+            self._model_shapes = placement.place(abstract.weights, abstract.axes)
+            self.base_shapes = stored_shapes(self._model_shapes, train.lora.precision or "float32")
         self._shardings = shardings(self.state_shapes)
 
         # Rows of padding give every device whole routing groups, and change no result.
@@ -115,7 +125,7 @@ class TrainStep:
     def weights(self) -> Iterator[Weight]:
         """All that the devices hold of them."""
         own = self.state_shapes.weights, self.optimizer.axes, self.optimizer.trained
-        for shapes, axes, trained in (self.frozen_shapes or {}, self._whole[1], {}), own:
+        for shapes, axes, trained in (self.base_shapes or {}, self._axes, {}), own:
             axes, trained = flatten_dict(axes), flatten_dict(trained)
             for path, arrays in flatten_dict(shapes).items():
                 for inner, shape in jax.tree.leaves_with_path(arrays):  # int8 has two
@@ -129,11 +139,11 @@ class TrainStep:
     @functools.cached_property
     def _merged(self) -> Callable[[Any, Any], Any]:
         merge = functools.partial(merged, scale=self.config.train.lora.scale)
-        return jax.jit(merge, out_shardings=shardings(self.placement.place(*self._whole)))
+        return jax.jit(merge, out_shardings=shardings(self._model_shapes))
 
     def warnings(self) -> Iterator[str]:
         """Warnings about memory and work that are wasted because sizes do not divide."""
-        if uneven := self.placement.uneven(self.placement.place(*self._whole), self._whole[1]):
+        if uneven := self.placement.uneven(self._model_shapes, self._axes):
             yield (
                 f"{len(uneven)} weights do not divide over their mesh axes, and are stored whole "
                 f"there. The first is {uneven[0]}."
@@ -150,7 +160,7 @@ class TrainStep:
         """The first state, from random or given weights. No device ever holds all the experts."""
 
         def create(weights: Any) -> State:
-            if self.frozen_shapes:
+            if self.base_shapes:
                 weights = initial_adapters(self.state_shapes.weights, self._key(0))
             elif weights is None:
                 rngs = nnx.Rngs(self._key(0))
@@ -185,7 +195,7 @@ class TrainStep:
         fields = FIELDS + LANGUAGE_FIELDS if self.config.model.routing.languages else FIELDS
         batch = dict.fromkeys(fields, self.batch_shape)
         with self._tracing():
-            base = {"base": self.frozen_shapes} if self.frozen_shapes else {}
+            base = {"base": self.base_shapes} if self.base_shapes else {}
             return update.lower(self.state_shapes, batch, step, *frozen, **base)
 
     def compile(self, *frozen: Any) -> jax.stages.Compiled:

@@ -114,13 +114,14 @@ class Trainer:
         program, rows = self._program, sum(bitext.rows for bitext in self._corpus)
         self._saving = Checkpointing(self.path, self.record, self.config, self._vocabulary, rows)
         cleanup.callback(self._saving.writer.close)
-        self.step, found = self._saving.resume(program.state_shapes, program.frozen_shapes)
+        self.step, found = self._saving.resume(program.state_shapes, program.base_shapes)
         self.has_inherited = bool(found) and not self.step
         inherited = None if self.step else found.get("weights")
         self._base = None  # the weights under LoRA's adapters
-        if program.frozen_shapes:
-            stored = self._vocabulary.digest, program.frozen_shapes
-            self._base, inherited = inherited or self._saving.writer.restore_frozen(*stored), None
+        if program.base_shapes:
+            writer, digest = self._saving.writer, self._vocabulary.digest
+            self._base = inherited or writer.restore_base(digest, program.base_shapes)
+            inherited = None
         self.state = State(**found) if self.step else program.initial_state(inherited)
         if not found:
             first = program.objective.first_weights(self.state.weights, self._frozen)
@@ -310,7 +311,7 @@ def _describe(program: TrainStep) -> None:
         f"{program.parameters:,}",
         f"{experts} experts" if experts > 1 else "dense",
     )
-    if program.frozen_shapes:
+    if program.base_shapes:
         log.info("LoRA trains %s parameters", f"{parameters(program.state_shapes.weights):,}")
     picked = (f"{operation} {form}" for operation, form in program.kernels().items())
     log.info("Kernels: %s", ", ".join(picked))

@@ -50,6 +50,7 @@ def _tokenizer(folder, template, bytes_first):
 LLMS = {
     "llama": (transformers.LlamaConfig(**_SIZES, rope_parameters=_LLAMA_3), None, True),
     "mistral": (transformers.MistralConfig(**_SIZES, head_dim=10), INSTRUCT, False),
+    "tower": (transformers.LlamaConfig(**_SIZES), CHAT, False),
     "mixtral": (transformers.MixtralConfig(**_SIZES, num_local_experts=4), INSTRUCT, False),
     "qwen3": (transformers.Qwen3Config(**_SIZES, head_dim=8, tie_word_embeddings=True), CHAT, True),
     "qwen3_moe": (

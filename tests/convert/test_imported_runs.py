@@ -79,7 +79,7 @@ def test_fine_tuning_adds_a_language_with_its_pieces(public, name, tmp_path):
     ("format", "changes"),
     [
         ("ctranslate2", ["model={activation: swiglu, head_size: 8}", "data.vocab.target_size=500"]),
-        ("ctranslate2", ["model={architecture: llama, heads: 4, kv_heads: 2, rope_base: 50}"]),
+        ("ctranslate2", ["model={architecture: qwen3, heads: 4, kv_heads: 2, rope_base: 50}"]),
         ("ctranslate2", ["model={architecture: llama, heads: 4, kv_heads: 1}"]),
         ("ctranslate2", [DECODER_ONLY, "data.row_length=64", "data.directions=de-en"]),
         (
@@ -162,6 +162,12 @@ def test_an_llm_teaches_an_encoder_decoder(public, tmp_path):
     expected = Translator.load(teacher).translate(ENGLISH, "de", "en")
     assert target.read_text("utf-8").split("\n")[:-1] == expected
     assert Translator.load(student).model.config.model.encoder_layers == 2
+
+    gshard_moe.import_model(public("qwen3_moe")[0], tmp_path / "other", overrides="data.prompt=Say")
+    flags = f"--teacher={tmp_path}/other", f"--workdir={tmp_path}/second", *flags[2:]
+    in_process("distill", "--config=tiny", *flags, *settings(*data))
+    [second] = tmp_path.glob("second/teacher_translations/*/target")
+    assert second.read_bytes() != target.read_bytes()
 
 
 def test_exports_that_cannot_be(trained, public, tmp_path, refusal):

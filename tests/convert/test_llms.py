@@ -20,7 +20,7 @@ from gshard_moe.data.files.lines import one_line
 from gshard_moe.decoding.engine import Engine
 from gshard_moe.decoding.slots import Request
 from gshard_moe.runs.record import Record
-from tests.convert.public_llms import LLMS, greedy, load, make, prompt_ids
+from tests.convert.public_llms import CHAT, LLMS, greedy, load, make, prompt_ids
 from tests.convert.public_models import ENGLISH, GERMAN, readme_program, torch
 from tests.convert.test_families import EN_DE, LENGTH, assert_near, translated
 from tests.stored import by_name, weights
@@ -55,9 +55,13 @@ def test_prompts_are_those_of_the_chat_template(public, name):
     vocabulary = vocabulary.with_prompt(Record.open(ours).config.data.prompt)
     prompts, targets = vocabulary.encode(EN_DE, ENGLISH[:3], GERMAN[:3], 256)
     assert list(prompts) == [prompt_ids(tokenizer, text) for text in ENGLISH[:3]]
-    space = " " * (name == "llama")  # after "German:"
-    expected = tokenizer([space + text for text in GERMAN[:3]], add_special_tokens=False).input_ids
-    assert list(targets) == [[*ids, tokenizer.eos_token_id] for ids in expected]
+    before = "\n" if LLMS[name][1] == CHAT else ": "
+    start = tokenizer.encode(before[0], add_special_tokens=False)
+    for ids, text in zip(targets, GERMAN, strict=False):
+        whole = tokenizer.encode(before + text + tokenizer.eos_token, add_special_tokens=False)
+        assert [*start, *ids] == whole
+    [ids] = vocabulary.with_prompt("Say {source}").framed_sources(EN_DE, ["It"], None)
+    assert tokenizer.decode(ids, skip_special_tokens=True).lstrip() == "Say It\n"
 
     def special(text):
         [ids] = vocabulary.framed_sources(EN_DE, [text], None)

@@ -168,7 +168,7 @@ def test_translations_are_made_once_and_survive_a_failure(trained, tmp_path, mon
         (["--method=logits"], "tokens or translations"),
         (["--teacher=nowhere"], "The teacher is missing"),
         (["--teacher_step=7"], "7"),
-        (["--config=tiny_lm"], "both have an encoder"),
+        (["--config=tiny_lm"], "both translate"),
         (["--set=train.objective_options.weight=2"], "weight is from 0 to 1"),
         (["--set=train.objective_options.inherit=0.5"], "true or false"),
         (["--workdir={teacher}"], "without a teacher"),

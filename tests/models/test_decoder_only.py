@@ -74,6 +74,11 @@ def test_a_row_holds_the_start_of_its_prompts_once():
     [
         ([], "{source}"),
         (["data.prompt=Into {target_lang}:"], "Into {target_lang}: {source}"),
+        (
+            [r"data.prompt={source_lang}: {source}\n[{target_lang}]"],
+            "{source_lang}: {source}\n[{target_lang}]",
+        ),
+        (["data.prompt=[INST] {source} [/INST]"], "[INST] {source} [/INST]"),
         (["data.directions=en"], None),
     ],
 )
@@ -106,6 +111,8 @@ def test_it_learns_and_needs_the_language_that_its_prompt_names(run):
         translator.translate(["3 Meter"])
     with pytest.raises(UserError, match="Use `translate`"):
         Generator.load(run)
+    with pytest.raises(UserError, match=r"data\.prompt is From"):
+        gshard_moe.export(run, run.with_name("out"), overrides=["data.prompt=a {source}"])
     [(_, routes)] = translator.nbest_with_routes(["3 Meter"], 1, "en", "de")
     assert len(routes["source"]) == len(ids) - 1
     assert all(len(x["experts"]["decoder_2"]) == 2 for x in routes["source"] + routes["target"])

@@ -57,7 +57,7 @@ def test_gradients_follow_from_those_of_the_merged_weights(mesh, precision, more
     adapters = jax.tree.map(lambda x: 0.1 * rng.standard_normal(x.shape, np.float32), shapes)
     base = jax.device_get(to_stored(whole.initial_state().weights, precision))
     expected = gradients(whole, merged(base, adapters, 2))
-    found = gradients(lora, adapters, base=jax.device_put(base, shardings(lora.frozen_shapes)))
+    found = gradients(lora, adapters, base=jax.device_put(base, shardings(lora.base_shapes)))
 
     adapters = by_name(adapters)
     names = {name[:-2] for name in found}
@@ -163,6 +163,8 @@ def test_plan_counts_it(parent):
     full, lora = (
         gshard_moe.plan(config_for(parent, *more), "h100:1") for more in ([], ["train.lora.rank=2"])
     )
+    (file := parent.with_name("my.yaml")).write_text("data: {directions: es-en, train: cldr}")
+    assert gshard_moe.load_run_config(file, init_from=parent).data.vocab.size == 640
     count = lora["trained_parameters"]
     assert count == 2 * (6 * 4 * (32 + 32) + (2 + 2 * 8) * 2 * (32 + 64))
     assert lora["parameters"] == full["parameters"] == full["trained_parameters"]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gshard_moe.config import ModelConfig
-from gshard_moe.config.model import ARCHITECTURES
+from gshard_moe.config.model import ARCHITECTURES, KEYED_SWITCHES
 from gshard_moe.errors import UserError
 
 Tree = dict[str, Any]
@@ -73,7 +73,7 @@ def their_choice(value: str, choices: Mapping[str, str]) -> str:
 
 def block_misfits(model: ModelConfig) -> Iterator[str]:
     """The keys that leave the block of the model's family."""
-    for key in "positions", "qk_norm", "norm_epsilon":
+    for key in KEYED_SWITCHES:
         if getattr(model.switches, key) != getattr(ARCHITECTURES[model.architecture], key):
             yield f"{model.architecture} needs model.{key}=null, not {getattr(model, key)}"
     if model.attention.kv_heads != model.heads:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gshard_moe.config import ModelConfig
+from gshard_moe.config.model import KEYED_SWITCHES, Architecture
 from gshard_moe.convert.families.family import Names, Settings, Tree
 from gshard_moe.errors import UserError
 
@@ -107,7 +108,9 @@ def misfits(model: ModelConfig) -> Iterator[str]:
         yield "without an encoder it needs model.positions=rotary"
     if model.activation != "swiglu":
         yield f"without an encoder it needs model.activation=swiglu, not {model.activation}"
-    if model.architecture not in ("gshard", "llama", "qwen3"):
+    ours = Architecture()
+    keyed = {key: getattr(ours, key) for key in KEYED_SWITCHES}
+    if model.switches._replace(**keyed) != ours:
         yield f"without an encoder it has no model with the architecture {model.architecture}"
     has_two_widths = 1 < model.moe_every <= model.decoder_layers
     if model.num_experts == 1 and has_two_widths and model.expert_width != model.hidden:

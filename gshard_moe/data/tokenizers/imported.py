@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gshard_moe.config import Direction
+from gshard_moe.config.data import PLAIN_PROMPT
 from gshard_moe.data.corpus.mixture import Mixture
 from gshard_moe.data.languages import closest
 from gshard_moe.data.tokenizers.json_tokenizer import JsonTokenizer
@@ -144,19 +145,24 @@ class ImportedVocabulary(Vocabulary):
         return [*ids, *self._tag_ids(tag)]
 
     def text_start(self, language: str) -> list[int]:
-        return [self.start(language)] * (self.ids.starts_text or self.prompts.tag_starts)
+        return [self.start(language)] if self.ids.starts_text or self.prompts.tag_starts else []
 
     def frame(self, direction: Direction, tag: str | None = None) -> Frame:
         """A chat's template spells out every token."""
         if self.prompts.tag_starts:
             return super().frame(direction, tag)
-        assert self.prompt is not None
-        before, after = around_source(self.prompt, direction)
+        before, after = around_source(self._template, direction)
         has_start = self._is_chat or before.startswith(self.source.piece(self.ids.start))
         prefix = [] if has_start else self.text_start(direction.target)
-        if not (before or after):  # so that no prompt is a single token
+        if self.prompt == PLAIN_PROMPT:  # so that no prompt is a single token
             prefix = [self.ids.start]
         return Frame(prefix, before, after, self._tag_ids(tag))
+
+    @property
+    def _template(self) -> str:
+        """The prompt, in which a line break closes the source if nothing else does."""
+        prompt = "" if self.prompts.tag_starts else self.prompt or ""
+        return prompt.rstrip(" ") + "\n" if prompt.rstrip(" ").endswith(PLAIN_PROMPT) else prompt
 
     def _in_prompt(self, before: str, texts: Sequence[str], after: str) -> Ragged:
         assert isinstance(self.source, JsonTokenizer)
@@ -171,9 +177,15 @@ class ImportedVocabulary(Vocabulary):
         return self.source.piece(self.ids.end) in (self.prompt or "")
 
     def target_ids(self, texts: Sequence[str]) -> Ragged:
-        """After a prompt such as `English:` comes a space, which not every tokenizer adds."""
-        [[first, *_]] = self.target.ragged(["a"])
-        if (self.prompt or "").endswith((":", " ")) and self.target.piece(first) == "a":
+        """As they follow the prompt: with a space after `English:`, and none on a new line."""
+        if not self._template:
+            return self.target.ragged(texts)
+        [[first, *_], line_feed] = self.target.ragged(["a", "\n"])
+        adds_space = self.target.piece(first) != "a"
+        if self._template.endswith("\n") and adds_space:
+            lines = self.target.ragged([f"\n{text}" for text in texts])
+            return Ragged.of([ids[len(line_feed) :] for ids in lines])
+        if self._template.endswith((":", " ")) and not adds_space:
             texts = [f" {text}" for text in texts]
         return self.target.ragged(texts)
 
