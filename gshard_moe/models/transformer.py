@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from gshard_moe.config import ModelConfig
@@ -89,8 +90,8 @@ class LanguageModel(nnx.Module):
         self, batch: Mapping[str, jax.Array], key_B: jax.Array | None = None
     ) -> tuple[jax.Array, dict[str, RouterStats]]:
         """Takes and returns what `Seq2Seq` does."""
-        segment_BL = batch["target_segment"] + batch.get("source_segment", 0)
-        position_BL = batch["target_position"]
+        target_BL, position_BL = batch["target_segment"], batch["target_position"]
+        segment_BL = jnp.where(target_BL > 0, target_BL, batch.get("source_segment", 0))
         mask = Segments(segment_BL, segment_BL, causal=True)
         context = Context(segment_BL == 0, position_BL, mask, languages=languages_of(batch))
         x_BLM = self.embedding.rows(batch["target_input"], position_BL)

@@ -136,7 +136,7 @@ def test_lora_on_each_family_is_merged_into_its_export(public, name, tmp_path):
     overrides = settings(
         f"data.train={tmp_path}/t.{{lang}}",
         "data={directions: en-de, row_length: 192, batch_rows: 2}",
-        "train={steps: 20, log_every: 1, lora: {rank: 4}, optimizer: {learning_rate: 0.01}}",
+        "train={steps: 60, log_every: 1, lora: {rank: 4}, optimizer: {learning_rate: 0.01}}",
         "model.dropout=0",
     )
     in_process("train", f"--init_from={parent}", f"--workdir={run}", *overrides)
