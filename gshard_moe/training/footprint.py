@@ -247,7 +247,8 @@ class StackShare:
             heads += (model.attention.width + model.attention.kv_width) * item
         scores = 8 * model.heads * self.length if device.keeps_scores else 0
         attention = sublayer + tokens * (heads + scores) / parts["heads"]
-        saved = 3 if model.is_gated else 1  # tensors of the hidden width
+        # Of the hidden width. A gate keeps both inputs, its sigmoid, its value and the product.
+        saved = 5 if model.is_gated else 1
         dense = sublayer + saved * tokens * model.hidden * item / parts["mlp"]
         hidden = saved * model.expert_width * item / parts["mlp"]
         sparse = sublayer + tokens * hidden

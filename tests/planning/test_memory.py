@@ -27,8 +27,8 @@ H100 = [
     ("quickstart", 1, 33),
     ("qwen3_30b_a3b", 1, 70258),
     ("tatoeba", 1, 152),
-    ("ted_multi", 1, 21543),
-    ("ted_multi", 8, 3251),
+    ("ted_multi", 1, 31555),
+    ("ted_multi", 8, 4434),
     ("tiny", 1, 22),
     ("tiny_lm", 1, 43),
     ("v5e_64", 64, 4798),
@@ -64,7 +64,7 @@ def test_on_tpus(name, topology, compiled):
     assert 0.95 * compiled <= estimate <= 1.12 * compiled
 
 
-@pytest.mark.parametrize(("rows", "warns"), [(256, False), (832, True)])
+@pytest.mark.parametrize(("rows", "warns"), [(256, False), (576, True)])
 def test_a_step_that_needs_more_of_a_gpu_than_jax_takes_gets_a_warning(rows, warns):
     summary = plan(load_config("ted_multi", [f"data.batch_rows={rows}"]), "h100:1")
     assert summary["fits"]
