@@ -20,6 +20,7 @@ class Rules(NamedTuple):
     given_B: jax.Array  # the token that must come next, or -1
     is_tag_B: jax.Array  # whether that only names the language, and so adds nothing to the score
     stream_B3: jax.Array  # the numbers that fix a sentence's draws
+    read_B: jax.Array | int = 0  # tokens of a prompt before the search, which number the draws too
 
 
 def candidates(
@@ -60,7 +61,8 @@ def _drawn(
         key = jax.random.fold_in(jax.random.fold_in(key, stream_3[2]), position)
         return draw(logit_C, key, temperature, decode.top_p or 1)
 
-    index_B11 = jax.vmap(own)(logit_B1C[:, 0], rules.stream_B3, search.position_B)[:, None, None]
+    place_B = rules.read_B + search.position_B
+    index_B11 = jax.vmap(own)(logit_B1C[:, 0], rules.stream_B3, place_B)[:, None, None]
     logit_B11, token_B11 = (jnp.take_along_axis(x, index_B11, 2) for x in (logit_B1C, token_B1C))
     return logit_B11, token_B11
 

@@ -70,6 +70,7 @@ def run(
             given_B=jnp.take_along_axis(tasks.given_BT, search.position_B[:, None], 1)[:, 0],
             is_tag_B=search.position_B < tasks.tags_B,
             stream_B3=tasks.stream_B3,
+            read_B=0 if has_encoder else tasks.length_B,
         )
         found = candidates(logits_BKV, search, rules, decode)
         if closing_V is not None:

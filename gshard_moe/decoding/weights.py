@@ -66,13 +66,15 @@ def _unstacked(stack: Any) -> CachedStack:
 
 
 def _converted(graph: nnx.GraphDef, weights: Any, precision: str) -> Prepared:
+    outliers = "encoder" not in weights  # an LLM's activations have them
+
     def convert(path: Any, w: jax.Array) -> Any:
         axis = summed_axis(path)
-        return w if axis is None else decoding.prepared_weight(w, axis, precision)
+        return w if axis is None else decoding.prepared_weight(w, axis, precision, outliers)
 
     model = nnx.merge(graph, jax.tree.map_with_path(convert, weights))
     model = _computing_in(decoding.activation_dtype(precision), model)
-    model.embedding.prepare_output(precision)
+    model.embedding.prepare_output(precision, outliers)
     return model, CachedStack(_detach_decoder(model))
 
 

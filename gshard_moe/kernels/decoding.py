@@ -28,20 +28,22 @@ def cache_dtype(precision: str) -> str:
     return "bfloat16" if precision != "float32" and _is_native() else activation_dtype(precision)
 
 
-def prepared_weight(w: jax.Array, summed_axis: int, precision: str) -> Any:
+def prepared_weight(w: jax.Array, summed_axis: int, precision: str, outliers: bool) -> Any:
     """Only the native kernels multiply integers. Elsewhere a weight is rounded to them."""
     if precision == "int8":
         w = quantize(w, summed_axis).restored()
     elif precision == "bfloat16":  # not a cast there and back, which the compiler may drop
         w = jax.lax.reduce_precision(w, 8, mantissa_bits=7)
     if _is_native() and summed_axis == -2:
-        return pack(w, choice.packed_dtype(precision))
+        return pack(w, choice.packed_dtype(precision), outliers)
     return w.astype(activation_dtype(precision))
 
 
-def prepared_output(table_VM: jax.Array, size: int, precision: str) -> Any:
+def prepared_output(table_VM: jax.Array, size: int, precision: str, outliers: bool) -> Any:
     """The first `size` rows as a weight for `linear`, or None if the table serves as it is."""
-    return pack(table_VM[:size].T, choice.packed_dtype(precision)) if _is_native() else None
+    return (
+        pack(table_VM[:size].T, choice.packed_dtype(precision), outliers) if _is_native() else None
+    )
 
 
 def is_prepared(w: Any) -> bool:

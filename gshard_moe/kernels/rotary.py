@@ -3,6 +3,8 @@
 H counts the pairs of a head. The angles' B may be 1, and so may their L.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -41,4 +43,4 @@ def _native(x_BLND: jax.Array, *angles: jax.Array) -> jax.Array:
     return with_backward(reference, forward, backward, (x_BLND,), whole)
 
 
-FORMS = {"reference": reference, "native": _native}
+FORMS: dict[str, Callable[..., jax.Array]] = {"reference": reference, "native": _native}

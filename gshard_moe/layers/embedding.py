@@ -86,9 +86,10 @@ class Embedding(nnx.Module):
                 table_VM = table_VM.astype(jnp.float32) / temperature
             return Logits(x_BLM, self._trimmed(operand(table_VM, x_BLM)))
 
-    def prepare_output(self, precision: str) -> None:
+    def prepare_output(self, precision: str, outliers: bool) -> None:
         """Readies the output layer for decoding."""
-        if (table := prepared_output(self._output_table(), self.vocab_size, precision)) is not None:
+        table = prepared_output(self._output_table(), self.vocab_size, precision, outliers)
+        if table is not None:
             self.output = nnx.data(nnx.Param(table))
 
     def _scores(self, x_BLM: jax.Array) -> jax.Array:

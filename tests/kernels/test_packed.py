@@ -51,7 +51,8 @@ def test_the_largest_integers_do_not_overflow():
 def test_a_few_huge_activations_cost_the_others_no_precision():
     x_RI, w_IO = normal(20, 301), quantize(jnp.asarray(normal(301, 70)), -2).restored()
     x_RI[:, [9, 138, 300]] = 1000, -300, 50
-    np.testing.assert_allclose(linear(x_RI, pack(w_IO, "int8")), x_RI @ w_IO, atol=0.1 * 301**0.5)
+    found_RO = linear(x_RI, pack(w_IO, "int8", outliers=True))
+    np.testing.assert_allclose(found_RO, x_RI @ w_IO, atol=0.1 * 301**0.5)
 
 
 def test_restored_weights_quantize_to_the_same_again():

@@ -137,7 +137,7 @@ def test_a_new_script_gets_pieces_and_old_ids_stay(trained, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("parts", "moving"),
     [
-        ("all_but_experts", r".*feed_forward\.w[io]"),
+        ("all_but_experts", r".*feed_forward\.w[iov]"),
         ("[routers, embeddings]", r"decoder\.(?!.*feed_forward\.(wg|bias)).*"),
     ],
 )

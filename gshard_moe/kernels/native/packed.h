@@ -81,7 +81,10 @@ void packed_product(const Call& call) {
   if constexpr (!is_float) {
     Index stride = round_up(depth, kLanes) + kLanes;  // or rows would evict each other
     float* words = scratch.floats(rows.size() * stride);
-    each_row([&](Index r) { make_words<T>(rows[r].words, I, words + r * stride, rows[r]); });
+    bool outliers = call.option("outliers");
+    each_row([&](Index r) {
+      make_words<T>(rows[r].words, I, words + r * stride, rows[r], outliers);
+    });
   } else if (is_sparse(rows, I, O)) {
     Index size = ceil_div(I, kSparseDepth) * rows.size() * sizeof(SparseRun);
     runs = reinterpret_cast<SparseRun*>(scratch.floats(size / sizeof(float)));

@@ -23,6 +23,8 @@ class Packed:
     scale_O: jax.Array | None = None
     total_O: jax.Array | None = None  # the sum of each column's integers
     live_R: jax.Array | None = None  # the rows that a dense product computes; others give zeros
+    # Whether int8 products keep each row's few largest activations exact.
+    outliers: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,7 +38,7 @@ class Packed:
         return self
 
 
-def pack(w_IO: jax.Array, precision: str) -> Packed:
+def pack(w_IO: jax.Array, precision: str, outliers: bool = False) -> Packed:
     lanes, columns = library.sizes()
     *stack, inputs, outputs = w_IO.shape
     parts = 4 // jnp.dtype(precision).itemsize
@@ -51,7 +53,7 @@ def pack(w_IO: jax.Array, precision: str) -> Packed:
     count = w_IO.shape[-1] // columns
     cut = w_IO.astype(precision).reshape(*stack, -1, parts, apart, count, columns)
     panels = jnp.einsum("...rsapc->...pracs", cut).reshape(*stack, count, -1, columns, parts)
-    return Packed(panels, (inputs, outputs), scale_O, total_O)
+    return Packed(panels, (inputs, outputs), scale_O, total_O, outliers=outliers)
 
 
 def for_rows(tree: Any, live: jax.Array) -> Any:
@@ -77,4 +79,4 @@ def packed_product(x_RI: jax.Array, w: Packed, count_E: jax.Array, relu: bool) -
     if w.scale_O is not None and w.total_O is not None:
         name, inputs = "packed_product_int8", [*inputs, w.scale_O, w.total_O]
     result = jax.ShapeDtypeStruct((R, w.sizes[1]), jnp.float32)
-    return library.call(name, result, *inputs, relu=relu)
+    return library.call(name, result, *inputs, relu=relu, outliers=w.outliers)

@@ -76,14 +76,15 @@ inline float find_outliers(const float* x, Index depth, Row& row) {
 }
 
 template <class T>
-void make_words(const float* x, Index depth, float* words, Row& row) {
+void make_words(const float* x, Index depth, float* words, Row& row, bool outliers) {
   row.words = words;
   if constexpr (std::is_same_v<T, Bfloat16>) {
     for (Index k = 0; k < depth; k += 2 * kLanes) {
       store(words + k / 2, words_along<Bfloat16>(x + k, depth - k));
     }
   } else {
-    Floats bound = splat(find_outliers(x, depth, row)), highest{}, lowest_negated{};
+    Floats bound = splat(outliers ? find_outliers(x, depth, row) : INFINITY);
+    Floats highest{}, lowest_negated{};
     auto clipped = [&](Index k) {
       return -maximum(-maximum(load(x + k, depth - k), -bound), -bound);
     };
