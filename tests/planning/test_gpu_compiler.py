@@ -13,7 +13,7 @@ needs_compiler = pytest.mark.skipif(bool(missing_compiler()), reason=missing_com
 # One MoE layer, with enough slots for chunks.
 SMALL = settings(
     "model={width: 128, hidden: 256, decoder_layers: 1, moe_every: 1, dtype: bfloat16}",
-    "model.remat=exchanges",
+    "model={remat: exchanges, architecture: gshard, activation: relu}",
     "data.batch_rows=256",
 )
 
