@@ -135,7 +135,8 @@ def trained(common):
 
 @pytest.fixture
 def run_copy(trained, tmp_path):
-    return Path(shutil.copytree(trained, tmp_path / "moved run"))
+    left = shutil.ignore_patterns("eval")  # by an `eval` that was refused
+    return Path(shutil.copytree(trained, tmp_path / "moved run", ignore=left))
 
 
 @pytest.fixture(scope="session")
