@@ -60,9 +60,17 @@ class OptimizerConfig(Section):
     warmup_steps: NonNegativeInt = 1000
     beta1: Fraction = 0.9
     beta2: Fraction = 0.98
+    moments: Annotated[Literal["float32", "bfloat16"], Fixed.OPTIMIZER] = "float32"
     expert_iterations: PositiveInt = 5
+    expert_every: PositiveInt = 1
     weight_decay: NonNegativeFloat = 0.0
     clip_norm: PositiveFloat | None = 1.0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.name == "adafactor" and self.moments != "float32":
+            raise ValueError("Adafactor's moments are small already; set moments to float32")
+        return self
 
 
 class TrainConfig(Section):

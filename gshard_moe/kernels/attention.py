@@ -1,6 +1,7 @@
 """Scaled dot-product attention. The fast forms never store the scores."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,22 +27,30 @@ def attend(
     bias_NLT: jax.Array | None = None,
     dropout: Dropout | None = None,
 ) -> jax.Array:
-    """`fused` is `model.fused_attention`. Only the reference has a bias or dropout.
+    """`fused` is `model.fused_attention`. The accelerators' kernels have no bias or dropout.
 
     Keys and values may have fewer heads, each for an equal group of the queries' heads.
     """
-    if (group := query_BNLD.shape[1] // key_BNDT.shape[1]) > 1:
-        key_BNDT, value_BNTD = (
-            constrain(x.repeat(group, axis=1), *_HEADS) for x in (key_BNDT, value_BNTD)
-        )
-    if bias_NLT is not None or dropout:
-        return reference(query_BNLD, key_BNDT, value_BNTD, mask, bias_NLT, dropout)
     form = "reference"
     if isinstance(mask, Segments):
         _, _, length, head_size = query_BNLD.shape
         form = choice.attention(query_BNLD.dtype, head_size, length, fused)
+        if form == "native":
+            return _native(query_BNLD, key_BNDT, value_BNTD, mask, bias_NLT, dropout)
+    heads = _for_each_query(query_BNLD, key_BNDT, value_BNTD)
+    if bias_NLT is not None or dropout:
+        return reference(*heads, mask, bias_NLT, dropout)
     with choice.own_precision(query_BNLD.dtype):
-        return FORMS[form](query_BNLD, key_BNDT, value_BNTD, mask)
+        return FORMS[form](*heads, mask)
+
+
+def _for_each_query(
+    query: jax.Array, key: jax.Array, value: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """With as many heads of keys and values as there are of queries."""
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = (constrain(x.repeat(group, axis=1), *_HEADS) for x in (key, value))
+    return query, key, value
 
 
 def reference(
@@ -98,13 +107,26 @@ def _on_each_device(
     return manual(local, in_axes, out_axes, check=False)
 
 
-def _native(query: jax.Array, key: jax.Array, value: jax.Array, mask: Segments) -> jax.Array:
-    def plain(q_BLND: jax.Array, k_BTND: jax.Array, v_BTND: jax.Array, mask: Mask) -> jax.Array:
-        inputs = q_BLND.swapaxes(1, 2), k_BTND.swapaxes(1, 2).mT, v_BTND.swapaxes(1, 2)
-        return reference(*inputs, mask).swapaxes(1, 2)
+def _native(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Segments,
+    bias_NLT: jax.Array | None = None,
+    dropout: Dropout | None = None,
+) -> jax.Array:
+    def plain(heads: Any, bias_BNTL: Any, factor_BNTL: Any, mask: Mask) -> jax.Array:
+        query, key, value = (x.swapaxes(1, 2) for x in heads)
+        bias_BNLT = None if bias_BNTL is None else bias_BNTL.mT
+        noise = None if factor_BNTL is None else lambda share_BNLT: share_BNLT * factor_BNTL.mT
+        y_BNLD = reference(*_for_each_query(query, key.mT, value), mask, bias_BNLT, noise)
+        return y_BNLD.swapaxes(1, 2)
 
-    inputs = _by_position(query, key, value)
-    return with_backward(plain, native.forward, native.backward, inputs, (mask,)).swapaxes(1, 2)
+    (B, N, L, _), T = query.shape, value.shape[2]
+    bias_BNTL = None if bias_NLT is None else bias_NLT.reshape(-1, N, L, T).mT.astype(jnp.float32)
+    factor_BNTL = dropout(jnp.ones((B, N, L, T))).mT if dropout else None
+    inputs, labels = (_by_position(query, key, value), bias_BNTL), (factor_BNTL, mask)
+    return with_backward(plain, native.forward, native.backward, inputs, labels).swapaxes(1, 2)
 
 
 def _by_position(

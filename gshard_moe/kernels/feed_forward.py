@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from gshard_moe.kernels import choice, fused
+from gshard_moe.kernels import choice, fused, mixture
 from gshard_moe.kernels.formula import Weights, feed_forward
 from gshard_moe.kernels.native import products as native
 from gshard_moe.kernels.products import expert_linear, linear
@@ -11,6 +11,9 @@ from gshard_moe.sharding.layout import Axes
 
 
 def dense(weights: Weights, x: jax.Array, hidden_axes: Axes) -> jax.Array:
+    if mixture.suits(weights, x):
+        choices = *x.shape[:-1], 1
+        return mixture.mix_experts(weights, x, jnp.ones(choices), jnp.zeros(choices, int))
     if choice.products(x.dtype) == "native":
         return native.as_one_expert(fused.experts, weights, x)
     return feed_forward(linear, weights, x, hidden_axes)

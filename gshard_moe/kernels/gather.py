@@ -14,6 +14,13 @@ def take(x: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.asarray(x).at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
+def look_up(table_VM: jax.Array, index: jax.Array) -> jax.Array:
+    """`table[index]`. On a CPU, XLA would fuse it into a loop over single elements."""
+    if choice.rows(table_VM.dtype) == "native":
+        return mix_rows(table_VM, index.reshape(-1, 1)).reshape(*index.shape, -1)
+    return table_VM[index]
+
+
 def mix_rows(x_PM: jax.Array, index_NK: jax.Array, weight_NK: Weight = None) -> jax.Array:
     """The sum of K rows of `x`, N times, with weights if they are given."""
     if choice.rows(x_PM.dtype) == "native":

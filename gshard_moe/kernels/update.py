@@ -4,11 +4,13 @@ A stacked weight is many matrices, one for each layer and expert. Each is update
 Optax would factor, clip and scale across the whole stack.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from gshard_moe.kernels import choice
@@ -27,6 +29,8 @@ class Rule(NamedTuple):
     beta2: float
     iterations: int = 5  # of Muon
     dtype: str = "float32"  # the model's. Muon's products may round their operands to it
+    every: int = 1  # Muon moves the weight once in so many steps, and by that many steps' worth
+    moments: str = "float32"  # the type in which AdamW and Muon keep them
 
 
 class Step(NamedTuple):
@@ -40,7 +44,8 @@ class Step(NamedTuple):
 
 
 def initial_moments(rule: Rule, w: jax.Array) -> Moments:
-    return _each_matrix(lambda w: _moments(_optax(rule).init(w)), rule)(w)
+    moments = _each_matrix(lambda w: _moments(_optax(rule).init(w)), rule)(w)
+    return optax.tree.cast(moments, rule.moments)
 
 
 def global_norm(grads: Any) -> jax.Array:
@@ -53,20 +58,41 @@ def global_norm(grads: Any) -> jax.Array:
 def update(
     rule: Rule, step: Step, w: jax.Array, moments: Moments, grad: jax.Array
 ) -> tuple[jax.Array, Moments]:
+    if rule.every > 1:
+        step = step._replace(rate=step.rate * rule.every * (step.number % rule.every == 0))
     return FORMS[choice.update(rule.name)](rule, step, w, moments, grad)
 
 
 def reference(
     rule: Rule, step: Step, w: jax.Array, moments: Moments, grad: jax.Array
 ) -> tuple[jax.Array, Moments]:
+    exact = optax.tree.cast(moments, jnp.float32)
+
     def of_matrix(w: jax.Array, moments: Moments, grad: jax.Array) -> Any:
         before = _optax(rule).init(w)._replace(count=step.number - 1, **moments)
         direction, after = _optax(rule).update(grad * step.clip, before, w)
         return w - step.rate * (direction + step.decay * w), _moments(after)
 
+    update_all = functools.partial(_each_matrix(of_matrix, rule), w, exact, grad)
+    new_w, new_moments = update_all()
+    if rule.every > 1:  # the compiler drops the first call's iterations, which nothing reads
+        new_w = jax.lax.cond(step.rate == 0, lambda: w, lambda: update_all()[0])
+    if rule.moments == "bfloat16":
+        new_moments = {name: _stored(x, step.number) for name, x in new_moments.items()}
     # The choice fuses into the pass that writes the new values.
-    new = _each_matrix(of_matrix, rule)(w, moments, grad)
-    return optax.tree.where(step.finite, new, (w, moments))
+    return optax.tree.where(step.finite, (new_w, new_moments), (w, moments))
+
+
+def _stored(moment: jax.Array, number: Any) -> jax.Array:
+    """Rounds to bfloat16 at random. To the nearest, a decay of 0.999 would change nothing.
+
+    The noise is a hash of the value and the step, which is the same on every mesh.
+    """
+    bits = jax.lax.bitcast_convert_type(moment, jnp.uint32)
+    noise = bits + jnp.uint32(number) * np.uint32(0x9E3779B9)
+    noise = (noise ^ noise >> 16) * np.uint32(0x85EBCA6B)
+    noise = (noise ^ noise >> 13) * np.uint32(0xC2B2AE35) >> 16
+    return jax.lax.bitcast_convert_type(((bits + noise) >> 16).astype(jnp.uint16), jnp.bfloat16)
 
 
 def _native(
@@ -80,8 +106,8 @@ def _native(
         names = ["mu", "nu"]
         options = {"beta1": rule.beta1, "rest1": 1 - rule.beta1}
         options |= {"beta2": rule.beta2, "rest2": 1 - rule.beta2}
-    state = [w, *(moments[name] for name in names)]
-    new_w, *new_moments = library.call(
+    state = [*(moments[name] for name in names), w]
+    *new_moments, new_w = library.call(
         rule.name,
         [library.like(x) for x in state],
         *state,

@@ -6,6 +6,7 @@ from flax import nnx
 
 from gshard_moe.config import ModelConfig
 from gshard_moe.kernels.decoding import is_prepared, prepared_output
+from gshard_moe.kernels.gather import look_up
 from gshard_moe.kernels.logit_chunks import Logits
 from gshard_moe.kernels.loss import cross_entropy_sum
 from gshard_moe.kernels.products import linear, operand
@@ -40,7 +41,7 @@ class Embedding(nnx.Module):
 
     def rows(self, token_BL: jax.Array, position_BL: jax.Array) -> jax.Array:
         """Embeds whole rows, whose positions are below L."""
-        return self.add(token_BL, self.first_positions(token_BL.shape[1])[position_BL])
+        return self.add(token_BL, look_up(self.first_positions(token_BL.shape[1]), position_BL))
 
     def first_positions(self, count: int) -> jax.Array:
         """[count,M]. Looking positions up in it saves a sine an element."""
@@ -51,7 +52,7 @@ class Embedding(nnx.Module):
 
     def add(self, token_BL: jax.Array, sinusoid_BLM: jax.Array) -> jax.Array:
         with in_part("embeddings"):
-            x_BLM = constrain(self.table[...], "vocab", None)[token_BL]
+            x_BLM = look_up(constrain(self.table[...], "vocab", None), token_BL)
             x_BLM = x_BLM.astype(jnp.float32) * self.input_scale
             x_BLM = constrain(x_BLM, "batch", "length", None) + sinusoid_BLM
             return constrain(x_BLM.astype(self.dtype), "batch", "length", "embed")

@@ -7,7 +7,7 @@ from flax import nnx
 from gshard_moe.config import RoutingConfig
 from gshard_moe.config.model import Activation
 from gshard_moe.errors import UserError
-from gshard_moe.kernels import choice
+from gshard_moe.kernels import choice, mixture
 from gshard_moe.kernels.grouped import grouped_experts
 from gshard_moe.kernels.products import exact_linear
 from gshard_moe.layers import noise
@@ -130,6 +130,8 @@ class MoE(Matrices):
         method = choice.dispatch(self.routing.dispatch, x_GSM.dtype) if capacity else "sorted"
         if capacity and method != "sorted":
             return serve_slots(method, capacity, matrices, x_GSM, routing)
+        if mixture.suits(matrices, x_GSM):
+            return mixture.mix_experts(matrices, x_GSM, routing.weight, routing.expert)
         return serve_all(grouped_experts, matrices, x_GSM, routing)
 
 

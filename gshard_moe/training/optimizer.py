@@ -97,8 +97,11 @@ class Optimizer:
         is_matrix = len(axes) - len(_stacking(axes)) == 2
         if name == "muon" and not (is_matrix and {"heads", "mlp"} & set(axes)):
             name = "adamw"
-        rule = Rule(name, len(_stacking(axes)), config.beta1, config.beta2, dtype=self.dtype)
-        return rule._replace(iterations=config.expert_iterations) if "expert" in axes else rule
+        rule = Rule(name, len(_stacking(axes)), config.beta1, config.beta2)
+        rule = rule._replace(dtype=self.dtype, moments=config.moments)
+        if name == "muon" and "expert" in axes:
+            return rule._replace(iterations=config.expert_iterations, every=config.expert_every)
+        return rule
 
 
 def _is_axes(node: Any) -> bool:

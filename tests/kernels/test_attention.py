@@ -67,3 +67,35 @@ def test_flash_attention_in_the_interpreter(causal):
     row = segments(128)[:1]
     with tpu.force_tpu_interpret_mode():
         compare("flash", Segments(row, row, causal), 64, "float32", heads=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("bias_rows", [(), (2,)])
+@pytest.mark.parametrize("drops", [False, True])
+def test_native_attention_with_a_bias_dropout_and_fewer_keys(drops, bias_rows, dtype):
+    mask = Segments(segments(37), np.maximum(segments(21), 1))
+    factor = 2.0 * (normal(2, 4, 37, 21) > 0)
+    noise = (lambda share: share * factor) if drops else None
+
+    def plain(q, k, v, bias):
+        return attention.reference(q, k.repeat(2, 1), v.repeat(2, 1), mask, bias, noise)
+
+    def native(q, k, v, bias):
+        return attention.FORMS["native"](q, k, v, mask, bias, noise)
+
+    shapes = (2, 4, 37, 8), (2, 2, 8, 21), (2, 2, 21, 8)
+    inputs = [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+    assert_parity("native", native, plain, *inputs, normal(*bias_rows, 4, 37, 21), dtype=dtype)
+
+
+@pytest.mark.parametrize("offset", [-200, 200])
+def test_native_attention_where_scores_are_too_large_to_exponentiate(offset):
+    mask, bias = Segments(segments(40), segments(40), causal=True), np.zeros((1, 40, 40))
+    bias[:, ::3] = offset
+    forms = (
+        functools.partial(attention.FORMS[name], mask=mask, bias_NLT=np.float32(bias))
+        for name in ("native", "reference")
+    )
+    # Whole scores, to which the offset adds no rounding.
+    q, k = (2 * np.sign(normal(*shape)) for shape in [(2, 1, 40, 4), (2, 1, 4, 40)])
+    assert_parity("native", *forms, q, k, normal(2, 1, 40, 4))

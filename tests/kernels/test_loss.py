@@ -42,3 +42,14 @@ def test_never_holds_all_logits(form):
     with device_for(form):
         used = jax.jit(grad).lower(x, table).compile().memory_analysis().temp_size_in_bytes
     assert used < target.size * 32_000 * 4 / 8
+
+
+@pytest.mark.parametrize("size", [10, 300])
+def test_the_native_loss_of_targets_that_are_very_unlikely(size):
+    x, table = size * normal(2, 9, 8), normal(700, 8)
+    target = np.random.default_rng(0).integers(700, size=(2, 9))
+
+    def of(name):
+        return lambda x, table: loss.FORMS[name](x, table, target, target >= 0, 700, 0.1)
+
+    assert_parity("native", of("native"), of("reference"), x, table)

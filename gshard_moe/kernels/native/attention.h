@@ -1,227 +1,317 @@
-// Attention within segments, one head at a time, whose scores never leave the cache.
+// Attention within segments, one head at a time, whose scores never leave the registers.
 //
-// Scores are held as [key, query], so that a softmax runs down columns and lanes never mix.
+// Scores are held as [key,query], so that a softmax runs down columns and lanes never mix.
 #pragma once
 
 #include <cmath>
 
-#include "multiply.h"
+#include "small.h"
 
 // In a block, which skips the keys of other sentences in its row. So blocks are small.
-constexpr Index kQueries = 2 * kLanes;
+constexpr Index kQueries = 16;
+constexpr int kKeys = 8;           // in a tile
+constexpr float kHidden = -1e30f;  // finite, so that padding which sees no key spreads evenly
 
-// The keys that a block of queries reads: the `shared` first of the row, and `own` from `begin`.
+// The keys that a block of queries reads, in whole tiles: [0,shared) and [begin,end).
 struct Span {
-  Index shared, begin, own;
+  Index shared, begin, end;
 
-  Index size() const { return shared + own; }
-  Index key(Index place) const { return place < shared ? place : begin + place - shared; }
-
-  // Calls `run(first key, its place in the span, count)` for each unbroken run.
-  template <class Run>
-  void each_run(Run run) const {
-    if (shared) run(0, 0, shared);
-    run(begin, shared, own);
+  template <class Task>
+  INLINE void each_tile(Task task) const {
+    for (Index t = shared ? 0 : begin; t < end; t = t + kKeys == shared ? begin : t + kKeys) task(t);
   }
 };
 
-// Inputs: query[B,L,N,D], key[B,T,N,D], value[B,T,N,D], query_segment[B,L], key_segment[B,T]
+// One row of the inputs: query[B,L,N,D], key[B,T,Nk,D], value[B,T,Nk,D], query_segment[B,L],
+// key_segment[B,T], bias[B or 1,N,T,L], dropout[B,N,T,L]. The last two may be empty.
 template <class T>
-struct Heads {
-  explicit Heads(const Call& call)
-      : B(call.size(0, 0)), L(call.size(0, 1)), N(call.size(0, 2)), D(call.size(0, 3)),
-        keys(call.size(1, 1)), width(round_up(D, kLanes)), scale(1 / std::sqrt(float(D))),
-        causal(call.option("causal")), query(call.in<T>(0)), key(call.in<T>(1)),
-        value(call.in<T>(2)), query_segment(call.in<int32_t>(3)),
-        key_segment(call.in<int32_t>(4)) {}
+struct AttentionRow {
+  using Scores = Floats[kKeys][1];
 
-  // Where position `first` of a head begins, in an array whose rows have `length` positions.
-  Index offset(Index head, Index length, Index first = 0) const {
-    return ((head / N * length + first) * N + head % N) * D;
+  AttentionRow(const Call& call, Index row)
+      : row(row), L(call.size(0, 1)), N(call.size(0, 2)), D(call.size(0, 3)), keys(call.size(1, 1)),
+        key_heads(call.size(1, 2)), width(round_up(D, kLanes)), words(ceil_div(D, kPerWord<T>)),
+        scale(1 / std::sqrt(float(D))), causal(call.option("causal")),
+        query_segment(call.in<int32_t>(3) + row * L), key_segment(call.in<int32_t>(4) + row * keys),
+        bias(by_score(call, 5)), dropout(by_score(call, 6)) {
+    for (Index first = 0; first < L; first += kQueries) spans.push_back(visible(first));
   }
 
-  // As float32, and padded with zeros to whole vectors.
-  Matrix<float> gather(const T* from, Index rows, float factor, Scratch& scratch) const {
-    float* to = scratch.floats(rows * width);
-    for (Index i = 0; i < rows; ++i) {
-      for (Index d = 0; d < D; d += kLanes) {
-        store(to + i * width + d, load(from + i * N * D + d, D - d) * factor);
-      }
-    }
-    return {to, width};
-  }
-
-  void scatter(const float* from, Index rows, T* to) const {
-    for (Index i = 0; i < rows; ++i) copy(from + i * width, to + i * N * D, D);
-  }
-
-  // From the first key that any of `count` queries from `first` sees, to the last.
-  Span visible(Index head, Index first, Index count) const {
-    const int32_t* own = query_segment + head / N * L + first;
-    const int32_t* segment = key_segment + head / N * keys;
-    Index begin = keys, end = 0;
-    for (Index i = 0; i < count; ++i) {
-      if (i > 0 && own[i] == own[i - 1]) continue;
-      Index from = std::find(segment, segment + keys, own[i]) - segment, to = keys;
-      if (from == keys) return {0, 0, keys};  // padding that sees no key spreads evenly over all
-      while (segment[to - 1] != own[i]) --to;
-      begin = std::min(begin, from);
-      end = std::max(end, to);
-    }
-    if (causal) end = std::min(end, first + count);
-    Index shared = 0;  // of a negative segment, which all see
-    while (shared < begin && segment[shared] < 0) ++shared;
-    return {shared, begin, std::max<Index>(end - begin, 0)};
-  }
-
-  // Of each block of a row. They are the same for all its heads.
-  std::vector<Span> spans(Index head) const {
-    std::vector<Span> found;
-    for (Index first = 0; first < L; first += kQueries) {
-      found.push_back(visible(head, first, std::min(kQueries, L - first)));
-    }
-    return found;
-  }
-
-  // The products of the span's rows of `x` with `count` rows of `y`, as [key, query].
-  void by_key(Matrix<float> x, Matrix<float> y, Index count, Span span, float* result) const {
-    span.each_run([&](Index key, Index place, Index size) {
-      float* own = result + place * kQueries;
-      multiply(x.from(key, 0), y.transposed(), own, kQueries, {size, count, D});
-    });
-  }
-
-  // For each of `count` queries, the sum of the span's rows of `x` under its `weight`s.
-  void mix_keys(const float* weight, Matrix<float> x, Index count, Span span, float* result) const {
-    span.each_run([&](Index key, Index place, Index size) {
-      Matrix<float> by_query{weight + place * kQueries, 1, kQueries};
-      multiply(by_query, x.from(key, 0), result, width, {count, width, size}, place > 0);
-    });
-  }
-
-  // Adds to each of the span's rows of `sum` the sum of `count` rows of `y` under its `weight`s.
-  void mix_queries(const float* weight, Matrix<float> y, Index count, Span span, float* sum) const {
-    span.each_run([&](Index key, Index place, Index size) {
-      Matrix<float> own{weight + place * kQueries, kQueries};
-      multiply(own, y, sum + key * width, width, {size, width, count}, true);
-    });
-  }
-
-  // The softmax of the scores of `count` queries from `first`.
-  void shares(Index head, Matrix<float> k, Matrix<float> q, Index first, Index count, Span span,
-              float* share) const {
-    Index seen = span.size();
-    by_key(k, q, count, span, share);
-    for (Index j = 0; j < count; j += kLanes) {
-      auto sees = mask(head, first + j, span);
-      Floats top = splat(-1e30f), total{};
-      float* const end = share + seen * kQueries;
-      for (Index t = 0; t < seen; ++t) {
-        float* place = share + t * kQueries + j;
-        Floats score = sees(t) ? load(place) : splat(-1e30f);
-        store(place, score);
-        top = maximum(score, top);
-      }
-      for (float* place = share + j; place < end; place += kQueries) {
-        Floats odds = exponential(load(place) - top);
-        store(place, odds);
-        total += odds;
-      }
-      Floats inverse = 1 / total;
-      for (float* place = share + j; place < end; place += kQueries) {
-        store(place, load(place) * inverse);
-      }
+  // Calls `task(head, first query, count)` for each block of queries that a head of keys serves.
+  template <class Task>
+  void each_block(Index key_head, Task task) const {
+    for (Index group = N / key_heads, n = key_head * group; n < (key_head + 1) * group; ++n) {
+      for (Index i = 0; i < L; i += kQueries) task(n, i, std::min(kQueries, L - i));
     }
   }
 
-  // For a vector of queries from `first`: a function that tells which see a key of the span.
-  auto mask(Index head, Index first, Span span) const {
-    Ints own = read<Ints>(query_segment + head / N * L + first, L - first);
+  // The rows of one head, in an array that is shaped like the queries or like the keys.
+  template <class Element>
+  auto by_query(Element* x, Index head, Index first) const {
+    return rows_of(x + ((row * L + first) * N + head) * D, N * D);
+  }
+
+  template <class Element>
+  auto by_key(Element* x, Index head) const {
+    return rows_of(x + (row * keys * key_heads + head) * D, key_heads * D);
+  }
+
+  // Where a vector of queries keeps the shift of its scores, and after it the inverse divisor.
+  Index statistics(Index head, Index first) const {
+    return 2 * ((row * N + head) * round_up(L, kQueries) + first);
+  }
+
+  // The bias or the dropout of a vector of queries for one key.
+  INLINE Floats of_scores(const float* x, Index head, Index key, Index first) const {
+    return load(x + (head * keys + key) * L + first, key < keys ? L - first : 0);
+  }
+
+  // Gives a function that writes the scores of a vector of queries for the tile of keys from `t`.
+  auto scores(Matrix<float> k, Matrix<float> q, Index head, Index first) const {
+    Ints own = read<Ints>(query_segment + first, L - first);
     Ints last = causal ? lane_numbers() + int32_t(first) : Ints{} + INT32_MAX;
-    const int32_t* segment = key_segment + head / N * keys;
-    return [=](Index place) {
-      Index t = span.key(place);
-      return ((own == segment[t]) | -int32_t(segment[t] < 0)) & (last >= int32_t(t));
+    Index all_see = causal ? std::min(first, keys) : keys;  // but for their segments
+    return [=](Index t, Scores& score) INLINE {
+      auto each = [&](auto change) INLINE {
+        unrolled<kKeys>([&](int r) INLINE { score[r][0] = change(t + r, score[r][0]); });
+      };
+      each([](Index, Floats) INLINE { return Floats{}; });
+      add_products<T>(score, k.from(t, 0), q, words);
+      each([factor = scale](Index, Floats x) INLINE { return x * factor; });
+      if (bias) each([&](Index key, Floats x) INLINE { return x + of_scores(bias, head, key, first); });
+      const int32_t* segment = key_segment;
+      if (t + kKeys <= all_see && segment[t] >= 0) {  // the usual case, without branches
+        return each([&](Index key, Floats x) INLINE {
+          return own == segment[key] ? x : splat(kHidden);
+        });
+      }
+      each([&](Index key, Floats x) INLINE {
+        if (key >= keys) return splat(-INFINITY);
+        if (segment[key] >= 0) x = own == segment[key] ? x : splat(kHidden);
+        return last >= int32_t(key) ? x : splat(kHidden);
+      });
     };
   }
 
-  const Index B, L, N, D, keys, width;
+  // Each query's sum of the rows of `x` under its `weights`, times its `factor`.
+  template <class Rows>
+  void mix_keys(const float* weights, Matrix<float> x, Index first, const float* factor,
+                Rows to) const {
+    const Span span = spans[first / kQueries];
+    const Index count = std::min(kQueries, L - first), size = D;
+    for (Index d = 0; d < size; d += kLanes) {
+      for (Index i = 0; i < count; i += kKeys) {
+        Scores sums = {};
+        for (auto [begin, end] : {std::pair{Index{0}, span.shared}, {span.begin, span.end}}) {
+          if (begin == end) continue;
+          Index word = begin / kPerWord<T>;
+          Matrix<float> own{weights + word * kQueries + i, 1, kQueries};
+          add_products<T>(sums, own, x.from(word, d), end / kPerWord<T> - word);
+        }
+        unrolled<kKeys>([&](int r) INLINE {
+          if (i + r < count) store(to(i + r) + d, sums[r][0] * factor[i + r], size - d);
+        });
+      }
+    }
+  }
+
+  // Adds to each key's row of `totals` the rows of `y` under its `weights`.
+  void mix_queries(const T* weights, Matrix<float> y, Index first, float* totals) const {
+    constexpr Index depth = kQueries / kPerWord<T>;
+    const Index stride = width;
+    spans[first / kQueries].each_tile([&](Index t) INLINE {
+      Matrix<float> own{reinterpret_cast<const float*>(weights + t * kQueries), depth};
+      for (Index d = 0; d < stride; d += kLanes) {
+        float* total = totals + t * stride + d;
+        Scores sums;
+        unrolled<kKeys>([&](int r) INLINE { sums[r][0] = load(total + r * stride); });
+        add_products<T>(sums, own, y.from(0, d), depth);
+        unrolled<kKeys>([&](int r) INLINE { store(total + r * stride, sums[r][0]); });
+      }
+    });
+  }
+
+  const Index row, L, N, D, keys, key_heads, width, words;
   const float scale;
   const bool causal;
-  const T *query, *key, *value;
-  const int32_t *query_segment, *key_segment;
+  const int32_t *const query_segment, *const key_segment;
+  const float *const bias, *const dropout;
+  std::vector<Span> spans;  // of each block
+
+ private:
+  const float* by_score(const Call& call, int input) const {
+    Index rows = call.size(input, 0);
+    return rows ? call.in<float>(input) + row % rows * N * keys * L : nullptr;
+  }
+
+  // From the first key that any query of the block sees, to the last.
+  Span visible(Index first) const {
+    Index last = std::min(first + kQueries, L), begin = keys, end = 0, shared = 0;
+    for (Index i = first; i < last; ++i) {
+      int32_t own = query_segment[i];
+      if (i > first && own == query_segment[i - 1]) continue;
+      Index from = std::find(key_segment, key_segment + keys, own) - key_segment, to = keys;
+      if (from == keys) return {0, 0, round_up(keys, kKeys)};
+      while (key_segment[to - 1] != own) --to;
+      begin = std::min(begin, from);
+      end = std::max(end, to);
+    }
+    if (causal) end = std::min(end, last);
+    while (shared < begin && key_segment[shared] < 0) ++shared;  // all see a negative segment
+    shared = round_up(shared, kKeys);
+    begin = std::max(begin / 2 * 2, shared);  // at a whole word
+    return {shared, begin, begin + round_up(std::max<Index>(end - begin, 0), kKeys)};
+  }
 };
 
-// The inputs of Heads -> y[B,L,N,D]
+// Writes a tile of [key,query] as words, for a sum over the keys.
+template <class T>
+INLINE inline void store_keys(float* words, Index t, const Floats (&x)[kKeys][1]) {
+  unrolled<kKeys / kPerWord<T>>([&](int w) INLINE {
+    float* place = words + (t / kPerWord<T> + w) * kQueries;
+    store(place, kPerWord<T> == 1 ? x[w][0] : pairs(x[2 * w % kKeys][0], x[(2 * w + 1) % kKeys][0]));
+  });
+}
+
+// The next row of some inputs, which the threads are likely to take in turn.
+template <class T>
+Ahead next_row(const Call& call, Index row, std::initializer_list<int> inputs) {
+  Ahead ahead;
+  Index next = row + call.threads.count();
+  for (int i : inputs) {
+    Index size = call.input(i).element_count() / call.size(i, 0);
+    if (next < call.size(i, 0)) ahead.add(call.in<T>(i) + next * size, size);
+  }
+  return ahead;
+}
+
+// The inputs of AttentionRow -> y[B,L,N,D], statistics[B,N,2L] with L in whole blocks
 template <class T>
 void attention(const Call& call) {
-  const Heads<T> h(call);
+  constexpr float kSafeExponent = 40;
+  const T *query = call.in<T>(0), *key = call.in<T>(1), *value = call.in<T>(2);
   T* y = call.out<T>(0);
-  call.threads.each_run(h.B * h.N, h.N, [&](Index begin, Index end) {
-    thread_local Scratch own[5];
-    float* share = own[3].floats(h.keys * kQueries);
-    float* result = own[4].floats(kQueries * h.width);
-    auto spans = h.spans(begin);
-    for (Index head = begin; head < end; ++head) {
-      auto k = h.gather(h.key + h.offset(head, h.keys), h.keys, 1, own[0]);
-      auto v = h.gather(h.value + h.offset(head, h.keys), h.keys, 1, own[1]);
-      for (Index first = 0; first < h.L; first += kQueries) {
-        Index count = std::min(kQueries, h.L - first), at = h.offset(head, h.L, first);
-        auto q = h.gather(h.query + at, count, h.scale, own[2]);
-        Span span = spans[first / kQueries];
-        h.shares(head, k, q, first, count, span, share);
-        h.mix_keys(share, v, count, span, result);
-        h.scatter(result, count, y + at);
-      }
+  float* statistics = call.out<float>(1);
+  call.threads.each(call.size(0, 0), [&](Index row) {
+    thread_local Scratch scratch[4];
+    Scratch* own = scratch;
+    const AttentionRow<T> h(call, row);
+    Ahead ahead = next_row<T>(call, row, {0, 1, 2});
+    float *odds = own[0].floats((h.keys + kKeys) * kQueries), inverse[kQueries];
+    for (Index key_head = 0; key_head < h.key_heads; ++key_head) {
+      auto k = along<T>(h.by_key(key, key_head), h.keys, h.D, own[1], h.keys + kKeys);
+      auto v = across<T, kLanes>(h.by_key(value, key_head), h.keys, h.D, own[2], h.keys + kKeys);
+      h.each_block(key_head, [&](Index head, Index first, Index count) {
+        auto q = flipped<T, kQueries>(h.by_query(query, head, first), count, h.D, own[3]);
+        for (Index j = 0; j < kQueries; j += kLanes) {
+          auto scores = h.scores(k, q.from(0, j), head, first + j);
+          // Most scores are small enough to need no shift. If not, the first pass finds it.
+          Floats shift{}, total;
+          for (bool is_shifted = false;; is_shifted = true) {
+            Floats top = splat(kHidden);
+            total = Floats{};
+            h.spans[first / kQueries].each_tile([&](Index t) INLINE {
+              Floats x[kKeys][1];
+              ahead.fetch(4);
+              scores(t, x);
+              unrolled<kKeys>([&](int r) INLINE {
+                top = maximum(x[r][0], top);
+                x[r][0] = exponential<T>(x[r][0] - shift);
+                total += x[r][0];
+              });
+              if (h.dropout) {
+                unrolled<kKeys>([&](int r) INLINE {
+                  x[r][0] *= h.of_scores(h.dropout, head, t + r, first + j);
+                });
+              }
+              store_keys<T>(odds + j, t, x);
+            });
+            // Lane by lane, so that no sentence's result depends on its neighbours.
+            Floats size = maximum(top, -top);
+            if (is_shifted || !(largest_lane(size) > kSafeExponent)) break;
+            shift = size > kSafeExponent ? top : Floats{};
+          }
+          store(inverse + j, 1 / total);
+          store_both(statistics + h.statistics(head, first + j), shift, 1 / total);
+        }
+        h.mix_keys(odds, v, first, inverse, h.by_query(y, head, first));
+      });
     }
   });
 }
 
-// The inputs of Heads, dy[B,L,N,D] -> dquery, dkey, dvalue
+// The inputs of AttentionRow, the results of `attention`, dy[B,L,N,D]
+// -> dquery, dkey, dvalue, and with a bias dscore[B,N,T,L]
 template <class T>
 void attention_backward(const Call& call) {
-  const Heads<T> h(call);
-  const T* dy = call.in<T>(5);
+  const T *query = call.in<T>(0), *key = call.in<T>(1), *value = call.in<T>(2);
+  const T *y = call.in<T>(7), *dy = call.in<T>(9);
+  const float* statistics = call.in<float>(8);
   T *dquery = call.out<T>(0), *dkey = call.out<T>(1), *dvalue = call.out<T>(2);
-  call.threads.each_run(h.B * h.N, h.N, [&](Index begin, Index end) {
-    thread_local Scratch own[8];
-    float* share = own[4].floats(h.keys * kQueries);
-    float* dscore = own[5].floats(h.keys * kQueries);
-    float* dq = own[6].floats(kQueries * h.width);
-    float* dk = own[7].floats(2 * h.keys * h.width);
-    float* dv = dk + h.keys * h.width;
-    auto spans = h.spans(begin);
-    for (Index head = begin; head < end; ++head) {
-      Index keys_at = h.offset(head, h.keys);
-      auto k = h.gather(h.key + keys_at, h.keys, 1, own[0]);
-      auto v = h.gather(h.value + keys_at, h.keys, 1, own[1]);
-      std::fill_n(dk, 2 * h.keys * h.width, 0.f);
-      for (Index first = 0; first < h.L; first += kQueries) {
-        Span span = spans[first / kQueries];
-        Index count = std::min(kQueries, h.L - first), seen = span.size();
-        Index at = h.offset(head, h.L, first);
-        auto q = h.gather(h.query + at, count, h.scale, own[2]);
-        auto dresult = h.gather(dy + at, count, 1, own[3]);
-        h.shares(head, k, q, first, count, span, share);
-        h.mix_queries(share, dresult, count, span, dv);
-        h.by_key(v, dresult, count, span, dscore);
-        for (Index j = 0; j < count; j += kLanes) {
-          auto sees = h.mask(head, first + j, span);
-          Floats mean{};
-          for (Index i = j; i < seen * kQueries; i += kQueries) {
-            mean += load(share + i) * load(dscore + i);
+  call.threads.each(call.size(0, 0), [&](Index row) {
+    thread_local Scratch scratch[10];
+    Scratch* own = scratch;
+    const AttentionRow<T> h(call, row);
+    Ahead ahead = next_row<T>(call, row, {0, 1, 2, 7, 9});
+    const Index keys = h.keys, padded = keys + kKeys, D = h.D, size = padded * kQueries;
+    float *dscore_words = own[0].floats(3 * size), scale[kQueries];
+    T *shares = reinterpret_cast<T*>(dscore_words + size), *dscores = shares + size;
+    float *dk = own[1].floats(2 * padded * h.width), *dv = dk + padded * h.width;
+    float* dbias = h.bias ? call.out<float>(3) + row * h.N * keys * h.L : nullptr;
+    if (dbias) std::fill_n(dbias, h.N * keys * h.L, 0.f);
+    std::fill_n(scale, kQueries, h.scale);
+
+    for (Index key_head = 0; key_head < h.key_heads; ++key_head) {
+      auto k = along<T>(h.by_key(key, key_head), keys, D, own[2], padded);
+      auto k_across = across<T, kLanes>(h.by_key(key, key_head), keys, D, own[3], padded);
+      auto v = along<T>(h.by_key(value, key_head), keys, D, own[4], padded);
+      std::fill_n(dk, 2 * padded * h.width, 0.f);
+      h.each_block(key_head, [&](Index head, Index first, Index count) {
+        auto q_rows = h.by_query(query, head, first), dy_rows = h.by_query(dy, head, first);
+        auto q = flipped<T, kQueries>(q_rows, count, D, own[5]);
+        auto dresult = flipped<T, kQueries>(dy_rows, count, D, own[6]);
+        auto result = flipped<T, kQueries>(h.by_query(y, head, first), count, D, own[7]);
+        for (Index j = 0; j < kQueries; j += kLanes) {
+          auto scores = h.scores(k, q.from(0, j), head, first + j);
+          Floats shift = load(statistics + h.statistics(head, first + j));
+          Floats inverse = load(statistics + h.statistics(head, first + j) + kLanes);
+          Floats sees_any = shift > kHidden ? splat(1) : Floats{};
+          Floats mean{};  // of the shares' gradients, under the shares
+          for (Index w = 0; w < h.words; ++w) {
+            auto word = [&](Matrix<float> m) { return (Words)load(m.from(w, j).data); };
+            mean = multiply_add<T>(mean, word(result), word(dresult));
           }
-          for (Index t = 0, i = j; t < seen; ++t, i += kQueries) {
-            store(dscore + i, sees(t) ? load(share + i) * (load(dscore + i) - mean) : Floats{});
-          }
+          h.spans[first / kQueries].each_tile([&](Index t) INLINE {
+            Floats x[kKeys][1], dx[kKeys][1] = {};
+            ahead.fetch(7);
+            scores(t, x);
+            add_products<T>(dx, v.from(t, 0), dresult.from(0, j), h.words);
+            const bool drops = h.dropout;
+            unrolled<kKeys>([&](int r) INLINE {
+              Floats share = exponential<T>(x[r][0] - shift) * inverse, kept = share;
+              if (drops) kept *= h.of_scores(h.dropout, head, t + r, first + j);
+              dx[r][0] = (kept * dx[r][0] - share * mean) * sees_any;
+              store(shares + (t + r) * kQueries + j, kept);
+              store(dscores + (t + r) * kQueries + j, dx[r][0]);
+            });
+            store_keys<T>(dscore_words + j, t, dx);
+            if (!dbias) return;
+            unrolled<kKeys>([&](int r) INLINE {
+              float* place = dbias + (head * keys + t + r) * h.L + first + j;
+              store(place, dx[r][0], t + r < keys ? count - j : 0);
+            });
+          });
         }
-        h.mix_queries(dscore, q, count, span, dk);
-        h.mix_keys(dscore, k, count, span, dq);
-        for (Index i = 0; i < count * h.width; i += kLanes) store(dq + i, load(dq + i) * h.scale);
-        h.scatter(dq, count, dquery + at);
+        h.mix_queries(shares, across<T, kLanes>(dy_rows, count, D, own[8], kQueries), first, dv);
+        h.mix_queries(dscores, across<T, kLanes>(q_rows, count, D, own[9], kQueries), first, dk);
+        h.mix_keys(dscore_words, k_across, first, scale, h.by_query(dquery, head, first));
+      });
+      for (Index t = 0; t < keys; ++t) {
+        for (Index d = 0, at = t * h.width; d < D; d += kLanes) {
+          store(h.by_key(dkey, key_head)(t) + d, load(dk + at + d) * h.scale, D - d);
+          store(h.by_key(dvalue, key_head)(t) + d, load(dv + at + d), D - d);
+        }
       }
-      h.scatter(dk, h.keys, dkey + keys_at);
-      h.scatter(dv, h.keys, dvalue + keys_at);
     }
   });
 }

@@ -24,17 +24,6 @@ void write_cache(const Call& call) {
   });
 }
 
-// Lane i of the result is the sum of the lanes of `x[i]`.
-template <int Run = kLanes / 2>
-__attribute__((always_inline)) inline Floats sums_of_lanes(Floats (&x)[kLanes]) {
-#pragma GCC unroll 8
-  for (int i = 0; i < Run; ++i) {
-    x[i] = alternate<Run, 0>(x[i], x[i + Run]) + alternate<Run, 1>(x[i], x[i + Run]);
-  }
-  if constexpr (Run > 1) return sums_of_lanes<Run / 2>(x);
-  return x[0];
-}
-
 // The products of a query with the keys at kLanes offsets.
 template <class T, bool Whole>
 Floats key_scores(const float* query, const T* keys, const Index* offset, Index D) {

@@ -17,36 +17,46 @@ inline void softmax_top_k(const Call& call) {
   int32_t* chosen = call.out<int32_t>(2);
   call.threads.each_run(call.size(0, 0) * call.size(0, 1), 512, [=](Index begin, Index end) {
     thread_local Scratch scratch;
-    float* by_expert = scratch.floats(E * kLanes);
+    const Index padded = round_up(E, kLanes);
+    auto row = reinterpret_cast<Floats*>(scratch.floats(padded * kLanes));  // of each expert
     for (Index first = begin; first < end; first += kLanes) {
       Index tokens = std::min<Index>(kLanes, end - first);
-      transpose_matrix(logits + first * E, tokens, E, by_expert);
-      auto row = [&](Index e) { return load(by_expert + e * tokens, tokens); };
-      auto set_row = [&](Index e, Floats value) { store(by_expert + e * tokens, value, tokens); };
-
-      Floats top = row(0), total{};
-      for (Index e = 1; e < E; ++e) top = maximum(row(e), top);
-      for (Index e = 0; e < E; ++e) {
-        Floats odds = exponential(row(e) - top);
-        set_row(e, odds);
-        total += odds;
+      for (Index e = 0; e < E; e += kLanes) {
+        Floats square[kLanes];
+        unrolled<kLanes>([&](int i) INLINE {
+          square[i] = i < tokens ? load(logits + (first + i) * E + e, E - e) : Floats{};
+        });
+        transpose(square);
+        unrolled<kLanes>([&](int i) INLINE { row[e + i] = square[i]; });
       }
-      for (Index e = 0; e < E; ++e) set_row(e, row(e) / total);
-      transpose_matrix(by_expert, E, tokens, probs + first * E);
+      Floats top = row[0], total{};
+      for (Index e = 1; e < E; ++e) top = maximum(row[e], top);
+      for (Index e = 0; e < E; ++e) total += row[e] = exponential(row[e] - top);
+      Floats inverse = 1 / total;
+      for (Index e = 0; e < E; e += kLanes) {
+        Floats square[kLanes];
+        unrolled<kLanes>([&](int i) INLINE { square[i] = row[e + i] *= inverse; });
+        transpose(square);
+        unrolled<kLanes>([&](int i) INLINE {
+          if (i < tokens) store(probs + (first + i) * E + e, square[i], E - e);
+        });
+      }
       for (Index i = 0; i < tokens; ++i) log_partition[first + i] = top[i] + std::log(total[i]);
 
+      Ints taken = Ints{} - 1;
       for (Index k = 0; k < K; ++k) {
         Floats best = splat(-INFINITY);
         Ints expert{};
         for (int32_t e = 0; e < E; ++e) {
-          Floats score = row(e) + bias[e];
+          row[e] = taken == e ? splat(-INFINITY) : row[e];
+          Floats score = row[e] + bias[e];
           expert = score > best ? Ints{} + e : expert;
           best = maximum(best, score);
         }
+        taken = expert;
         for (Index i = 0; i < tokens; ++i) {
           chosen[(first + i) * K + k] = expert[i];
           chosen_prob[(first + i) * K + k] = probs[(first + i) * E + expert[i]];
-          by_expert[expert[i] * tokens + i] = -INFINITY;
         }
       }
     }

@@ -2,6 +2,7 @@
 
 #include "attention.h"
 #include "cache.h"
+#include "experts.h"
 #include "gate.h"
 #include "gather.h"
 #include "likeliest.h"
@@ -18,31 +19,33 @@
     static ffi::Ffi* handler = bind(in_float32, in_bfloat16);                          \
     return handler->Call(frame);                                                       \
   }
-#define ON_ACTIVATIONS(name) EXPORT(name, name<float>, name<Bfloat16>)
+#define OF_EITHER_TYPE(name) EXPORT(name, name<float>, name<Bfloat16>)
 #define OF_ONE_TYPE(name) EXPORT(name, name, name)
 
-ON_ACTIVATIONS(rows_product)
-ON_ACTIVATIONS(weights_product)
-ON_ACTIVATIONS(attention)
-ON_ACTIVATIONS(attention_backward)
-ON_ACTIVATIONS(cross_entropy)
-ON_ACTIVATIONS(divergence)
-ON_ACTIVATIONS(rms_norm)
-ON_ACTIVATIONS(rms_norm_backward)
-ON_ACTIVATIONS(rotate)
-ON_ACTIVATIONS(mix_rows)
-ON_ACTIVATIONS(row_dots)
-ON_ACTIVATIONS(packed_product)
-ON_ACTIVATIONS(write_cache)
-ON_ACTIVATIONS(attend_cache)
+OF_EITHER_TYPE(rows_product)
+OF_EITHER_TYPE(weights_product)
+OF_EITHER_TYPE(experts)
+OF_EITHER_TYPE(experts_backward)
+OF_EITHER_TYPE(attention)
+OF_EITHER_TYPE(attention_backward)
+OF_EITHER_TYPE(cross_entropy)
+OF_EITHER_TYPE(divergence)
+OF_EITHER_TYPE(rms_norm)
+OF_EITHER_TYPE(rms_norm_backward)
+OF_EITHER_TYPE(rotate)
+OF_EITHER_TYPE(mix_rows)
+OF_EITHER_TYPE(row_dots)
+OF_EITHER_TYPE(packed_product)
+OF_EITHER_TYPE(write_cache)
+OF_EITHER_TYPE(attend_cache)
+OF_EITHER_TYPE(adamw)
+OF_EITHER_TYPE(muon)
 OF_ONE_TYPE(packed_product_int8)
 OF_ONE_TYPE(nothing)
 OF_ONE_TYPE(likeliest)
 OF_ONE_TYPE(softmax_top_k)
 OF_ONE_TYPE(queue_positions)
 OF_ONE_TYPE(sum_of_squares)
-OF_ONE_TYPE(adamw)
-OF_ONE_TYPE(muon)
 
 extern "C" __attribute__((visibility("default"))) int gshard_moe_lanes() { return kLanes; }
 extern "C" __attribute__((visibility("default"))) int gshard_moe_panel() { return kTileColumns; }

@@ -5,6 +5,191 @@
 
 #include "products.h"
 
+// The inputs begin with x[N,M] and table[V or more,M] for each model, and end with real[N]. The
+// results are loss[N], scratch[models,chunk,V or more], and optionally the first model's dx, and
+// then its dtable. Only real tokens cost time, which are few where prompts fill the rows.
+template <class T>
+class VocabularyLoss {
+ public:
+  explicit VocabularyLoss(const Call& call)
+      : M(call.size(0, 1)), V(call.option("vocab_size")), chunk(call.output(1).dimensions()[1]),
+        stride(call.output(1).dimensions()[2]), table(call.in<float>(1)),
+        loss(call.out<float>(0)), scratch(call.out<float>(1)), call_(call),
+        dx_(call.outputs.size() > 2 ? call.out<T>(2) : nullptr),
+        dtable_(call.outputs.size() > 3 ? call.out<float>(3) : nullptr) {
+    const bool* is_real = call.in<bool>(call.inputs.size() - 1);
+    for (Index n = 0, N = call.size(0, 0); n < N; ++n) {
+      loss[n] = 0;
+      if (is_real[n]) real_.push_back(n);
+      if (!is_real[n] && dx_) std::memset(dx_ + n * M, 0, M * sizeof(T));
+    }
+    if (dtable_) std::fill_n(dtable_, call.size(1, 0) * M, 0.f);
+  }
+
+  // Moves on to the next chunk, if there is one.
+  bool next() {
+    token = token ? token + rows : real_.data();
+    rows = std::min<Index>(chunk, real_.data() + real_.size() - token);
+    return rows > 0;
+  }
+
+  // The chunk's rows of a model's x.
+  T* gathered(Index model) {
+    Index K = call_.size(2 * model, 1);
+    T* x = reinterpret_cast<T*>(gathered_.floats(rows * K));
+    const T* all = call_.in<T>(2 * model);
+    for (Index i = 0; i < rows; ++i) std::copy_n(all + token[i] * K, K, x + i * K);
+    return x;
+  }
+
+  // The gradient of row i's logits is `dlogits * factor[i] - smoothing / V`. It overwrites `x`.
+  void backward(Matrix<T> dlogits, T* x, const float* factor, float smoothing,
+                const float* mean_row) const {
+    if (dtable_) {
+      std::vector<float> shared(round_up(M, kLanes));  // by all rows of the table
+      for (Index i = 0; i < rows; ++i) {
+        for (Index m = 0; m < M; m += kLanes) {
+          Floats value = load(x + i * M + m, M - m);
+          store(&shared[m], load(&shared[m]) + value * (smoothing / V));
+          store(x + i * M + m, value * factor[i], M - m);
+        }
+      }
+      auto add = [dtable = dtable_, M = M, shared = shared.data()](const Sums& sums) {
+        sums.each([=](Index v, Index m, Floats sum, Index left) INLINE {
+          float* place = dtable + v * M + m;
+          __builtin_prefetch(place + kTileRows * M, 1, 2);
+          store(place, load(place, left) + sum - load(shared + m), left);
+        });
+      };
+      multiply_all<T, T>(call_.threads, {{dlogits.transposed(), {x, M}, {V, M, rows}, add}});
+    }
+    if (dx_) {
+      auto scatter = [=](const Sums& sums) {
+        sums.each([=](Index i, Index m, Floats sum, Index left) INLINE {
+          if (smoothing) sum = sum * factor[i] - smoothing * load(mean_row + m);
+          store(dx_ + token[i] * M + m, smoothing ? sum : sum * factor[i], left);
+        });
+      };
+      multiply_all<T, float>(call_.threads, {{dlogits, {table, M}, {rows, M, V}, scatter}});
+    }
+  }
+
+  const Index M, V, chunk, stride;
+  const float* const table;
+  float *const loss, *const scratch;
+  const Index* token = nullptr;  // of each row of the chunk
+  Index rows = 0;
+
+ private:
+  const Call& call_;
+  T* const dx_;
+  float* const dtable_;
+  std::vector<Index> real_;
+  Scratch gathered_;
+};
+
+// A row of a table, as the products read it.
+template <class T>
+INLINE inline Floats load_as(const float* from, Index count) {
+  T rounded[kLanes];
+  store(rounded, load(from, count));
+  return load(rounded);
+}
+
+template <class T>
+float dot_row(const T* x, const float* row, Index M) {
+  Floats sum{};
+  for (Index m = 0; m < M; m += kLanes) sum += load(x + m, M - m) * load_as<T>(row + m, M - m);
+  return sum_of_lanes(sum);
+}
+
+// Writes e^(logit - shift) for each token of a chunk, straight from the product. Gives each
+// token's `total` of those, and the `largest` exponent.
+template <class T>
+void write_odds(Threads threads, const VocabularyLoss<T>& c, const T* x, const float* shift,
+                float* total, float* largest) {
+  constexpr Index kSlab = 512;  // columns of one task
+  Index slabs = ceil_div(c.V, kSlab), rows = c.rows;
+  std::vector<float> totals(slabs * rows), tops(slabs * rows);
+  threads.each(slabs, [&](Index slab) {
+    std::vector<Floats> sums(rows), top(rows);
+    Index first = slab * kSlab, stride = c.stride;
+    T* odds = reinterpret_cast<T*>(c.scratch) + first;
+    auto finish = [=, sums = sums.data(), top = top.data()](const Sums& logits) {
+      for (Index r = 0, i = logits.row; r < logits.rows; ++r, ++i) {
+        Floats own_sum = sums[i], own_top = top[i], own_shift = splat(shift[i]);
+        T* to = odds + i * stride;
+        __builtin_prefetch(to + logits.column + kTileRows * stride, 1, 2);
+        logits.each_of_row(r, [&](Index, Index v, Floats logit, Index left) INLINE {
+          logit -= own_shift;
+          if (left < kLanes) logit = lane_numbers() < int32_t(left) ? logit : splat(-INFINITY);
+          Floats value = exponential<T>(logit);
+          own_top = maximum(logit, own_top);
+          own_sum += value;
+          store(to + v, value);
+        });
+        sums[i] = own_sum;
+        top[i] = own_top;
+      }
+    };
+    Matrix<float> table{c.table + first * c.M, 1, c.M};
+    multiply<T>({x, c.M}, table, {rows, std::min(kSlab, c.V - first), c.M}, finish);
+    for (Index i = 0; i < rows; ++i) {
+      totals[slab * rows + i] = sum_of_lanes(sums[i]);
+      tops[slab * rows + i] = largest_lane(top[i]);
+    }
+  });
+  std::fill_n(total, rows, 0.f);
+  std::fill_n(largest, rows, 0.f);
+  for (Index i = 0; i < slabs * rows; ++i) {
+    total[i % rows] += totals[i];
+    largest[i % rows] = std::max(largest[i % rows], tops[i]);
+  }
+}
+
+// x, table, target[N], real
+//
+// The odds are taken against the target's logit, which is known beforehand, where the largest is
+// not. They are never divided by their sum: the smaller operands of the gradients are.
+template <class T>
+void cross_entropy(const Call& call) {
+  constexpr float kSafeExponent = 50;
+  VocabularyLoss<T> c(call);
+  const Index M = c.M, V = c.V;
+  float smoothing = call.real_option("smoothing");
+  auto target = [&, all = call.in<int32_t>(2)](Index i) {
+    return std::clamp<Index>(all[c.token[i]], 0, V - 1);
+  };
+  std::vector<float> mean_row(round_up(M, kLanes));
+  for (Index v = 0; smoothing && v < V; ++v) {
+    for (Index m = 0; m < M; m += kLanes) {
+      store(&mean_row[m], load(&mean_row[m]) + load_as<T>(c.table + v * M + m, M - m) / float(V));
+    }
+  }
+
+  std::vector<float> wanted(c.chunk), shift(c.chunk), total(c.chunk), largest(c.chunk);
+  T* odds = reinterpret_cast<T*>(c.scratch);
+  while (c.next()) {
+    T* x = c.gathered(0);
+    for (Index i = 0; i < c.rows; ++i) {
+      shift[i] = wanted[i] = dot_row(x + i * M, c.table + target(i) * M, M);
+    }
+    write_odds(call.threads, c, x, shift.data(), total.data(), largest.data());
+    if (*std::max_element(&largest[0], &largest[0] + c.rows) > kSafeExponent) {
+      for (Index i = 0; i < c.rows; ++i) shift[i] += largest[i];
+      write_odds(call.threads, c, x, shift.data(), total.data(), largest.data());
+    }
+    for (Index i = 0; i < c.rows; ++i) {
+      float over_mean = wanted[i] - dot_row(x + i * M, mean_row.data(), M);
+      c.loss[c.token[i]] = shift[i] - wanted[i] + std::log(total[i]) + smoothing * over_mean;
+      T* own = odds + i * c.stride + target(i);
+      store(own, load(own, 1) - (1 - smoothing) * total[i], 1);
+      total[i] = 1 / total[i];
+    }
+    c.backward({odds, c.stride}, x, total.data(), smoothing, mean_row.data());
+  }
+}
+
 // Pads the logits to whole vectors with minus infinity, and returns the largest.
 inline float pad_logits(float* logits, Index V) {
   Floats top = splat(-INFINITY);
@@ -13,27 +198,8 @@ inline float pad_logits(float* logits, Index V) {
   return largest_lane(top);
 }
 
-// Returns a token's loss, and overwrites the start of its logits with their gradient.
-template <class T>
-float token_entropy(float* logits, Index V, Index target, float smoothing) {
-  Floats sum{}, total{};
-  for (Index v = 0; v < V; v += kLanes) sum += load(logits + v, V - v);
-  float wanted = (1 - smoothing) * logits[target] + smoothing * sum_of_lanes(sum) / V;
-
-  float largest = pad_logits(logits, V);
-  for (Index v = 0; v < V; v += kLanes) {
-    Floats odds = exponential(load(logits + v) - largest);
-    store(logits + v, odds);
-    total += odds;
-  }
-  float partition = sum_of_lanes(total), inverse = 1 / partition, floor = smoothing / V;
-  logits[target] -= (1 - smoothing) * partition;
-  T* gradient = reinterpret_cast<T*>(logits);
-  for (Index v = 0; v < V; v += kLanes) store(gradient + v, load(logits + v) * inverse - floor);
-  return largest + std::log(partition) - wanted;
-}
-
-// The same for the divergence from the logits of a teacher, which it also overwrites.
+// Returns a token's divergence from a teacher. It overwrites the logits of both, and the start of
+// its own with their gradient.
 template <class T>
 float token_divergence(float* logits, float* teacher, Index V) {
   float largest = pad_logits(logits, V), teacher_largest = pad_logits(teacher, V);
@@ -55,77 +221,28 @@ float token_divergence(float* logits, float* teacher, Index V) {
   return sum_of_lanes(gap) * teacher_inverse + std::log(teacher_inverse / inverse);
 }
 
-// The inputs begin with x[N,M] and table[V or more,M] for each model, and end with real[N]. The
-// results are loss[N], scratch[models,chunk,V or more], and optionally the first model's dx, and
-// then its dtable. `token_loss` gets a token's number, and its logits in the first and the last
-// model. Only real tokens cost time, which are few where prompts fill the rows.
-template <class T, class TokenLoss>
-void vocabulary_loss(const Call& call, TokenLoss token_loss) {
-  Index N = call.size(0, 0), M = call.size(0, 1), V = call.option("vocab_size");
-  auto scratch = call.output(1).dimensions();
-  Index models = scratch[0], chunk = scratch[1], stride = scratch[2];
-  Matrix<float> table{call.in<float>(1), M};
-  float *loss = call.out<float>(0), *logits = call.out<float>(1);
-  Matrix<T> dlogits{reinterpret_cast<T*>(logits), stride * kPerWord<T>};
-  T* dx = call.outputs.size() > 2 ? call.out<T>(2) : nullptr;
-  float* dtable = call.outputs.size() > 3 ? call.out<float>(3) : nullptr;
-
-  std::vector<Index> real;
-  const bool* is_real = call.in<bool>(call.inputs.size() - 1);
-  for (Index n = 0; n < N; ++n) {
-    loss[n] = 0;
-    if (is_real[n]) real.push_back(n);
-    if (!is_real[n] && dx) std::memset(dx + n * M, 0, M * sizeof(T));
-  }
-  if (dtable) std::fill(dtable + (real.empty() ? 0 : V * M), dtable + call.size(1, 0) * M, 0.f);
-
-  thread_local Scratch gathered;
-  for (Index first = 0, count = real.size(); first < count; first += chunk) {
-    Index rows = std::min(chunk, count - first);
-    const Index* token = &real[first];
-    T* x;
-    for (Index model = models - 1; model >= 0; --model) {  // so that `x` ends as the first's
-      Index K = call.size(2 * model, 1);
-      x = reinterpret_cast<T*>(gathered.floats(rows * K));
-      const T* all = call.in<T>(2 * model);
-      for (Index i = 0; i < rows; ++i) std::copy_n(all + token[i] * K, K, x + i * K);
-      Matrix<float> right = Matrix<float>{call.in<float>(2 * model + 1), K}.transposed();
-      float* out = logits + model * chunk * stride;
-      multiply_all<T, float, float>(call.threads, {{{x, K}, right, out, stride, {rows, V, K}}});
-    }
-    call.threads.each_run(rows, 16, [&](Index begin, Index end) {
-      for (Index i = begin; i < end; ++i) {
-        float* row = logits + i * stride;
-        loss[token[i]] = token_loss(token[i], row, row + (models - 1) * chunk * stride);
-      }
-    });
-    if (dtable) {
-      multiply_all<T, T, float>(
-          call.threads, {{dlogits.transposed(), {x, M}, dtable, M, {V, M, rows}, first > 0}});
-    }
-    if (dx) {
-      multiply_all<T, float, T>(call.threads, {{dlogits, table, x, M, {rows, M, V}}});
-      for (Index i = 0; i < rows; ++i) std::copy_n(x + i * M, M, dx + token[i] * M);
-    }
-  }
-}
-
-// x, table, target[N], real
-template <class T>
-void cross_entropy(const Call& call) {
-  Index V = call.option("vocab_size");
-  float smoothing = call.real_option("smoothing");
-  const int32_t* target = call.in<int32_t>(2);
-  vocabulary_loss<T>(call, [&](Index n, float* logits, float*) {
-    return token_entropy<T>(logits, V, std::clamp<Index>(target[n], 0, V - 1), smoothing);
-  });
-}
-
 // x, table, the teacher's x and table, real
 template <class T>
 void divergence(const Call& call) {
-  Index V = call.option("vocab_size");
-  vocabulary_loss<T>(call, [&](Index, float* logits, float* teacher) {
-    return token_divergence<T>(logits, teacher, V);
-  });
+  VocabularyLoss<T> c(call);
+  float *own = c.scratch, *teacher = own + c.chunk * c.stride;
+  std::vector<float> ones(c.chunk, 1);
+  auto write_logits = [&](Index model, float* logits) {
+    Index K = call.size(2 * model, 1);
+    T* x = c.gathered(model);
+    Matrix<float> table{call.in<float>(2 * model + 1), 1, K};
+    Finish finish = written(logits, c.stride);
+    multiply_all<T, float>(call.threads, {{{x, K}, table, {c.rows, c.V, K}, finish}});
+    return x;
+  };
+  while (c.next()) {
+    write_logits(1, teacher);
+    T* x = write_logits(0, own);
+    call.threads.each_run(c.rows, 16, [&](Index begin, Index end) {
+      for (Index i = begin; i < end; ++i) {
+        c.loss[c.token[i]] = token_divergence<T>(own + i * c.stride, teacher + i * c.stride, c.V);
+      }
+    });
+    c.backward({reinterpret_cast<T*>(own), c.stride * kPerWord<T>}, x, ones.data(), 0, nullptr);
+  }
 }

@@ -2,87 +2,65 @@
 #pragma once
 
 #include "products.h"
+#include "small.h"
 
-// x[R,C] as words, for a sum over its rows.
-template <class Word>
-Matrix<Word> words_of_columns(const float* x, Index R, Index C, Scratch& scratch) {
-  if constexpr (std::is_same_v<Word, float>) {
-    return {x, C};
-  } else {
-    float* words = scratch.floats(ceil_div(R, 2) * C + kLanes);
-    for (Index i = 0; i < R; i += 2) {
-      for (Index j = 0; j < C; j += kLanes) {
-        Matrix<float> rest{x + i * C + j, C};
-        store(words + i / 2 * C + j, words_across<Bfloat16>(rest, C - j, R - i));
-      }
-    }
-    return {reinterpret_cast<const Word*>(words), C};
-  }
-}
-
-// x[R,C] as words, for a sum over its columns.
-template <class Word>
-Matrix<Word> words_of_rows(const float* x, Index R, Index C, Scratch& scratch) {
-  if constexpr (std::is_same_v<Word, float>) {
-    return {x, C};
-  } else {
-    Index stride = ceil_div(C, 2);
-    float* words = scratch.floats(R * stride + kLanes);
-    for (Index i = 0; i < R; ++i) {
-      for (Index j = 0; j < C; j += 2 * kLanes) {
-        store(words + i * stride + j / 2, words_along<Bfloat16>(x + i * C + j, C - j));
-      }
-    }
-    return {reinterpret_cast<const Word*>(words), stride};
-  }
-}
-
-// Completes a symmetric x[C,C], of which each row is known from the vector on the diagonal.
+// Completes a symmetric x[C,C], of which the part below the diagonal is known.
 inline void mirror(float* x, Index C) {
-  for (Index j = kLanes; j < C; j += kLanes) {
-    for (Index i = 0; i < j; i += kLanes) {
+  for (Index j = kUnit; j < C; j += kLanes) {
+    for (Index i = 0; i < j / kUnit * kUnit; i += kLanes) {
       Floats square[kLanes];
-      for (Index n = 0; n < kLanes; ++n) square[n] = load(x + (i + n) * C + j);
+      unrolled<kLanes>([&](int n) INLINE {
+        square[n] = j + n < C ? load(x + (j + n) * C + i) : Floats{};
+      });
       transpose(square);
-      for (Index n = 0; n < kLanes; ++n) store(x + (j + n) * C + i, square[n]);
+      unrolled<kLanes>([&](int n) INLINE { store(x + (i + n) * C + j, square[n], C - j); });
     }
   }
+}
+
+// c = a b, from words.
+template <class T>
+void multiply_words(Threads threads, Matrix<float> a, Matrix<float> b, Sizes sizes, float* c,
+                    bool is_symmetric, Ahead& ahead) {
+  const Index R = sizes.rows, C = sizes.columns, depth = sizes.depth;
+  if (threads.count() > 1 || std::max(R, depth) * C > kSmallMatrix) {
+    using Word = std::conditional_t<std::is_same_v<T, float>, float, Bfloat16Pair>;
+    auto typed = [](Matrix<float> m) {
+      return Matrix<Word>{reinterpret_cast<const Word*>(m.data), m.row_stride, m.column_stride};
+    };
+    sizes.depth = ceil_div(depth, kPerWord<T>);
+    return multiply_all<Word, Word>(threads, {{typed(a), typed(b), sizes, written(c, C)}});
+  }
+  for (Index j = 0; j < C; j += kUnit) {
+    Index first = is_symmetric ? j : 0;
+    auto keep = [=](Index i, Index, Floats sum, Floats next) INLINE {
+      if (first + i < R) store_both(c + (first + i) * C + j, sum, next, C - j);
+    };
+    multiply_small<T>(a.from(first, 0), b.from(0, j), {R - first, kUnit, depth}, ahead, keep);
+  }
+  if (is_symmetric) mirror(c, C);
 }
 
 // Steps X <- X (a + b G + c G G), with G = X'X, on a tall X[R,C]. In this form no right operand is
-// transposed. The two buffers take turns, and `x` ends as the one that holds the result.
-template <class Word>
-void newton_schulz(Threads threads, Index steps, float*& x, float*& other, Index R, Index C) {
+// transposed. The products round their operands to T.
+template <class T>
+void newton_schulz(Threads threads, Index steps, float* x, Index R, Index C, Ahead& ahead) {
   constexpr float a = 3.4445f, b = -4.7750f, c = 2.0315f;
-  constexpr Index kStripRows = 2 * kTileRows;
-  constexpr Index per_word = std::is_same_v<Word, float> ? 1 : 2;
   thread_local Scratch scratch[4];
   float *gram = scratch[0].floats(C * C), *factor = scratch[1].floats(C * C);
-  auto product = [&](Matrix<Word> left, Matrix<Word> right, float* to, Index rows, Index depth) {
-    Sizes sizes{rows, C, ceil_div(depth, per_word)};
-    if (threads.count() == 1) return multiply(left, right, to, C, sizes);
-    multiply_all<Word, Word, float>(threads, {{left, right, to, C, sizes}});
-  };
   auto square = [&](const float* from, Index depth, float* to) {  // from' from
-    auto columns = words_of_columns<Word>(from, depth, C, scratch[2]);
-    if (threads.count() > 1 || C > kNearStride || C % kLanes) {  // each strip would pack anew
-      return product(columns.transposed(), columns, to, C, depth);
-    }
-    for (Index i = 0; i < C; i += kStripRows) {
-      Index j = i / kLanes * kLanes;
-      Sizes sizes{std::min(kStripRows, C - i), C - j, ceil_div(depth, per_word)};
-      multiply(columns.from(0, i).transposed(), columns.from(0, j), to + i * C + j, C, sizes);
-    }
-    mirror(to, C);
+    auto words = across<T>(rows_of(from, C), depth, C, scratch[2]);
+    multiply_words<T>(threads, words.transposed(), words, {C, C, depth}, to, true, ahead);
   };
-  for (Index i = 0; i < steps; ++i, std::swap(x, other)) {
+  for (Index i = 0; i < steps; ++i) {
     square(x, R, gram);
     square(gram, C, factor);
     for (Index j = 0; j < C * C; j += kLanes) {
       store(factor + j, b * load(gram + j) + c * load(factor + j));
     }
     for (Index j = 0; j < C; ++j) factor[j * C + j] += a;
-    auto columns = words_of_columns<Word>(factor, C, C, scratch[2]);
-    product(words_of_rows<Word>(x, R, C, scratch[3]), columns, other, R, C);
+    auto left = along<T>(rows_of(x, C), R, C, scratch[3]);
+    auto right = across<T>(rows_of(factor, C), C, C, scratch[2]);
+    multiply_words<T>(threads, left, right, {R, C, C}, x, false, ahead);
   }
 }

@@ -136,7 +136,7 @@ void multiply_panel(const Panel panel, const Row* rows, const char* ahead, Index
     for (int v = 0; v < kTileVectors; ++v) right[v] = (Words)load(b + v * kLanes);
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
-      Words left = Words{} + read<uint32_t>(a[r] + k, 1);
+      Words left = broadcast(a[r] + k);
 #pragma GCC unroll 4
       for (int v = 0; v < kTileVectors; ++v) {
         if constexpr (is_int8) {

@@ -3,45 +3,33 @@
 
 #include "multiply.h"
 
-// c = a b, with rows of `c` that lie `stride` apart.
-template <class T, class Stored, class Result>
+template <class T, class Stored>
 struct Product {
   Matrix<T> a;
   Matrix<Stored> b;
-  Result* c;
-  Index stride;
   Sizes sizes;
-  bool add = false;              // to `c`, which must be float32
-  bool relu = false;             // applied to the result
-  const Result* gate = nullptr;  // shaped like `c`: the result is zero where this is not positive
+  Finish finish;
 };
 
-template <class T, class Stored, class Result>
-void multiply_part(const Product<T, Stored, Result>& p, Index row, Index column, Sizes sizes) {
-  constexpr bool rounds = !std::is_same_v<Result, float>;
-  thread_local Scratch scratch;
-  Index corner = row * p.stride + column, stride = rounds ? sizes.columns : p.stride;
-  float* sums = rounds ? scratch.floats(sizes.rows * stride) : (float*)(p.c + corner);
-  auto finish = [&](Index begin, Index end) {
-    for (Index i = begin; i < end; ++i) {
-      for (Index j = 0, left = sizes.columns; left > 0; j += kLanes, left -= kLanes) {
-        Index at = corner + i * p.stride + j;
-        Floats y = load(sums + i * stride + j, left);
-        if (p.relu) y = maximum(y, Floats{});
-        if (p.gate) {
-          __builtin_prefetch(p.gate + at + kTileRows * p.stride, 0, 2);
-          y = load(p.gate + at, left) > 0 ? y : Floats{};
-        }
-        store(p.c + at, y, left);
-      }
-    }
+// Writes `change(sum, place)` to each place of c, whose rows lie `stride` apart.
+template <class Result, class Change>
+Finish written(Result* c, Index stride, Change change) {
+  return [=](const Sums& sums) {
+    sums.each([=](Index row, Index column, Floats sum, Index left) INLINE {
+      Index at = row * stride + column;
+      __builtin_prefetch(c + at + kTileRows * stride, 1, 2);
+      store(c + at, change(sum, at, left), left);
+    });
   };
-  RowsDone done = rounds || p.relu || p.gate ? RowsDone(std::ref(finish)) : nullptr;
-  multiply(p.a.from(row, 0), p.b.from(0, column), sums, stride, sizes, p.add, done);
 }
 
-template <class T, class Stored, class Result>
-void multiply_all(Threads threads, const std::vector<Product<T, Stored, Result>>& products) {
+template <class Result>
+Finish written(Result* c, Index stride) {
+  return written(c, stride, [](Floats sum, Index, Index) INLINE { return sum; });
+}
+
+template <class T, class Stored>
+void multiply_all(Threads threads, const std::vector<Product<T, Stored>>& products) {
   Index strips = 0, work = 0;
   for (const auto& p : products) {
     auto [rows, columns, depth] = p.sizes;
@@ -54,7 +42,7 @@ void multiply_all(Threads threads, const std::vector<Product<T, Stored, Result>>
   Index height = std::max(ceil_div(strips, threads.count()), Index{32});
   height = ceil_div(height, ceil_div(height, 1024));
   struct Task {
-    const Product<T, Stored, Result>* product;
+    const Product<T, Stored>* product;
     Index row, column;
     Sizes sizes;
   };
@@ -71,7 +59,13 @@ void multiply_all(Threads threads, const std::vector<Product<T, Stored, Result>>
     }
   }
   threads.each(tasks.size(), [&](Index i) {
-    multiply_part(*tasks[i].product, tasks[i].row, tasks[i].column, tasks[i].sizes);
+    const Task& task = tasks[i];
+    const auto& p = *task.product;
+    multiply(p.a.from(task.row, 0), p.b.from(0, task.column), task.sizes, [&](Sums sums) {
+      sums.row += task.row;
+      sums.column += task.column;
+      p.finish(sums);
+    });
   });
 }
 
@@ -85,13 +79,24 @@ void rows_product(const Call& call) {
   const int32_t* count = call.in<int32_t>(2);
   T* y = call.out<T>(0);
 
-  std::vector<Product<T, float, T>> products;
+  auto finish = [=](Index row) {
+    if (relu) {
+      return written(y + row * O, O, [](Floats sum, Index, Index) INLINE {
+        return maximum(sum, Floats{});
+      });
+    }
+    if (!gate) return written(y + row * O, O);
+    return written(y + row * O, O, [=](Floats sum, Index at, Index left) INLINE {
+      __builtin_prefetch(gate + (row + kTileRows) * O + at, 0, 2);
+      return load(gate + row * O + at, left) > 0 ? sum : Floats{};
+    });
+  };
+  std::vector<Product<T, float>> products;
   Index row = 0;
   for (Index e = 0, E = call.size(1, 0); e < E; ++e) {
     Index rows = std::clamp<Index>(count[e], 0, R - row);
     Matrix<float> own{w + e * I * O, transposed ? 1 : O, transposed ? I : 1};
-    products.push_back({{x + row * I, I}, own, y + row * O, O, {rows, O, I}, false, relu,
-                        gate ? gate + row * O : nullptr});
+    products.push_back({{x + row * I, I}, own, {rows, O, I}, finish(row)});
     row += rows;
   }
   multiply_all(call.threads, products);
@@ -106,10 +111,11 @@ void weights_product(const Call& call) {
   const int32_t* count = call.in<int32_t>(2);
   float* dw = call.out<float>(0);
 
-  std::vector<Product<T, T, float>> products;
+  std::vector<Product<T, T>> products;
   for (Index e = 0, row = 0, E = call.size(2, 0); e < E; ++e) {
     Index rows = std::clamp<Index>(count[e], 0, R - row);
-    products.push_back({{x + row * I, 1, I}, {dy + row * O, O}, dw + e * I * O, O, {I, O, rows}});
+    Finish finish = written(dw + e * I * O, O);
+    products.push_back({{x + row * I, 1, I}, {dy + row * O, O}, {I, O, rows}, finish});
     row += rows;
   }
   multiply_all(call.threads, products);

@@ -49,11 +49,11 @@ inline void make_runs(const float* x, Index depth, SparseRun* run, Index stride)
 inline void multiply_sparse(const Panel panel, const Row* rows, const SparseRun* runs,
                             Index stride, Index count) {
   thread_local Scratch scratch;
-  constexpr Index kWidth = kSparseVectors * kLanes, kLine = 16;
+  constexpr Index kWidth = kSparseVectors * kLanes, kPerLine = kLine / sizeof(float);
   float* partial = scratch.floats(count * kWidth);
   std::fill_n(partial, count * kWidth, 0.f);
   Index panel_stride = panel.depth * kTileColumns, block_size = kSparseDepth * kTileColumns;
-  Index share = round_up(ceil_div(block_size, count), kLine);
+  Index share = round_up(ceil_div(block_size, count), kPerLine);
 
   for (Index first = 0; first < panel.depth; first += kSparseDepth, runs += stride) {
     const float* b = panel.words + first * kTileColumns;
@@ -61,7 +61,7 @@ inline void multiply_sparse(const Panel panel, const Row* rows, const SparseRun*
     const float* next = is_last ? panel.words + kSparsePanels * panel_stride : b + block_size;
     for (Index r = 0; r < count; ++r) {
       // The rows share the work of fetching the next block.
-      for (Index i = r * share; i < std::min((r + 1) * share, block_size); i += kLine) {
+      for (Index i = r * share; i < std::min((r + 1) * share, block_size); i += kPerLine) {
 #pragma GCC unroll 4
         for (int p = 0; p < kSparsePanels; ++p) {
           __builtin_prefetch(next + p * panel_stride + i, 0, 2);

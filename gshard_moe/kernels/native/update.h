@@ -35,8 +35,19 @@ inline void sum_of_squares(const Call& call) {
   *call.out<float>(0) = std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-// w, mu, nu, grad, step -> w, mu, nu
-inline void adamw(const Call& call) {
+// Rounds to bfloat16 at random, as `_stored` in update.py does, or a slow decay would be lost.
+INLINE inline void store_moment(Bfloat16* to, Floats x, Step step, Index count) {
+  Words noise = (Words)x + uint32_t(step.number) * 0x9E3779B9;
+  noise = (noise ^ noise >> 16) * 0x85EBCA6B;
+  noise = (noise ^ noise >> 13) * 0xC2B2AE35 >> 16;
+  store(to, (Floats)(((Words)x + noise) & 0xFFFF0000), count);
+}
+
+INLINE inline void store_moment(float* to, Floats x, Step, Index count) { store(to, x, count); }
+
+// mu, nu, w, grad, step -> mu, nu, w
+template <class Moment>
+void adamw(const Call& call) {
   const Step step = *call.in<Step>(4);
   if (!step.finite) return;
   float beta1 = call.real_option("beta1"), rest1 = call.real_option("rest1");
@@ -44,26 +55,27 @@ inline void adamw(const Call& call) {
   float epsilon = call.real_option("epsilon");
   float unbias1 = 1 / (1 - std::pow(beta1, step.number));
   float unbias2 = 1 / (1 - std::pow(beta2, step.number));
-  float *w = call.out<float>(0), *mu = call.out<float>(1), *nu = call.out<float>(2);
+  Moment *mu = call.out<Moment>(0), *nu = call.out<Moment>(1);
+  float* w = call.out<float>(2);
   const float* grad = call.in<float>(3);
   call.threads.each_run(call.input(0).element_count(), 1 << 16, [=](Index begin, Index end) {
     for (Index i = begin, left = end - begin; left > 0; i += kLanes, left -= kLanes) {
-      for (const float* x : {grad, (const float*)w, (const float*)mu, (const float*)nu}) {
-        __builtin_prefetch(x + i + 256, 0, 2);
-      }
+      auto fetch = [i](auto*... x) { (__builtin_prefetch(x + i + 256, 0, 2), ...); };
+      fetch(grad, w, mu, nu);
       Floats g = load(grad + i, left) * step.clip, weight = load(w + i, left);
       Floats first = beta1 * load(mu + i, left) + rest1 * g;
       Floats second = beta2 * load(nu + i, left) + rest2 * g * g;
       Floats direction = first * unbias1 / (square_root(second * unbias2) + epsilon);
       store(w + i, weight - step.rate * (direction + step.decay * weight), left);
-      store(mu + i, first, left);
-      store(nu + i, second, left);
+      store_moment(mu + i, first, step, left);
+      store_moment(nu + i, second, step, left);
     }
   });
 }
 
-// w[...,I,O], mu, grad, step -> w, mu
-inline void muon(const Call& call) {
+// mu[...,I,O], w, grad, step -> mu, w
+template <class Moment>
+void muon(const Call& call) {
   const Step step = *call.in<Step>(3);
   if (!step.finite) return;
   int rank = call.input(0).dimensions().size();
@@ -74,37 +86,46 @@ inline void muon(const Call& call) {
   // Nesterov's look-ahead, with each term's bias corrected.
   float of_mu = beta / (1 - std::pow(beta, step.number + 1));
   float of_grad = rest / (1 - std::pow(beta, step.number));
-  float *ws = call.out<float>(0), *mus = call.out<float>(1);
+  Moment* mus = call.out<Moment>(0);
+  float* ws = call.out<float>(1);
   const float* grads = call.in<float>(2);
 
   Index iterations = call.option("iterations");
-  auto orthogonalize = call.option("bfloat16") ? newton_schulz<Bfloat16Pair> : newton_schulz<float>;
+  auto orthogonalize = call.option("bfloat16") ? newton_schulz<Bfloat16> : newton_schulz<float>;
 
   // Threads take whole matrices if those are many or small, and else share each product.
   bool many = count >= call.threads.count() || size <= 1 << 16;
   (many ? call.threads : Threads()).each(count, [=, &call](Index matrix) {
     thread_local Scratch scratch[2];
     float *x = scratch[0].floats(size), *y = scratch[1].floats(size);
-    float *w = ws + matrix * size, *mu = mus + matrix * size;
+    float* w = ws + matrix * size;
+    Moment* mu = mus + matrix * size;
     const float* grad = grads + matrix * size;
     Floats squares{};
     for (Index i = 0, left = size; left > 0; i += kLanes, left -= kLanes) {
       Floats g = load(grad + i, left) * step.clip;
       Floats momentum = beta * load(mu + i, left) + rest * g;
-      Floats ahead = of_mu * momentum + of_grad * g;
-      store(mu + i, momentum, left);
-      store(x + i, ahead);
-      squares += ahead * ahead;
+      Floats direction = of_mu * momentum + of_grad * g;
+      store_moment(mu + i, momentum, step, left);
+      store(x + i, direction);
+      squares += direction * direction;
     }
+    if (step.rate == 0) return;
     float inverse = 1 / (std::sqrt(sum_of_lanes(squares)) + epsilon);
     for (Index i = 0; i < size; i += kLanes) store(x + i, load(x + i) * inverse);
 
+    Ahead ahead;
+    ahead.add(w, size);
+    if (Index next = call.threads.count(); matrix + next < count) {
+      ahead.add(mu + next * size, size);
+      ahead.add(grad + next * size, size);
+    }
     Threads inner = many ? Threads() : call.threads;
     if (I >= O) {
-      orthogonalize(inner, iterations, x, y, I, O);
+      orthogonalize(inner, iterations, x, I, O, ahead);
     } else {
       transpose_matrix(x, I, O, y);
-      orthogonalize(inner, iterations, y, x, O, I);
+      orthogonalize(inner, iterations, y, O, I, ahead);
       transpose_matrix(y, O, I, x);
     }
     for (Index i = 0, left = size; left > 0; i += kLanes, left -= kLanes) {

@@ -4,9 +4,15 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
+// For what takes or gives a tile of sums, which must stay in the registers.
+#define INLINE __attribute__((always_inline))
+
 using Index = int64_t;
+
+constexpr Index kLine = 64;  // bytes of a cache line
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -14,6 +20,12 @@ constexpr int kLanes = 16;
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
+#endif
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -33,31 +45,66 @@ struct Bfloat16Pair {
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 inline Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// Out of line, as the ends of rows are rare and would bloat every loop.
-__attribute__((noinline)) inline void copy_bytes(void* to, const void* from, Index bytes) {
-  std::memcpy(to, from, std::max<Index>(bytes, 0));
+template <int Count, class Body>
+INLINE inline void unrolled(Body body) {
+#pragma GCC unroll 32
+  for (int i = 0; i < Count; ++i) body(i);
 }
+
+// AddressSanitizer cannot see into assembly.
+#if defined(__AVX512BW__) && defined(__AVX512VL__) && !defined(__SANITIZE_ADDRESS__)
+inline uint64_t first_bits(Index count) { return (uint64_t{1} << std::max<Index>(count, 0)) - 1; }
+
+template <class Vector>
+Vector read_part(const void* from, Index bytes) {
+  Vector part;
+  auto& whole = *static_cast<const char(*)[sizeof part]>(from);
+  asm("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(part) : "m"(whole), "Yk"(first_bits(bytes)));
+  return part;
+}
+
+template <class Vector>
+void write_part(void* to, Vector part, Index bytes) {
+  auto& whole = *static_cast<char(*)[sizeof part]>(to);
+  asm("vmovdqu8 %1, %0%{%2%}" : "+m"(whole) : "v"(part), "Yk"(first_bits(bytes)));
+}
+#else
+// Out of line, as the ends of rows are rare and would bloat every loop.
+template <class Vector>
+__attribute__((noinline)) Vector read_part(const void* from, Index bytes) {
+  Vector part{};
+  if (bytes > 0) std::memcpy(&part, from, bytes);
+  return part;
+}
+
+template <class Vector>
+__attribute__((noinline)) void write_part(void* to, Vector part, Index bytes) {
+  if (bytes > 0) std::memcpy(to, &part, bytes);
+}
+#endif
 
 // The first `count` elements, or as many as fit. The other lanes are zero.
 template <class Vector, class T>
-Vector read(const T* from, Index count) {
-  if (__builtin_expect(count * Index{sizeof(T)} < Index{sizeof(Vector)}, 0)) {
-    Vector part{};
-    copy_bytes(&part, from, count * Index{sizeof(T)});
-    return part;
-  }
+INLINE inline Vector read(const T* from, Index count) {
+  Index bytes = count * sizeof(T);
+  if (__builtin_expect(bytes < Index{sizeof(Vector)}, 0)) return read_part<Vector>(from, bytes);
   Vector whole;
   std::memcpy(&whole, from, sizeof whole);
   return whole;
 }
 
 template <class Vector, class T>
-void write(T* to, Vector whole, Index count) {
-  if (__builtin_expect(count * Index{sizeof(T)} < Index{sizeof(Vector)}, 0)) {
-    Vector part = whole;
-    return copy_bytes(to, &part, count * Index{sizeof(T)});
-  }
+INLINE inline void write(T* to, Vector whole, Index count) {
+  Index bytes = count * sizeof(T);
+  if (__builtin_expect(bytes < Index{sizeof(Vector)}, 0)) return write_part(to, whole, bytes);
   std::memcpy(static_cast<void*>(to), &whole, sizeof whole);
+}
+
+// A word in every lane.
+INLINE inline Words broadcast(const float* word) {
+  uint32_t bits;
+  std::memcpy(&bits, word, sizeof bits);
+  return Words{} + bits;
 }
 
 // Rounds to the nearest bfloat16. In assembly, as <immintrin.h> would slow the build.
@@ -84,11 +131,6 @@ inline Words widen(HalfWords x) {
 #endif
 }
 
-// A Bfloat16Pair in each lane.
-inline Floats pairs(HalfWords first, HalfWords second) {
-  return (Floats)(widen(first) | widen(second) << 16);
-}
-
 // The lanes of `first` and then of `second`, as bfloat16.
 inline Floats side_by_side(Floats first, Floats second) {
   Floats both;
@@ -101,23 +143,46 @@ inline Floats side_by_side(Floats first, Floats second) {
   return both;
 }
 
-inline Floats load(const float* from, Index count = kLanes) { return read<Floats>(from, count); }
+#if defined(__AVX512BF16__)
+// Picks lanes of 16 bits in turns from two runs, of which the second begins at `second`.
+constexpr Words in_turns(uint32_t second) {
+  constexpr Words kNumbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return kNumbers | (kNumbers + second) << 16;
+}
+#endif
 
-inline Floats load(const Bfloat16* from, Index count = kLanes) {
+// A Bfloat16Pair in each lane.
+INLINE inline Floats pairs(HalfWords first, HalfWords second) {
+#if defined(__AVX512BF16__)
+  Words both = in_turns(2 * kLanes);
+  asm("vpermi2w %g2, %g1, %0" : "+v"(both) : "v"(first), "v"(second));
+  return (Floats)both;
+#else
+  return (Floats)(widen(first) | widen(second) << 16);
+#endif
+}
+
+INLINE inline Floats pairs(Floats first, Floats second) {
+#if defined(__AVX512BF16__)
+  Floats both = side_by_side(first, second);
+  asm("vpermw %0, %1, %0" : "+v"(both) : "v"(in_turns(kLanes)));
+  return both;
+#else
+  return pairs(to_bfloat16(first), to_bfloat16(second));
+#endif
+}
+
+INLINE inline Floats load(const float* from, Index count = kLanes) {
+  return read<Floats>(from, count);
+}
+
+INLINE inline Floats load(const Bfloat16* from, Index count = kLanes) {
   return (Floats)(widen(read<HalfWords>(from, count)) << 16);
 }
 
-inline HalfWords load_rounded(const float* from, Index count) {
-  return to_bfloat16(load(from, count));
-}
+INLINE inline void store(float* to, Floats x, Index count = kLanes) { write(to, x, count); }
 
-inline HalfWords load_rounded(const Bfloat16* from, Index count) {
-  return read<HalfWords>(from, count);
-}
-
-inline void store(float* to, Floats x, Index count = kLanes) { write(to, x, count); }
-
-inline void store(Bfloat16* to, Floats x, Index count = kLanes) {
+INLINE inline void store(Bfloat16* to, Floats x, Index count = kLanes) {
   write(to, to_bfloat16(x), count);
 }
 
@@ -129,7 +194,14 @@ void copy(const From* from, To* to, Index count) {
 inline Floats splat(float x) { return x - Floats{}; }
 
 // Keeps a NaN in `a`, so that a run that diverges is noticed.
-inline Floats maximum(Floats a, Floats b) { return b > a ? b : a; }
+INLINE inline Floats maximum(Floats a, Floats b) {
+#if defined(__AVX2__)
+  asm("vmaxps %1, %2, %0" : "=v"(a) : "v"(a), "v"(b));  // GCC takes two, if `b` is a constant
+  return a;
+#else
+  return b > a ? b : a;
+#endif
+}
 
 inline Ints lane_numbers() {
   Ints numbers{};
@@ -167,9 +239,20 @@ float largest_lane(Floats x) {
   return x[0];
 }
 
+// Lane i of the result is the sum of the lanes of `x[i]`.
+template <int Run = kLanes / 2>
+INLINE inline Floats sums_of_lanes(Floats (&x)[kLanes]) {
+#pragma GCC unroll 8
+  for (int i = 0; i < Run; ++i) {
+    x[i] = alternate<Run, 0>(x[i], x[i + Run]) + alternate<Run, 1>(x[i], x[i + Run]);
+  }
+  if constexpr (Run > 1) return sums_of_lanes<Run / 2>(x);
+  return x[0];
+}
+
 // Swaps the two blocks off the diagonal, and then does the same within each block.
 template <int Run = kLanes / 2>
-__attribute__((always_inline)) inline void transpose(Floats (&rows)[kLanes]) {
+INLINE inline void transpose(Floats (&rows)[kLanes]) {
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) {
     if (i & Run) continue;
@@ -185,13 +268,13 @@ inline void transpose_matrix(const float* from, Index rows, Index columns, float
   for (Index i = 0; i < rows; i += kLanes) {
     for (Index j = 0; j < columns; j += kLanes) {
       Floats square[kLanes];
-      for (Index n = 0; n < kLanes; ++n) {
-        square[n] = load(from + (i + n) * columns + j, i + n < rows ? columns - j : 0);
-      }
+      unrolled<kLanes>([&](int n) INLINE {
+        square[n] = i + n < rows ? load(from + (i + n) * columns + j, columns - j) : Floats{};
+      });
       transpose(square);
-      for (Index n = 0; n < std::min<Index>(kLanes, columns - j); ++n) {
-        store(to + (j + n) * rows + i, square[n], rows - i);
-      }
+      unrolled<kLanes>([&](int n) INLINE {
+        if (j + n < columns) store(to + (j + n) * rows + i, square[n], rows - i);
+      });
     }
   }
 }
@@ -202,18 +285,25 @@ inline Floats square_root(Floats x) {
   return roots;
 }
 
-// e^x for x <= 0, as 2^n e^r with |r| <= ln(2)/2. Its relative error is below 3e-7.
-inline Floats exponential(Floats x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves an integer in the lowest bits
+// e^x for x < 88, as 2^n e^r with |r| <= ln(2)/2. Its relative error is below 3e-7, or about 1e-4
+// for a result that is to be rounded to bfloat16.
+template <class T = float>
+INLINE inline Floats exponential(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves an exponent in the lowest bits
+  x = maximum(x, splat(-88.f));                // where that exponent is zero, and so is the result
   Floats shifted = x * 1.44269504f + kRounder;
-  Floats n = shifted - kRounder;
-  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2), in two parts
-  Floats series = r * (1.f / 720) + 1.f / 120;
-  series = series * r + 1.f / 24;
-  series = series * r + 1.f / 6;
-  series = series * r + 0.5f;
-  series = series * r + 1.f;
-  series = series * r + 1.f;
-  Floats power = (Floats)(((Words)shifted + 127) << 23);
-  return x < -87.f ? Floats{} : series * power;
+  Floats n = shifted - kRounder, series;
+  if constexpr (std::is_same_v<T, float>) {
+    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2), in two parts
+    series = r * (1.f / 720) + 1.f / 120;
+    series = series * r + 1.f / 24;
+    series = series * r + 1.f / 6;
+    series = series * r + 0.5f;
+    series = series * r + 1.f;
+    series = series * r + 1.f;
+  } else {
+    Floats r = x * 1.44269504f - n;  // in powers of 2
+    series = ((r * 0.0550089f + 0.2422110f) * r + 0.6932829f) * r + 1.f;
+  }
+  return series * (Floats)((Words)shifted << 23);
 }
