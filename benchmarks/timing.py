@@ -21,15 +21,16 @@ Run = Callable[[], object]
 Seconds = dict[str, list[float]]
 
 
-def alternate(contenders: Mapping[str, Run], rounds: int) -> Seconds:
-    """Each contender must wait for its own result."""
+def alternate(contenders: Mapping[str, Run], rounds: int, calls: int = 1) -> Seconds:
+    """Each contender must wait for its own result. A time is the mean of so many `calls`."""
     seconds: Seconds = {name: [] for name in contenders}
     for i in range(-1, rounds):  # the first round warms up
         for name, run in contenders.items():
             start = time.perf_counter()
-            run()
+            for _ in range(calls):
+                run()
             if i >= 0:
-                seconds[name].append(time.perf_counter() - start)
+                seconds[name].append((time.perf_counter() - start) / calls)
     return seconds
 
 
@@ -44,11 +45,11 @@ class Pairs:
         self.seconds: Seconds = {}
         self.notes: dict[str, float] = {}
 
-    def ratio(self, pair: Mapping[str, Run], rounds: int) -> float:
+    def ratio(self, pair: Mapping[str, Run], rounds: int, calls: int = 1) -> float:
         """The first one's time over the second's."""
         print(f"Timing {' and '.join(pair)}", file=sys.stderr)
         gc.collect()  # earlier contenders may be held by cycles
-        found = alternate(pair, rounds)
+        found = alternate(pair, rounds, calls)
         for name, values in found.items():
             self.seconds.setdefault(name, []).extend(values)
         return ratio(found, *pair)

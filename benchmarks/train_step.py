@@ -8,13 +8,17 @@ import peers
 import timing
 from gshard_moe.config import Config, load_config
 from gshard_moe.experiments.arms import dense_baseline
-from gshard_moe.kernels.choice import fastest_dtype, with_dtype
+from gshard_moe.kernels.choice import fastest_dtype
 from gshard_moe.models.sizes import step_flops
 from ours import OurStep, products
 from shapes import DROPLESS, shape, vocab_sizes
 
 ROUNDS = {"small": 15, "medium": 5}
 PRODUCT_SIZE = 3072 if peers.DEVICE == "cpu" else 16384
+WIDTH_64 = (
+    "model={width: 64, hidden: 256, heads: 4, num_experts: 32, expert_hidden: 128}",
+    "data={row_length: 64, vocab: {size: 32000, target_size: 4000}}",
+)
 
 
 def versus_peer(name: str, config: Config, rounds: int, pairs: timing.Pairs) -> float:
@@ -30,7 +34,8 @@ def versus_peer(name: str, config: Config, rounds: int, pairs: timing.Pairs) -> 
 
 def over_dense(name: str, config: Config, pairs: timing.Pairs) -> float:
     sparse, dense = OurStep(config), OurStep(dense_baseline(config))
-    ratio = pairs.ratio({name: sparse, f"{name} dense": dense}, 2 * ROUNDS["small"])
+    calls = config.train.optimizer.expert_every  # of which one moves the experts
+    ratio = pairs.ratio({name: sparse, f"{name} dense": dense}, 2 * ROUNDS["small"], calls)
     # Dropped choices cost nothing, so many of them would flatter the ratio.
     pairs.notes[f"{name}_dropped_fraction"] = float(sparse.metrics["dropped_fraction"])
     return ratio
@@ -63,12 +68,6 @@ def served_flops(config: Config, dropped_fraction: float) -> float:
     return total - dropped_fraction * of_experts
 
 
-def tatoeba(*overrides: str) -> Config:
-    """With the dtype that `train` would choose here."""
-    config = load_config("tatoeba", overrides)
-    return config.updated(model=with_dtype(config.model))
-
-
 def measurements() -> dict[str, Callable[[timing.Pairs], float]]:
     dtypes = {"": "float32"}
     if fastest_dtype() == "bfloat16":
@@ -78,12 +77,16 @@ def measurements() -> dict[str, Callable[[timing.Pairs], float]]:
         for size, rounds in ROUNDS.items():
             name, config = size + suffix, shape(size, f"model.dtype={dtype}")
             found[f"{name}_vs_peer"] = functools.partial(versus_peer, name, config, rounds)
-    e64 = shape("small", "model.num_experts=64")
-    exact = tatoeba("train.optimizer.expert_iterations=5")
+    fastest = f"model.dtype={fastest_dtype()}"
+    sparse = {
+        "e64": shape("small", fastest, "model.num_experts=64"),
+        "fine_grained": shape("fine_grained", fastest),
+        "tatoeba": load_config("tatoeba", [fastest]),
+        "width_64": load_config("tatoeba", [fastest, *WIDTH_64]),
+    }
+    for name, config in sparse.items():
+        found[f"{name}_over_dense"] = functools.partial(over_dense, name, config)
     return found | {
-        "e64_over_dense": functools.partial(over_dense, "e64", e64),
-        "tatoeba_over_dense": functools.partial(over_dense, "tatoeba", tatoeba()),
-        "tatoeba_5_over_dense": functools.partial(over_dense, "tatoeba_5", exact),
         "dropless_over_capacity": dropless_over_capacity,
         "medium_utilisation": utilisation,
     }

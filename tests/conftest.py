@@ -103,7 +103,7 @@ def common(tmp_path_factory):
     with contextlib.suppress(FileExistsError):  # collecting the tests has built the kernels there
         (base / "cache" / "kernels").symlink_to(built)
     os.environ["GSHARD_MOE_CACHE"] = str(base / "cache")
-    # No command needs PyTorch, which tensorboardX would take seconds to import in each process.
+    # No command needs PyTorch.
     (base / "no_torch").mkdir(exist_ok=True)
     (base / "no_torch" / "torch.py").write_text("raise ImportError('PyTorch is not to be used')")
     os.environ["PYTHONPATH"] = os.pathsep.join(

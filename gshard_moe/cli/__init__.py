@@ -6,6 +6,7 @@ Commands import JAX only inside `run`, so that `--help` is quick and flags can c
 """
 
 import errno
+import gc
 import importlib
 import io
 import os
@@ -102,6 +103,8 @@ def _dispatch(argv: Sequence[str]) -> None:
         return
     placed = flags.parse(values, arguments, getattr(command, "ARGUMENTS", ()))
     terminal.show_logs()
+    # Imports and tracing make millions of objects that stay, and each collection visits them all.
+    gc.set_threshold(100_000)
     from gshard_moe.storage.buckets import explaining_buckets
 
     with explaining_buckets():

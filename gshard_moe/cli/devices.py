@@ -11,7 +11,7 @@ from gshard_moe.cli.flags import Flags, load_plugins
 
 
 @contextlib.contextmanager
-def running_jax(values: Flags) -> Iterator[None]:
+def running_jax(values: Flags, trains: bool = False) -> Iterator[None]:
     """Joins the other processes, if there are any, and leaves together with them."""
     import jax
 
@@ -19,16 +19,20 @@ def running_jax(values: Flags) -> Iterator[None]:
     from gshard_moe.cluster.compiled import keeping_compiled_programs
     from gshard_moe.cluster.gpus import share_gpus
     from gshard_moe.hardware.cpu import keep_freed_memory
+    from gshard_moe.kernels.native.library import start_building
 
     if values.cpu_devices:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", values.cpu_devices)
     has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
-    if jax.config.values["jax_platforms"] == "cpu" or not has_accelerator:
+    is_cpu = jax.config.values["jax_platforms"] == "cpu" or not has_accelerator
+    if is_cpu:
         keep_freed_memory()
     if processes.join(values.coordinator, values.num_processes, values.process_id):
         _share_terminal(processes.is_leader())
         share_gpus()
+    elif is_cpu and trains and (values.cpu_devices or 1) == 1:
+        start_building()  # while the rest is imported, and the text is prepared
     with keeping_compiled_programs():
         load_plugins(values)
     yield

@@ -10,7 +10,7 @@ import numpy as np
 
 from gshard_moe.config import Config
 from gshard_moe.errors import RunError
-from gshard_moe.kernels import attention, choice, fused, grouped, loss, products, update
+from gshard_moe.kernels import attention, choice, fused, grouped, loss, mixture, products, update
 from gshard_moe.kernels.formula import Weights
 from gshard_moe.kernels.masks import Segments
 from gshard_moe.kernels.native.products import as_one_expert
@@ -112,6 +112,17 @@ def _grouped(config: Config) -> _Case:
     return _Case(grouped.FORMS, _with_gradients(call), [rows, *matrices])
 
 
+def _mixture(config: Config) -> _Case:
+    expert_NK = jnp.arange(400).reshape(-1, 2) % 4 - 1
+
+    def call(form: Callable[..., Any], x_NM: jax.Array, weight_NK: jax.Array, *w: Any) -> jax.Array:
+        return form(Weights(*w), x_NM, weight_NK, expert_NK)
+
+    matrices = [_weight(3, _WIDTH, _WIDTH, seed=seed) for seed in (0, 1)]
+    forms = {"reference": mixture.reference, "native": mixture.mix_experts}
+    return _Case(forms, _with_gradients(call), [_random(200, _WIDTH), _random(200, 2), *matrices])
+
+
 def _loss(config: Config) -> _Case:
     V, token_BL = 500, np.arange(64, dtype=np.int32).reshape(2, -1)
 
@@ -136,6 +147,7 @@ _CASES = {
     "products": _products,
     "attention": _attention,
     "grouped": _grouped,
+    "mixture": _mixture,
     "loss": _loss,
     "update": _update,
 }

@@ -66,21 +66,37 @@ def update(
 def reference(
     rule: Rule, step: Step, w: jax.Array, moments: Moments, grad: jax.Array
 ) -> tuple[jax.Array, Moments]:
-    exact = optax.tree.cast(moments, jnp.float32)
-
     def of_matrix(w: jax.Array, moments: Moments, grad: jax.Array) -> Any:
         before = _optax(rule).init(w)._replace(count=step.number - 1, **moments)
         direction, after = _optax(rule).update(grad * step.clip, before, w)
-        return w - step.rate * (direction + step.decay * w), _moments(after)
+        return direction, _moments(after)
 
-    update_all = functools.partial(_each_matrix(of_matrix, rule), w, exact, grad)
-    new_w, new_moments = update_all()
-    if rule.every > 1:  # the compiler drops the first call's iterations, which nothing reads
-        new_w = jax.lax.cond(step.rate == 0, lambda: w, lambda: update_all()[0])
+    direction, new = _each_matrix(of_matrix, rule)(w, optax.tree.cast(moments, jnp.float32), grad)
     if rule.moments == "bfloat16":
-        new_moments = {name: _stored(x, step.number) for name, x in new_moments.items()}
-    # The choice fuses into the pass that writes the new values.
-    return optax.tree.where(step.finite, (new_w, new_moments), (w, moments))
+        new = {name: _stored(x, step.number) for name, x in new.items()}
+    # Each choice fuses into the pass that writes the new values.
+    new = optax.tree.where(step.finite, new, moments)
+    if rule.name == "muon":
+        # Or each pass over the direction would read the momentum again.
+        direction, new = jax.lax.optimization_barrier((direction.astype(rule.dtype), new))
+        orthogonal = functools.partial(_newton_schulz, rule.iterations)
+        rests = rule.every > 1 and step.rate == 0
+        direction = jax.lax.cond(rests, jnp.zeros_like, orthogonal, direction.astype(jnp.float32))
+    return jnp.where(step.finite, w - step.rate * (direction + step.decay * w), w), new
+
+
+def _newton_schulz(iterations: int, x: jax.Array) -> jax.Array:
+    """Each matrix, made nearly orthogonal. Optax's transposes would reach back to the weights."""
+    a, b, c = 3.4445, -4.7750, 2.0315
+    is_tall = x.shape[-2] > x.shape[-1]
+
+    def iterate(_: int, x: jax.Array) -> jax.Array:
+        gram = x.mT @ x if is_tall else x @ x.mT
+        factor = b * gram + c * gram @ gram
+        return a * x + (x @ factor if is_tall else factor @ x)
+
+    x /= jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + _EPSILON
+    return jax.lax.fori_loop(0, iterations, iterate, x, unroll=True) * _muon_scale(x.shape[-2:])
 
 
 def _stored(moment: jax.Array, number: Any) -> jax.Array:
@@ -132,11 +148,21 @@ def _optax(rule: Rule) -> Any:
             optax.chain(optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms()),
         )
     if rule.name == "muon":
-        return _then(
-            optax.contrib.scale_by_muon(ns_steps=rule.iterations, beta=_MUON_BETA, eps=_EPSILON),
-            optax.stateless_with_tree_map(lambda u, _: u * _muon_scale(u.shape)),
-        )
+        return optax.GradientTransformation(lambda w: _Momentum(0, jnp.zeros_like(w)), _nesterov)
     return optax.scale_by_adam(rule.beta1, rule.beta2, _EPSILON)
+
+
+class _Momentum(NamedTuple):
+    count: Any  # type: ignore[assignment]  # as Optax names it
+    mu: jax.Array
+
+
+def _nesterov(grad: Any, state: Any, _: Any = None) -> tuple[jax.Array, _Momentum]:
+    """Muon's direction before its iteration, with each term's bias corrected."""
+    beta, count = _MUON_BETA, state.count + 1
+    mu = beta * state.mu + (1 - beta) * grad
+    direction = beta * mu / (1 - beta ** (count + 1)) + (1 - beta) * grad / (1 - beta**count)
+    return direction, _Momentum(count, mu)
 
 
 def _muon_scale(shape: tuple[int, ...]) -> float:
@@ -163,4 +189,4 @@ def _each_matrix(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]
 
 
 def _moments(state: Any) -> Moments:
-    return {k: x for k, x in state._asdict().items() if k not in ("count", "ns_coeffs")}
+    return {k: x for k, x in state._asdict().items() if k != "count"}

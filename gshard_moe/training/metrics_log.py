@@ -9,13 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.record_writer import RecordWriter
-from tensorboardX.summary import scalar
 
 from gshard_moe.runs.record import DISCARDED, EVENTS, METRICS, is_metrics_line
 from gshard_moe.storage import json_lines, paths, writes
 from gshard_moe.storage.json_lines import encode
+from gshard_moe.training.event_file import EventFile
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +33,9 @@ class MetricsLog:
         self._flushed = time.monotonic()
         self._last: dict[str, Any] = {}
         writes.write_file(self._local / METRICS, b"".join(map(encode, _kept_lines(folder, step))))
-        # Not SummaryWriter: once its thread dies of a full disk, closing it hangs.
         (self._local / EVENTS).mkdir(exist_ok=True)
         name = f"{EVENTS}/events.out.tfevents.{int(time.time())}.{step}"
-        self._events = RecordWriter(os.fspath(self._local / name))
-        self._event(file_version="brain.Event:2")
-        self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._events = EventFile(self._local / name, step + 1)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         """More values for the same step join its line."""
@@ -56,7 +51,7 @@ class MetricsLog:
             with open(path, "ab") as file:
                 file.write(encode(self._last))
         for name, value in finite.items():
-            self._event(step=step, summary=scalar(name, value))
+            self._events.add_scalar(step, name, value)
         self._events.flush()
         if time.monotonic() - self._flushed > _UPLOAD_SECONDS:
             self.flush()
@@ -75,9 +70,6 @@ class MetricsLog:
         self.flush()
         if self._staging:
             self._staging.cleanup()
-
-    def _event(self, **fields: Any) -> None:
-        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 def _kept_lines(folder: epath.Path, step: int) -> list[dict[str, Any]]:

@@ -38,7 +38,8 @@ def test_auto_is_recorded_and_a_resumed_run_keeps_its_dtype(tmp_path):
 @pytest.mark.parametrize("compiler", ["missing", "g++ '", " "])
 def test_an_odd_compiler_is_no_crash(compiler, monkeypatch, caplog):
     monkeypatch.setenv("CXX", compiler)
-    assert library._library.__wrapped__() is None and "Install a C++ compiler" in caplog.text
+    monkeypatch.setattr(library, "_part", library._part.__wrapped__)
+    assert not library._can_build.__wrapped__() and "Install a C++ compiler" in caplog.text
 
 
 def test_without_a_compiler_it_says_so_and_learns_the_same(trained, tmp_path):

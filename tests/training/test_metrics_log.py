@@ -1,7 +1,5 @@
-import struct
-
 from etils import epath
-from tensorboardX.proto.event_pb2 import Event
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gshard_moe.runs.record import read_metrics
 from gshard_moe.training.metrics_log import MetricsLog
@@ -17,11 +15,16 @@ def test_after_a_crash_each_step_appears_once(tmp_path, storage):
     assert read_metrics(folder) == [{"step": 1}, {"step": 2, "loss": 0.5, "grad_norm": None}]
     log.close()
 
-    records = next((tmp_path / "tensorboard").iterdir()).read_bytes()
-    while records:
-        [size] = struct.unpack_from("<Q", records)
-        event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
-    assert (event.step, [(v.tag, v.simple_value) for v in event.summary.value]) == (
-        2,
-        [("loss", 0.5)],
-    )
+
+def test_tensorboard_reads_the_events_and_forgets_those_after_a_restart(tmp_path):
+    for start, steps in (0, [100, 200, 300]), (200, [250]):
+        log = MetricsLog(epath.Path(tmp_path), start)
+        for step in steps:
+            log.write(step, {"loss/é" + 200 * "x": step / 8, "grad_norm": float("nan")})
+        log.close()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    [name] = events.Tags()["scalars"]
+    assert name == "loss/é" + 200 * "x"
+    assert [(e.step, e.value) for e in events.Scalars(name)] == [
+        (n, n / 8) for n in (100, 200, 250)
+    ]

@@ -10,6 +10,7 @@ import os
 import shlex
 import subprocess
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,35 @@ import jax
 import jaxlib
 import numpy as np
 
+from gshard_moe.hardware import cpu
 from gshard_moe.storage.cache import cached
 
 log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-w")
+_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-w")
 _FLAGS_OF_LIBRARY = ("-ftree-vectorize", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden")
+
+# The kernels that `library.cc` does not have in its common part.
+_OF_DECODING = {
+    *("packed_product", "packed_product_int8", "write_cache", "attend_cache", "nothing"),
+    "likeliest",
+}
+_BY_TYPE = {
+    *("experts", "experts_backward", "attention", "attention_backward", "cross_entropy"),
+    "divergence",
+}
 
 
 def available() -> bool:
-    return os.environ.get("GSHARD_MOE_NATIVE") != "0" and _library() is not None
+    return os.environ.get("GSHARD_MOE_NATIVE") != "0" and _can_build()
+
+
+def start_building() -> list[Future[ctypes.CDLL]]:
+    """Builds what training needs in the background, unless that is in the cache."""
+    if os.environ.get("GSHARD_MOE_NATIVE") == "0":
+        return []
+    return [_part("common"), _part("bfloat16" if cpu.multiplies_bfloat16() else "float32")]
 
 
 def call(
@@ -36,7 +55,10 @@ def call(
     """Runs a kernel of `library.cc`. The first `in_place` inputs become the first results."""
     aliases = {i: i for i in range(in_place)}
     kernel = jax.ffi.ffi_call(
-        _target(name), results, vmap_method="sequential", input_output_aliases=aliases
+        _target(name, inputs[0].dtype.name),
+        results,
+        vmap_method="sequential",
+        input_output_aliases=aliases,
     )
     return kernel(*inputs, **_typed(options))
 
@@ -44,13 +66,13 @@ def call(
 def uninitialised(shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """An array whose pages are not touched. The side effect keeps two of them from being merged."""
     result = jax.ShapeDtypeStruct(shape, dtype)
-    return jax.ffi.ffi_call(_target("nothing"), result, has_side_effect=True)(np.float32(0))
+    kernel = jax.ffi.ffi_call(_target("nothing", "float32"), result, has_side_effect=True)
+    return kernel(np.float32(0))
 
 
 def sizes() -> tuple[int, int]:
     """The lanes of a vector, and the columns of a packed weight's panel, on this processor."""
-    library = _library()
-    assert library
+    library = _part("common").result()
     return library.gshard_moe_lanes(), library.gshard_moe_panel()
 
 
@@ -63,16 +85,24 @@ def _typed(options: Mapping[str, bool | int | float]) -> dict[str, np.generic]:
 
 
 @functools.cache
-def _target(name: str) -> str:
+def _target(name: str, dtype: str) -> str:
+    part = "decoding" if name in _OF_DECODING else "common"
+    if name in _BY_TYPE:
+        part, name = dtype, f"{name}_{dtype}"
     target = f"gshard_moe_{name}"
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(_library(), target)))
+    _register(target, part)
     return target
 
 
 @functools.cache
-def _library() -> ctypes.CDLL | None:
+def _register(target: str, part: str) -> None:
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(_part(part).result(), target)))
+
+
+@functools.cache
+def _can_build() -> bool:
     try:
-        return ctypes.CDLL(str(_build()))
+        return all(part.result() for part in start_building())
     except (OSError, ValueError) as error:  # such as a quote that $CXX does not close
         reason = str(error)
     except subprocess.CalledProcessError as error:
@@ -82,22 +112,31 @@ def _library() -> ctypes.CDLL | None:
         "Install a C++ compiler such as g++, or silence this with GSHARD_MOE_NATIVE=0. Cause: %s",
         reason,
     )
-    return None
+    return False
 
 
-def _build() -> Path:
+@functools.cache
+def _part(name: str) -> Future[ctypes.CDLL]:
+    return ThreadPoolExecutor(1).submit(lambda: ctypes.CDLL(str(_build(name))))
+
+
+def _build(part: str) -> Path:
+    program, *chosen = shlex.split(os.environ.get("CXX") or "c++")
+    processor = [] if any(flag.startswith("-march=") for flag in chosen) else ["-march=native"]
+    flags = [*chosen, *processor, *_FLAGS, f"-DPART_{part}"]
+
     def compiler(*arguments: str | Path) -> str:
-        command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS, *arguments]
+        command = [program, *flags, *arguments]
         done = subprocess.run(command, input="", capture_output=True, errors="replace", check=True)
         return done.stdout
 
     def build(folder: Path) -> None:
-        log.info("Building the native CPU kernels, once")
+        log.info("Building the native CPU kernels (%s), once", part)
         paths = "-I", jax.ffi.include_dir(), _SOURCES / "library.cc", "-o", folder / "library.so"
         compiler(*_FLAGS_OF_LIBRARY, *paths)
 
     # The macros name the compiler and the processor's features, as unlike hosts may share a cache.
     macros = sorted(compiler("-dM", "-E", "-x", "c++", os.devnull).splitlines())
     sources = [p.read_text() for p in sorted(_SOURCES.iterdir()) if p.suffix in (".h", ".cc")]
-    key = [macros, sources, _FLAGS, _FLAGS_OF_LIBRARY, jaxlib.__version__]
+    key = [macros, sources, flags, _FLAGS_OF_LIBRARY, jaxlib.__version__]
     return cached("kernels", key, build) / "library.so"
