@@ -35,10 +35,22 @@ def _linear(x: jax.Array, w_IO: jax.Array) -> jax.Array:
 
 
 def exact_linear(x: jax.Array, w_IO: jax.Array) -> jax.Array:
-    """`x @ w` in float32 throughout, which a router needs."""
+    """`x @ w` in float32, which a router needs."""
     if choice.products(x.dtype) == "native":
-        return linear(x.astype(jnp.float32), w_IO)
+        return linear(x, w_IO) if x.dtype == jnp.float32 else _widened(x, w_IO)
     return jnp.matmul(x, w_IO, precision="highest")
+
+
+@jax.custom_vjp
+def _widened(x: jax.Array, w_IO: jax.Array) -> jax.Array:
+    """Its gradients decide no route, and so are rounded as all others are."""
+    return linear(x.astype(jnp.float32), w_IO)
+
+
+_widened.defvjp(
+    lambda x, w_IO: (_widened(x, w_IO), (x, w_IO)),
+    lambda saved, dy: jax.vjp(linear, *saved)[1](dy.astype(saved[0].dtype)),
+)
 
 
 def expert_linear(x_EGCI: jax.Array, w_EIO: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from flax import nnx
 from gshard_moe.config import ModelConfig
 from gshard_moe.kernels.cache import Cache, View
 from gshard_moe.kernels.masks import Mask
-from gshard_moe.layers.attention import Attention
+from gshard_moe.layers.attention import Attention, KeyValue
 from gshard_moe.layers.feed_forward import FeedForward
 from gshard_moe.layers.moe import MoE
 from gshard_moe.layers.noise import dropout
@@ -72,12 +72,7 @@ class Block(nnx.Module):
         """Trains if given `keys`, of shape [KEYS_PER_BLOCK, B]."""
         own_key, cross_key, out_key, gate_key = [None] * KEYS_PER_BLOCK if keys is None else keys
 
-        h_BLM = self._enter(self.attention_norm, x_BLM)
-        rotation = self.attention.rotation(context.position_BL)
-        seen = self.attention.key_value(h_BLM, rotation)
-        h_BLM = self.attention(h_BLM, seen, context.mask, own_key, context.bias_NLT, rotation)
-        x_BLM = self._leave(self.attention_norm, x_BLM, h_BLM, own_key)
-
+        x_BLM, _ = self._attend(x_BLM, context, own_key)
         if self.cross and self.cross_norm:
             assert context.memory_BTM is not None and context.memory_mask is not None
             seen = self.cross.key_value(context.memory_BTM)
@@ -89,11 +84,7 @@ class Block(nnx.Module):
 
     def read(self, x_RLM: jax.Array, context: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The output for prompts, and the keys and values that a cache keeps of them."""
-        h_RLM = self._enter(self.attention_norm, x_RLM)
-        rotation = self.attention.rotation(context.position_BL)
-        seen = self.attention.key_value(h_RLM, rotation)
-        h_RLM = self.attention(h_RLM, seen, context.mask, None, context.bias_NLT, rotation)
-        x_RLM = self._leave(self.attention_norm, x_RLM, h_RLM)
+        x_RLM, seen = self._attend(x_RLM, context)
         return self._finish(x_RLM, context.padding_BL, context.languages)[0], *seen.by_position()
 
     def step(
@@ -118,6 +109,16 @@ class Block(nnx.Module):
             x_BKM = self._leave(self.cross_norm, x_BKM, h_BKM)
 
         return self._finish(x_BKM, ~own.live_BK, languages)[0], cache
+
+    def _attend(
+        self, x_BLM: jax.Array, context: Context, key_B: jax.Array | None = None
+    ) -> tuple[jax.Array, KeyValue]:
+        """The sublayer in which whole rows attend to themselves."""
+        h_BLM = self._enter(self.attention_norm, x_BLM)
+        rotation = self.attention.rotation(context.position_BL)
+        seen = self.attention.key_value(h_BLM, rotation)
+        h_BLM = self.attention(h_BLM, seen, context.mask, key_B, context.bias_NLT, rotation)
+        return self._leave(self.attention_norm, x_BLM, h_BLM, key_B), seen
 
     def _finish(
         self,
