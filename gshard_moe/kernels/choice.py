@@ -43,6 +43,8 @@ def grouped(dtype: DTypeLike) -> str:
         return "native"
     if tiles_experts(_device_kind(), dtype):
         return "hopper"
+    if _device_kind().startswith("NVIDIA") and _capability() >= _AMPERE:
+        return "triton"
     # Only a TPU's `ragged_dot` is a grouped product; others multiply every row by every expert.
     return "reference" if target_platform() == "tpu" else "blocks"
 

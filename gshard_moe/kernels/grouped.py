@@ -32,6 +32,12 @@ def _on_hopper(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Arr
     return hopper.experts(weights, x_RM, count_E)
 
 
+def _in_triton(weights: Weights, x_RM: jax.Array, count_E: jax.Array) -> jax.Array:
+    from gshard_moe.kernels import triton  # Pallas takes long to import
+
+    return fused.experts(triton.PRODUCTS, weights, x_RM, count_E)
+
+
 _expert = functools.partial(feed_forward, jnp.matmul)
 
 
@@ -91,4 +97,5 @@ FORMS: dict[str, Callable[..., jax.Array]] = {
     "blocks": _in_blocks,
     "native": functools.partial(fused.experts, native.PRODUCTS),
     "hopper": _on_hopper,
+    "triton": _in_triton,
 }

@@ -29,7 +29,7 @@ def picks(device, *overrides, devices=1):
     ("device", "dtype", "dispatch", "grouped"),
     [
         (H100, "bfloat16", "index", "hopper"),
-        (A100, "bfloat16", "index", "blocks"),
+        (A100, "bfloat16", "index", "triton"),
         (TPU, "bfloat16", "einsum", "reference"),
     ],
 )
@@ -84,6 +84,19 @@ def test_an_attached_gpu_gets_what_it_is_capable_of(attach, kind, capability, dt
     assert picks(gpu)["dtype"] == dtype
     assert picks(gpu, "model.dtype=bfloat16")["attention"] == attention
     assert picks(H100)["dtype"] == "bfloat16"  # which `plan` describes
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "grouped"),
+    [
+        ("NVIDIA H100", "9.0", "triton"),
+        ("NVIDIA L4", "8.9", "triton"),
+        ("NVIDIA GeForce RTX 2080", "7.5", "blocks"),
+        ("AMD Instinct MI300X", "gfx942", "blocks"),
+    ],
+)
+def test_the_grouped_product_in_float32(attach, kind, capability, grouped):
+    assert picks(attach(kind, capability), "model.dtype=float32")["grouped"] == grouped
 
 
 def test_blackwell_takes_heads_of_256_and_ada_does_not(attach):
