@@ -102,6 +102,8 @@ def overlapped_all_to_alls(hlo: str) -> int:
     def multiplies(instruction: _Instruction) -> bool:
         if instruction.opcode in ("dot", "ragged-dot", "convolution"):
             return True
+        if instruction.opcode == "while" and "known_trip_count" not in instruction.rest:
+            return False  # it may not run, as dropless routing's later rounds seldom do
         return bool(_KERNEL.search(instruction.rest)) or any(map(multiplies, inside(instruction)))
 
     def all_to_alls_started(instruction: _Instruction) -> int:

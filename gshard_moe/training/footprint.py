@@ -12,6 +12,8 @@ from gshard_moe.config.model import StackName
 from gshard_moe.hardware.memory import require_memory
 from gshard_moe.kernels.choice import HOPPER_TILE, loss_chunk, tiles_experts
 from gshard_moe.routing import expert_capacity
+from gshard_moe.routing.dispatch.dropless import SLACK
+from gshard_moe.routing.dispatch.exchange import FEWEST_SLOTS
 from gshard_moe.routing.stacks import stack_config
 from gshard_moe.sharding.placement import device_bytes
 from gshard_moe.training.optimizer import only_trained
@@ -160,9 +162,11 @@ class StackShare:
         ticks = 1 + (parts["layer"] - 1) / program.placement.microbatches(part)
         self.share = math.ceil(periods / parts["layer"]) / periods * ticks
         self.slots, self.moe_layers = 0.0, 0
+        self.in_rounds = not self.model.routing.capacity_factor and parts["expert"] > 1
         if (E := self.model.num_experts) > 1:
             size, routing = self.model.routing.group_size, self.model.routing
-            capacity = expert_capacity(routing.capacity_factor or 1, size, E, routing.top_k)
+            factor = SLACK if self.in_rounds else routing.capacity_factor or 1
+            capacity = expert_capacity(factor, size, E, routing.top_k)
             self.slots = rows * self.length / parts["group"] / size * E * capacity
             self.moe_layers = layers // self.model.moe_every
         self.buffer = self.slots * self.model.width * self.item / parts["embed"]  # one exchange
@@ -180,14 +184,19 @@ class StackShare:
             return self._insides(self.layers, device) * self.share
         periods = math.ceil(self.layers / self.model.moe_every)
         size = periods * self.stream / self.parts["embed"]
-        if remat in ("exchanges", "products") and self.model.routing.capacity_factor:
+        has_exchanges = self.in_rounds or self.model.routing.capacity_factor
+        if remat in ("exchanges", "products") and has_exchanges:
             size += 2 * self.moe_layers * self.buffer
         if remat == "products":
             size += self._products()
         return size * self.share
 
     def period(self, device: Device) -> float:
-        return self._insides(self.model.moe_every, device) / self.parts["layer"]
+        size = self._insides(self.model.moe_every, device)
+        if self.in_rounds:  # the gradients of a round's rows, which are held beside them
+            hidden = self.slots * self.model.expert_width * self.item / self.parts["mlp"]
+            size += 2 * self.buffer + hidden
+        return size / self.parts["layer"]
 
     def traffic(self) -> Iterator[Transfer]:
         model, parts = self.model, self.parts
@@ -206,8 +215,7 @@ class StackShare:
             / parts["heads"]
         )
         attentions = self.layers * self.attentions
-        # Dropless routing repeats its all-to-alls in the backward pass, whatever `remat` is.
-        exchanges = 3 if model.remat is True or not model.routing.capacity_factor else 2
+        exchanges = 3 if model.remat is True else 2
         yield sent("all-to-all", "expert", 2 * self.moe_layers * exchanges * self.buffer)
         sums = 2 * passes_over_weights(model) * self.stream
         yield sent("all-reduce", "heads", attentions * sums)
@@ -236,7 +244,10 @@ class StackShare:
         model = self.model
         if model.routing.capacity_factor or not tiles_experts(device.kind, jnp.dtype(model.dtype)):
             return 0
-        return model.num_experts / self.parts["expert"] * (HOPPER_TILE - 1)
+        experts = model.num_experts / self.parts["expert"]
+        # Two chunks and two halves of the local slots are each padded.
+        pieces = 4 if self.in_rounds and self.slots >= FEWEST_SLOTS * experts else 1
+        return pieces * experts * (HOPPER_TILE - 1)
 
     def _insides(self, layers: int, device: Device) -> float:
         model, parts, tokens, item = self.model, self.parts, self.tokens, self.item

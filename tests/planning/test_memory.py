@@ -56,6 +56,18 @@ def test_on_h100s(name, count, compiled):
     assert 0.95 * compiled <= estimate <= 1.25 * compiled + 40
 
 
+@pytest.mark.parametrize(("remat", "compiled"), [(False, 9120), ("exchanges", 4065)])
+def test_dropless_routing_on_eight_h100s(remat, compiled):
+    overrides = [
+        "model={width: 1024, hidden: 4096, heads: 16, decoder_layers: 4, num_experts: 16}",
+        f"model={{dtype: bfloat16, architecture: gshard, activation: relu, remat: {remat}}}",
+        "model.routing={group_size: 2048, capacity_factor: null}",
+        "data={batch_rows: 512, row_length: 256}",
+    ]
+    estimate = plan(load_config("tiny_lm", overrides), "h100:8")["bytes_per_device"] / 2**20
+    assert 0.95 * compiled <= estimate <= 1.1 * compiled
+
+
 @pytest.mark.parametrize(("name", "topology", "compiled"), TPU)
 def test_on_tpus(name, topology, compiled):
     as_compiled = ["model={dtype: float32, remat: true}"] * name.startswith("paper/")

@@ -31,6 +31,8 @@ LINES = {
     "cublas": '%p = (f32[8,8]{1,0}, s8[4]{0}) custom-call(%x), custom_call_target="__cublas$gemm"',
     "triton": "%q = f32[8,8]{1,0} fusion(%x), kind=kCustom, calls=%fused_dot",
     "add": "%r = f32[8,8]{1,0} fusion(%x), kind=kLoop, calls=%fused_add",
+    "scan": '%v = f32[8,8]{1,0} while(%x), body=%fused_dot, backend_config={"known_trip_count":{}}',
+    "loop": "%w = f32[8,8]{1,0} while(%x), body=%fused_dot",
     "reduce": "%t = f32[8,8]{1,0} all-reduce-start(%x), to_apply=%fused_add",
     "reduced": "%u = f32[8,8]{1,0} all-reduce-done(%t)",
 }
@@ -49,6 +51,8 @@ def program(schedule):
         ("start triton cublas done", 1),
         ("async triton await", 1),
         ("reduce start reduced cublas done", 1),
+        ("start scan done", 1),
+        ("start loop done", 0),
         ("start add done", 0),
         ("cublas start done triton", 0),
         ("async await cublas", 0),
