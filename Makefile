@@ -34,7 +34,8 @@ test-tpu: $(VENV)/installed-tpu
 	$(BIN)/pytest -q -m tpu
 
 gpu-check: $(VENV)/installed-gpu
-	$(BIN)/python benchmarks/gpu_check.py
+	LD_LIBRARY_PATH=$(abspath $(VENV))/cuda12/nvidia/cublas/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
+		$(BIN)/python benchmarks/gpu_check.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -61,6 +62,8 @@ $(VENV)/installed-tpu: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[dev,tpu]'
 	touch $@
 
+# CTranslate2 needs CUDA 12's cuBLAS. It gets a folder of its own, or JAX would load it too.
 $(VENV)/installed-gpu: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[cuda,bench,dev]'
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(VENV)/cuda12 nvidia-cublas-cu12
 	touch $@

@@ -19,12 +19,14 @@ from pathlib import Path
 
 import gpu_stages
 from gpu_report import Record, Report
-from gpu_stages import Worker
+from gpu_stages import Worker, is_peer
 
 CHECKS = {"kernels": gpu_stages.kernels, "training": gpu_stages.training}
 # In the order of timing. The largest come last, when the others have given back their memory.
 CONTENDERS = {
     "product": ["xla", "torch"],
+    "fine_grained": ["ours", "dense"],
+    "decoding": ["ours", "ctranslate2"],
     "layer": [
         "ours",
         "ours_dropless",
@@ -33,7 +35,8 @@ CONTENDERS = {
         "grouped_mm",
         "nllb",
     ],
-    "step": ["ours", "nllb_compiled", "nllb"],
+    "lora": ["ours"],
+    "step": ["ours", "ours_larger_loss_chunk", "ours_merged_dots", "nllb_compiled", "nllb"],
 }
 STAGES = [*CHECKS, *CONTENDERS]
 PREPARING_SHARE = 0.75  # of the time allowed; the rest is kept for timing
@@ -47,7 +50,7 @@ def parse_flags() -> argparse.Namespace:
     add("--output", type=Path, default=Path("runs/gpu-check.json"), metavar="FILE")
     add("--only", default=",".join(STAGES), metavar="STAGES", help="some of %(default)s")
     add("--small", action="store_true", help="a small size, to try the script without a GPU")
-    add("--no_peers", action="store_true", help="leave PyTorch out")
+    add("--no_peers", action="store_true", help="leave out PyTorch and CTranslate2")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="for the timed config")
     add("--timeout", type=float, default=560, metavar="SECONDS", help="for all; %(default)s")
     flags = parser.parse_args()
@@ -78,7 +81,7 @@ def run_stages(flags: argparse.Namespace, folder: Path, report: Report) -> None:
         f"{stage} {name}": Worker(folder, stage, name, report.settings)
         for stage, names in CONTENDERS.items()
         for name in names
-        if stage in flags.only and (name.startswith(("ours", "xla")) or not flags.no_peers)
+        if stage in flags.only and not (flags.no_peers and is_peer(name))
     }
     tasks = {
         name: functools.partial(check, folder, ready_by)

@@ -9,6 +9,9 @@ from gshard_moe.hardware.chips import peak_flops
 
 Record = dict[str, Any]
 
+# The least that we aim at on one H100. A miss is reported, and fails nothing.
+GOALS = {"step_e8_share_of_peak": 0.5, "step_e64_share_of_peak": 0.45, "decoding_vs_peer": 1.0}
+
 
 class Report:
     def __init__(self, path: Path, settings: list[str]) -> None:
@@ -27,17 +30,26 @@ class Report:
         ratios = {}
         for case, contenders in self.cases.items():
             seconds = {name: r["seconds"] for name, r in contenders.items() if "seconds" in r}
+            dense = seconds.pop("dense", None)
             own = [name for name in seconds if name.startswith("ours")]
             for name in own:
                 label = case + name.removeprefix("ours")
+                if dense:
+                    ratios[f"{label}_over_dense"] = seconds[name] / dense
                 if others := [value for peer, value in seconds.items() if peer not in own]:
                     ratios[f"{label}_vs_peer"] = min(others) / seconds[name]
                 if grouped := [value for peer, value in seconds.items() if "grouped_mm" in peer]:
                     ratios[f"{label}_vs_grouped_mm"] = min(grouped) / seconds[name]
         return ratios
 
+    def goals(self) -> dict[str, Record]:
+        found = self.ratios()
+        for case, contenders in self.cases.items():
+            found[f"{case}_share_of_peak"] = contenders.get("ours", {}).get("share_of_peak")
+        return {name: {"goal": goal, "measured": found.get(name)} for name, goal in GOALS.items()}
+
     def write(self) -> None:
-        timed = [(case, record) for case, _, record in self._records() if "seconds" in record]
+        timed = [(case, r) for case, _, r in self._records() if r.get("flops_per_second")]
         device = next((record["device"] for _, record in timed), None)
         peak = peak_flops(device) if device else None
         products = [record["flops_per_second"] for case, record in timed if case == "product"]
@@ -53,6 +65,7 @@ class Report:
             "peak_flops_per_second": peak,
             "product_flops_per_second": product,
             "ratios": self.ratios(),
+            "goals": self.goals(),
             "cases": self.cases,
             "stages": self.stages,
         }
@@ -64,11 +77,16 @@ class Report:
         for case, name, record in self._records():
             if "seconds" in record:
                 time = f"{1000 * record['seconds']:9.2f} ms"
-                rate = f"{record['flops_per_second'] / 1e12:8.1f} TFLOP/s"
-                share = f"{record['share_of_peak']:7.1%} of peak" if record["share_of_peak"] else ""
-                yield f"{case:<12}{name:<22}{time}{rate}{share}"
+                flops, of_peak = record["flops_per_second"], record.get("share_of_peak")
+                rate = f"{flops / 1e12:8.1f} TFLOP/s" if flops else ""
+                share = f"{of_peak:7.1%} of peak" if of_peak else ""
+                yield f"{case:<14}{name:<24}{time}{rate}{share}"
         for name, value in self.ratios().items():
-            yield f"{name:<34}{value:9.2f}"
+            yield f"{name:<38}{value:9.2f}"
+        yield "Goals on one H100:"
+        for name, record in self.goals().items():
+            measured = f"{record['measured']:.3f}" if record["measured"] else "unknown"
+            yield f"{name:<38}{measured:>9}, for at least {record['goal']:.2f}"
 
     def _records(self) -> Iterator[tuple[str, str, Record]]:
         for case, contenders in self.cases.items():

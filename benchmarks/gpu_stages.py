@@ -25,6 +25,11 @@ class StageError(Exception):
     pass
 
 
+def is_peer(name: str) -> bool:
+    """Whether a contender needs a library other than JAX."""
+    return not name.startswith(("ours", "xla", "dense"))
+
+
 class Process:
     """A Python process with a log file. Deadlines are on the clock of `time.monotonic`."""
 

@@ -5,7 +5,6 @@ is its alone. JAX and PyTorch never share a process, as neither gives its memory
 """
 
 import functools
-import gc
 import json
 import shutil
 import statistics
@@ -13,95 +12,55 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from gpu_contenders import (
+    Contender,
+    CTranslate2Contender,
+    JaxContender,
+    Run,
+    TorchContender,
+    product_size,
+)
+from gpu_stages import is_peer
 from gshard_moe.config import Config
 from gshard_moe.models.sizes import step_flops
 from shapes import DROPLESS, shape, vocab_sizes
 
-Run = Callable[[], object]
 Record = dict[str, Any]
 
 EXPERTS = 8, 64
+SETTINGS = {
+    "lora": ["train.lora={rank: 16, precision: bfloat16}", DROPLESS],
+    # All sentences at once, as the peer takes them. A tied output layer would repeat one token.
+    "decoding": ["decode.batch_size=128", "model.tie_output=false"],
+}
 WARM_UPS, LEAST_ROUNDS = 3, 10
 LEAST_SECONDS = 1.0  # long enough for the clocks to settle under the power limit
 SMI_FIELDS = "name", "clocks.sm", "clocks.max.sm", "clocks.mem", "power.draw", "power.limit"
 
 
-class JaxContender:
-    def __init__(self, stage: str, name: str, needs_gpu: bool) -> None:
-        import jax
-
-        if needs_gpu and jax.default_backend() != "gpu":
-            raise RuntimeError(
-                "JAX finds no GPU. Install the extra `cuda`, or `cuda12` for a driver before 580."
-            )
-        self.stage, self.name = stage, name
-        self.device = jax.devices()[0].device_kind
-        self.library = f"JAX {jax.__version__}"
-        self.compiles = True
-
-    def build(self, config: Config) -> Run:
-        import ours
-
-        if self.stage == "product":
-            return ours.products(product_size(config), config.model.dtype)["XLA"]
-        return ours.OurStep(config) if self.stage == "step" else ours.our_layer(config)
-
-    def release(self) -> None:
-        gc.collect()
+def cases(stage: str, name: str, size: str, overrides: list[str]) -> dict[str, Config]:
+    if name == "ours_dropless":
+        overrides = [*overrides, DROPLESS]
+    if stage in ("step", "layer"):
+        return {f"{stage}_e{n}": shape(size, *overrides, f"model.num_experts={n}") for n in EXPERTS}
+    if stage == "fine_grained":
+        fewer_rows = ["data.batch_rows=32"] if size == "trial" else []
+        config = shape(stage, "model.dtype=bfloat16", *fewer_rows, *overrides)
+        return {stage: config.updated(model=config.model.dense()) if name == "dense" else config}
+    return {stage: shape(size, *SETTINGS.get(stage, []), *overrides)}
 
 
-class TorchContender:
-    def __init__(self, stage: str, name: str, needs_gpu: bool) -> None:
-        import torch
-        import transformers
-
-        import peers
-
-        on_gpu = peers.DEVICE == "cuda"
-        if needs_gpu and not on_gpu:
-            raise RuntimeError("PyTorch finds no GPU. Install a CUDA build of it.")
-        self.stage, self.name = stage, name
-        self.device = torch.cuda.get_device_name() if on_gpu else "cpu"
-        self.library = f"PyTorch {torch.__version__}, Transformers {transformers.__version__}"
-        self.compiles = name.endswith("_compiled")
-
-    def build(self, config: Config) -> Run:
-        import peers
-
-        if self.stage == "product":
-            return peers.product(product_size(config), config.model.dtype)
-        if self.stage == "step":
-            run = peers.PeerStep(config, self.compiles)
-        else:
-            run = peers.PeerLayer(self.name.removesuffix("_compiled"), config, self.compiles)
-        run.warm_up()
-        self.release()
-        return run
-
-    def release(self) -> None:
-        import torch
-
-        gc.collect()
-        torch.cuda.empty_cache()
-
-
-Contender = JaxContender | TorchContender
-
-
-def product_size(config: Config) -> int:
-    return 2 * config.model.hidden
-
-
-def useful_flops(stage: str, config: Config) -> int:
-    if stage == "step":
-        return step_flops(config, vocab_sizes(config))
+def useful_flops(stage: str, config: Config) -> int | None:
+    if stage == "decoding":  # which is bound by memory
+        return None
     if stage == "product":
         return 2 * product_size(config) ** 3
+    if stage != "layer":
+        return step_flops(config, vocab_sizes(config))
     model = config.model
     rows = config.data.batch_rows * config.data.row_length * model.routing.top_k
     return 3 * 2 * rows * 2 * model.width * model.hidden
@@ -125,11 +84,12 @@ def measure(contender: Contender, config: Config, prepared: Run | Record | None)
     try:
         run = prepared or contender.build(config)
         seconds = repeat(run)
+        flops = useful_flops(contender.stage, config)
         return {
             "seconds": statistics.median(seconds),
             "least": min(seconds),
             "most": max(seconds),
-            "flops_per_second": useful_flops(contender.stage, config) / statistics.median(seconds),
+            "flops_per_second": flops and flops / statistics.median(seconds),
             "device": contender.device,
             "library": contender.library,
             "under_load": read_gpu(run),
@@ -167,12 +127,9 @@ def read_gpu(run: Run) -> dict[str, str]:
 
 def main() -> None:
     output, stage, name, size, *overrides = sys.argv[1:]
-    if name == "ours_dropless":
-        overrides.append(DROPLESS)
-    configs = {f"{stage}_e{n}": shape(size, *overrides, f"model.num_experts={n}") for n in EXPERTS}
-    if stage == "product":
-        configs = {stage: shape(size, *overrides)}
-    kind = JaxContender if name.startswith(("ours", "xla")) else TorchContender
+    configs = cases(stage, name, size, overrides)
+    peer = CTranslate2Contender if name == "ctranslate2" else TorchContender
+    kind = peer if is_peer(name) else JaxContender
     contender = kind(stage, name, needs_gpu=size == "gpu")
 
     with ThreadPoolExecutor() as pool:

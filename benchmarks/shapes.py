@@ -8,6 +8,12 @@ from gshard_moe.models import VocabSizes
 SHAPES = {
     "small": ["model={width: 128, hidden: 512}", "data.vocab.size=4000"],
     "medium": ["model={width: 512, hidden: 2048}", "data.vocab.size=8000"],
+    "fine_grained": [
+        "model={width: 128, hidden: 512, num_experts: 128, expert_hidden: 64}",
+        "model.routing={top_k: 8, capacity_factor: null}",
+        "data={batch_rows: 128, vocab: {size: 4000}}",
+        "train.optimizer.name=muon",
+    ],
     "gpu": [
         "model={width: 1024, hidden: 4096, heads: 16, dtype: bfloat16, fused_attention: null}",
         "data={row_length: 256, batch_rows: 128, vocab: {size: 32000}}",
