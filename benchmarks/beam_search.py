@@ -52,7 +52,7 @@ def random_model(config: Config) -> gshard_moe.TrainedModel:
     model = nnx.jit(lambda: build_model(config.model, VocabSizes(size), nnx.Rngs(hash_key(0))))()
     model.embedding.table[...] *= EMBEDDING_SIZE
     mesh = make_mesh(devices=jax.devices()[:1])
-    return gshard_moe.TrainedModel(config, vocabulary, {}, mesh, *split_weights(model))
+    return gshard_moe.TrainedModel(config, vocabulary, {}, mesh, split_weights(model)[1])
 
 
 def ours(model: gshard_moe.TrainedModel, source_BL: np.ndarray, precision: str) -> timing.Run:
