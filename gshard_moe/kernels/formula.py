@@ -66,7 +66,8 @@ def _relu(x: jax.Array) -> jax.Array:
     return jnp.maximum(x, 0)
 
 
-_relu.defjvps(lambda dx, y, _: jnp.where(y > 0, dx, 0))
+# XLA would turn `y > 0` into `x > 0`, keep both, and so leave the ReLU out of cuBLAS's epilogue.
+_relu.defjvps(lambda dx, y, _: jnp.where(y == 0, 0, dx))
 
 _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": _relu,

@@ -81,6 +81,13 @@ def test_every_all_to_all_of_the_first_dropless_round_overlaps_a_product(remat):
 
 @needs_compiler
 @pytest.mark.slow
+def test_cublas_applies_the_relu_as_it_writes():
+    program = on_eight_h100s(False, 1.25)
+    assert program.count('"epilogue":"RELU"') == 4  # two chunks, and the local slots in halves
+
+
+@needs_compiler
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "dtype", "precision", "instructions"),
     [
