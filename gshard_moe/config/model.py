@@ -185,6 +185,11 @@ class ModelConfig(Section):
         return self.activation in GATED_ACTIVATIONS
 
     @property
+    def changes_scores(self) -> bool:
+        """Whether attention has a bias or dropout, which take memory for each query and key."""
+        return self.switches.positions == "relative" or self.attention_dropout > 0
+
+    @property
     def attention(self) -> AttentionSizes:
         head_size = self.head_size or self.width // self.heads
         return AttentionSizes(self.heads, self.kv_heads or self.heads, head_size)

@@ -16,6 +16,7 @@ from gshard_moe.sharding.layout import shard_count
 from gshard_moe.sharding.mesh import target_platform
 
 HOPPER_TILE = 128
+_SMALL_MATRIX = 2**17  # elements
 _HOPPER_NAMES = ("H100", "H200", "H800", "H20")
 _AMPERE, _HOPPER, _BLACKWELL = 8, 9, 10  # compute capabilities; bfloat16 came with Ampere
 
@@ -47,6 +48,12 @@ def grouped(dtype: DTypeLike) -> str:
         return "triton"
     # Only a TPU's `ragged_dot` is a grouped product; others multiply every row by every expert.
     return "reference" if target_platform() == "tpu" else "blocks"
+
+
+def mixture(dtype: DTypeLike, activation: str, has_bias: bool, matrix_size: int) -> str:
+    """One native kernel is a whole feed-forward layer, if that is plain and fits the cache."""
+    suits = activation in ("relu", "swiglu") and not has_bias and matrix_size <= _SMALL_MATRIX
+    return "native" if suits and _is_native(dtype) else "products"
 
 
 def tiles_experts(device_kind: str, dtype: DTypeLike) -> bool:
@@ -160,8 +167,11 @@ def summary(model: ModelConfig, length: int, rule: str) -> dict[str, str]:
         "loss": loss(dtype),
         "update": update(rule),
     }
-    if model.switches.positions == "relative" or model.attention_dropout:
+    if model.changes_scores and picked["attention"] != "native":
         picked["attention"] = "reference"
+    size = model.width * model.expert_width
+    if mixture(dtype, model.activation, model.switches.biases, size) == "native":
+        picked["mixture"] = "native"
     if model.num_experts > 1:
         method = dispatch(routing.dispatch, dtype) if routing.capacity_factor else "sorted"
         picked |= {"dispatch": method, "grouped": grouped(dtype)}

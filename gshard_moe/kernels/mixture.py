@@ -11,16 +11,13 @@ from gshard_moe.kernels.derivatives import with_backward
 from gshard_moe.kernels.formula import Weights, feed_forward
 from gshard_moe.kernels.native import experts as native
 
-_LARGEST_MATRIX = 2**17  # elements
-
 
 def suits(weights: Weights, x: jax.Array) -> bool:
     """Whether `mix_experts` can serve. Weights that are adapted or packed are not arrays."""
-    if choice.products(x.dtype) != "native" or not isinstance(weights.wi, jax.Array):
+    if not isinstance(weights.wi, jax.Array):
         return False
     *_, M, H = weights.wi.shape
-    is_plain = weights.activation in ("relu", "swiglu") and weights.bi is None
-    return is_plain and M * H <= _LARGEST_MATRIX
+    return choice.mixture(x.dtype, weights.activation, weights.bi is not None, M * H) == "native"
 
 
 def mix_experts(weights: Weights, x: jax.Array, weight: jax.Array, expert: jax.Array) -> jax.Array:

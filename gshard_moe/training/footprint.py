@@ -91,7 +91,8 @@ def _gathered(program: TrainStep) -> float:
 def on_own_devices(program: TrainStep) -> dict[str, int]:
     """`memory`, for a program whose devices are attached."""
     kind = program.mesh.devices.flat[0].device_kind
-    return memory(program, Device(kind, program.kernels()["attention"] == "reference"))
+    is_plain = program.kernels()["attention"] == "reference"
+    return memory(program, Device(kind, is_plain or program.config.model.changes_scores))
 
 
 def checkpoint_bytes(program: TrainStep) -> int:

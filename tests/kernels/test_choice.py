@@ -53,6 +53,15 @@ def test_native_kernels_serve_one_cpu_device_unless_they_are_turned_off(monkeypa
     assert "native" not in picks(CPU).values()
 
 
+def test_a_processor_fuses_small_experts_and_attends_with_a_bias_natively():
+    with device_for("native"):
+        assert picks(CPU)["mixture"] == "native"
+        assert "mixture" not in picks(CPU, "model.expert_hidden=2048")
+        assert "mixture" not in picks(CPU, "model.activation=gelu")
+        assert picks(CPU, "model.architecture=t5")["attention"] == "native"
+    assert picks(CPU, "model.architecture=t5", devices=2)["attention"] == "reference"
+
+
 def test_the_config_overrules_the_choice():
     model = "model={dtype: float32, fused_attention: true, routing: {dispatch: index}}"
     found = picks(TPU, model, "data.row_length=128")

@@ -18,7 +18,10 @@ struct Span {
 
   template <class Task>
   INLINE void each_tile(Task task) const {
-    for (Index t = shared ? 0 : begin; t < end; t = t + kKeys == shared ? begin : t + kKeys) task(t);
+    for (Index t = 0; t < end; t += kKeys) {
+      if (t == shared) t = begin;
+      if (t < end) task(t);
+    }
   }
 };
 
@@ -78,7 +81,9 @@ struct AttentionRow {
       each([](Index, Floats) INLINE { return Floats{}; });
       add_products<T>(score, k.from(t, 0), q, words);
       each([factor = scale](Index, Floats x) INLINE { return x * factor; });
-      if (bias) each([&](Index key, Floats x) INLINE { return x + of_scores(bias, head, key, first); });
+      if (bias) {
+        each([&](Index key, Floats x) INLINE { return x + of_scores(bias, head, key, first); });
+      }
       const int32_t* segment = key_segment;
       if (t + kKeys <= all_see && segment[t] >= 0) {  // the usual case, without branches
         return each([&](Index key, Floats x) INLINE {
@@ -168,8 +173,8 @@ struct AttentionRow {
 template <class T>
 INLINE inline void store_keys(float* words, Index t, const Floats (&x)[kKeys][1]) {
   unrolled<kKeys / kPerWord<T>>([&](int w) INLINE {
-    float* place = words + (t / kPerWord<T> + w) * kQueries;
-    store(place, kPerWord<T> == 1 ? x[w][0] : pairs(x[2 * w % kKeys][0], x[(2 * w + 1) % kKeys][0]));
+    Floats first = x[w * kPerWord<T>][0], last = x[(w + 1) * kPerWord<T> - 1][0];
+    store(words + (t / kPerWord<T> + w) * kQueries, kPerWord<T> == 1 ? first : pairs(first, last));
   });
 }
 

@@ -152,19 +152,48 @@ void experts(const Call& call) {
   p.sum_choices(call.threads, terms, p.weight, call.out<T>(0));
 }
 
+// The activation's value, and its derivatives by the two halves of what it reads.
+struct Slopes {
+  Floats value, gate, linear;
+};
+
+// The linear half, if there is one, lies `half` elements further on.
+template <class T>
+INLINE inline Slopes slopes(const T* hidden, Index half, Index count) {
+  Floats gate = load(hidden, count);
+  if (!half) return {maximum(gate, Floats{}), gate > 0 ? splat(1) : Floats{}, Floats{}};
+  Floats linear = load(hidden + half, count), open = sigmoid<T>(gate);
+  return {gate * open * linear, linear * open * (1 + gate * (1 - open)), gate * open};
+}
+
+// Writes or `adds` a' b to a weight's gradient. Both operands are summed across their rows.
+template <class T>
+void weight_gradient(Matrix<float> a, Matrix<float> b, Sizes sizes, float* dw, bool adds,
+                     Ahead& ahead) {
+  auto finish = [=](Index i, Index j, Floats low, Floats high) INLINE {
+    if (i >= sizes.rows) return;
+    float* place = dw + i * sizes.columns + j;
+    Index left = sizes.columns - j;
+    if (adds) low += load(place, left);
+    if (adds) high += load(place + kLanes, left - kLanes);
+    store_both(place, low, high, left);
+  };
+  multiply_small<T>(a.transposed(), b, sizes, ahead, finish);
+}
+
 // The inputs of Experts, hidden, dy[N,M] -> dx, dwi, dwv, dwo, dweight, scratch[N,K,M]
 template <class T>
 void experts_backward(const Call& call) {
   const Experts<T> p(call);
-  const Index M = p.M, H = p.H, size = M * H, half = p.N * p.K * H, halves = p.halves;
+  const Index M = p.M, H = p.H, size = M * H, halves = p.halves;
+  const Index half = (halves - 1) * p.N * p.K * H;
   const T *hidden = call.in<T>(6), *dy = call.in<T>(7);
-  float *dweight = call.out<float>(4), *dw[] = {call.out<float>(3), call.out<float>(1),
-                                               call.out<float>(2)};
+  float* dw[] = {call.out<float>(3), call.out<float>(1), call.out<float>(2)};  // `wo` first
+  float* dweight = call.out<float>(4);
   T* terms = call.out<T>(5);
   std::fill_n(dweight, p.N * p.K, 0.f);
   thread_local Scratch spare_scratch;
   float* spares = spare_scratch.floats(p.spares * (1 + halves) * size);
-  // Matrix 0 is `wo`.
   auto gradient = [&](const auto& task, Index matrix) {
     if (task.spare < 0) return dw[matrix] + task.expert * size;
     return spares + (task.spare * (1 + halves) + matrix) * size;
@@ -179,71 +208,55 @@ void experts_backward(const Call& call) {
     // The halves lie side by side, so that one product sums over both.
     const Index at = task.expert * size, padded = round_up(H, kUnit);
     const Index stride = padded_stride(halves * padded);
-    auto wo = flipped<T>(rows_of(p.wo + at, M), H, M, own[0]);
-    Index per_half = padded / kPerWord<T> * padded_stride(M);
-    float* words_of_halves = own[1].floats(halves * per_half);
+    const Index per_half = padded / kPerWord<T> * padded_stride(M);
+    float* widening = own[0].floats(halves * per_half);
     for (Index i = 0; i < halves; ++i) {
-      flip<T>(rows_of(p.widening[i] + at, H), M, H, words_of_halves + i * per_half);
+      flip<T>(rows_of(p.widening[i] + at, H), M, H, widening + i * per_half);
     }
-    Matrix<float> widening{words_of_halves, padded_stride(M)};
+    auto wo = flipped<T>(rows_of(p.wo + at, M), H, M, own[1]);
     T* dhidden = reinterpret_cast<T*>(own[2].floats(p.kBlock * stride));
-    T* active = reinterpret_cast<T*>(own[3].floats(p.kBlock * stride));
+    T* active = reinterpret_cast<T*>(own[3].floats(p.kBlock * stride));  // times its weight
 
     for (Index first = task.begin; first < task.end; first += p.kBlock) {
       const Index count = std::min(p.kBlock, task.end - first);
+      const bool adds = first > task.begin;
+      const int32_t* choice = &p.choice[first];
       Ahead ahead;
-      for (Index i = 0; first == task.begin && i <= halves; ++i) ahead.add(gradient(task, i), size);
+      for (Index i = 0; !adds && i <= halves; ++i) ahead.add(gradient(task, i), size);
       p.look_ahead(ahead, hidden, first, task, next);
+
       Floats dots[p.kBlock];
-      float weight[p.kBlock];
-      for (Index i = 0; i < count; ++i) weight[i] = p.weight[p.choice[first + i]], dots[i] = Floats{};
-      auto differentiate = [=, &dots, &weight](Index i, Index j, Floats low, Floats high) INLINE {
+      std::fill_n(dots, count, Floats{});
+      auto differentiate = [=, &dots, weights = p.weight](Index i, Index j, Floats dlow,
+                                                          Floats dhigh) INLINE {
         if (i >= count) return;
-        Floats sum[] = {low, high}, value[2], dgate[2], dlinear[2];
-        unrolled<2>([&](int v) INLINE {
-          const T* kept = hidden + (first + i) * H + j + v * kLanes;
-          Floats gate = load(kept, H - j - v * kLanes), dvalue = sum[v] * weight[i];
-          if (halves == 1) {
-            value[v] = maximum(gate, Floats{});
-            dgate[v] = gate > 0 ? dvalue : Floats{};
-          } else {
-            Floats linear = load(kept + half, H - j - v * kLanes), open = sigmoid<T>(gate);
-            value[v] = gate * open * linear;
-            dgate[v] = dvalue * linear * open * (1 + gate * (1 - open));
-            dlinear[v] = dvalue * gate * open;
-          }
-        });
-        dots[i] += sum[0] * value[0] + sum[1] * value[1];
-        store_both(active + i * stride + j, value[0] * weight[i], value[1] * weight[i]);
-        store_both(dhidden + i * stride + j, dgate[0], dgate[1]);
-        if (halves == 2) store_both(dhidden + i * stride + padded + j, dlinear[0], dlinear[1]);
+        const T* kept = hidden + (first + i) * H + j;
+        Slopes low = slopes(kept, half, H - j), high = slopes(kept + kLanes, half, H - j - kLanes);
+        dots[i] += dlow * low.value + dhigh * high.value;
+        float weight = weights[choice[i]];
+        dlow *= weight;
+        dhigh *= weight;
+        Index place = i * stride + j;
+        store_both(active + place, weight * low.value, weight * high.value);
+        store_both(dhidden + place, dlow * low.gate, dhigh * high.gate);
+        if (half) store_both(dhidden + place + padded, dlow * low.linear, dhigh * high.linear);
       };
-      auto dy_rows = p.gathered(dy, first);
-      auto dresult = along<T>(dy_rows, count, M, own[4]);
-      multiply_small<T>(dresult, wo, {count, H, M}, ahead, differentiate);
-      for (Index i = 0; i < count; ++i) dweight[p.choice[first + i]] = sum_of_lanes(dots[i]);
+      auto dy_along = along<T>(p.gathered(dy, first), count, M, own[4]);
+      multiply_small<T>(dy_along, wo, {count, H, M}, ahead, differentiate);
+      for (Index i = 0; i < count; ++i) dweight[choice[i]] = sum_of_lanes(dots[i]);
 
       Matrix<float> words{reinterpret_cast<float*>(dhidden), stride / kPerWord<T>};
       Sizes sizes{count, M, (halves - 1) * padded + H};
-      multiply_small<T>(words, widening, sizes, ahead, p.scattered(terms, first, count));
+      auto scatter = p.scattered(terms, first, count);
+      multiply_small<T>(words, {widening, padded_stride(M)}, sizes, ahead, scatter);
 
-      // Each is a sum over the block's choices.
-      auto x = across<T>(p.gathered(p.x, first), count, M, own[5]);
-      for (Index matrix = 0; matrix <= halves; ++matrix) {
-        const T* own_hidden = matrix ? dhidden + (matrix - 1) * padded : active;
-        auto h = across<T>(rows_of(own_hidden, stride), count, H, own[6]);
-        auto left = matrix ? x : h, right = matrix ? h : across<T>(dy_rows, count, M, own[7]);
-        Index rows = matrix ? M : H, columns = matrix ? H : M;
-        bool adds = first > task.begin;
-        float* to = gradient(task, matrix);
-        auto add = [=](Index i, Index j, Floats low, Floats high) INLINE {
-          if (i >= rows) return;
-          float* place = to + i * columns + j;
-          if (adds) low += load(place, columns - j);
-          if (adds) high += load(place + kLanes, columns - j - kLanes);
-          store_both(place, low, high, columns - j);
-        };
-        multiply_small<T>(left.transposed(), right, {rows, columns, count}, ahead, add);
+      auto by_choice = [&](T* h) { return across<T>(rows_of(h, stride), count, H, own[5]); };
+      auto x = across<T>(p.gathered(p.x, first), count, M, own[6]);
+      auto dresult = across<T>(p.gathered(dy, first), count, M, own[7]);
+      weight_gradient<T>(by_choice(active), dresult, {H, M, count}, gradient(task, 0), adds, ahead);
+      for (Index i = 0; i < halves; ++i) {
+        auto dh = by_choice(dhidden + i * padded);
+        weight_gradient<T>(x, dh, {M, H, count}, gradient(task, 1 + i), adds, ahead);
       }
     }
   });

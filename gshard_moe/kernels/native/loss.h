@@ -66,8 +66,9 @@ class VocabularyLoss {
     if (dx_) {
       auto scatter = [=](const Sums& sums) {
         sums.each([=](Index i, Index m, Floats sum, Index left) INLINE {
-          if (smoothing) sum = sum * factor[i] - smoothing * load(mean_row + m);
-          store(dx_ + token[i] * M + m, smoothing ? sum : sum * factor[i], left);
+          sum *= factor[i];
+          if (smoothing) sum -= smoothing * load(mean_row + m);
+          store(dx_ + token[i] * M + m, sum, left);
         });
       };
       multiply_all<T, float>(call_.threads, {{dlogits, {table, M}, {rows, M, V}, scatter}});

@@ -22,6 +22,7 @@ inline void mirror(float* x, Index C) {
 template <class T>
 void multiply_words(Threads threads, Matrix<float> a, Matrix<float> b, Sizes sizes, float* c,
                     bool is_symmetric, Ahead& ahead) {
+  constexpr Index kSmallMatrix = 1 << 17;  // elements
   const Index R = sizes.rows, C = sizes.columns, depth = sizes.depth;
   if (threads.count() > 1 || std::max(R, depth) * C > kSmallMatrix) {
     using Word = std::conditional_t<std::is_same_v<T, float>, float, Bfloat16Pair>;

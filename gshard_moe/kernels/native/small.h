@@ -6,8 +6,7 @@
 
 #include "words.h"
 
-constexpr Index kUnit = 2 * kLanes;     // whole tiles each way, and whole vectors of words
-constexpr Index kSmallMatrix = 1 << 17;  // elements
+constexpr Index kUnit = 2 * kLanes;  // whole tiles each way, and whole vectors of words
 
 // An odd number of units, so that rows do not evict each other.
 inline Index padded_stride(Index size, Index unit = kUnit) {
