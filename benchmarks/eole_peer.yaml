@@ -1,4 +1,6 @@
 # The fastest way that we found for Eole to reach 38 BLEU on Multi30k de-en, on a Zen 4.
+# QK-norm is left out: Eole 0.6.4 trains with it in cross-attention, but decodes without it.
+# torch_compile costs more than it can save in so short a run.
 subwords: {de: 5000, en: 3000}
 train:
   seed: 1
@@ -17,8 +19,8 @@ train:
   training:
     model_path: model
     train_steps: 1000
-    save_checkpoint_steps: 50
-    keep_checkpoint: 5  # earlier ones are far from the goal
+    save_checkpoint_steps: 25
+    keep_checkpoint: 8  # earlier ones are far from the goal
     batch_type: tokens
     normalization: tokens
     batch_size: 1500
