@@ -8,7 +8,8 @@ python=$1
 cd "$(dirname "$0")/../.."
 export JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1
 tests=(-m pytest -q --noconftest -p no:cacheprovider tests/kernels)
-tests+=(--ignore tests/kernels/test_choice.py -k 'native or mixture or packed')
+tests+=(--ignore=tests/kernels/test_{choice,fused_attention_on_meshes,triton}.py)
+tests+=(-k 'native or mixture or packed')
 
 on_arm() {
     local root=${TMPDIR:-/tmp}/gshard-moe-arm-$UID
