@@ -26,6 +26,7 @@ train:
     warmup_steps: 100
     weight_decay: 0.1
     expert_iterations: 2
+    expert_every: 4
   log_every: 100
   checkpoint_every: 2000
   eval_every: 4000
