@@ -22,7 +22,7 @@ OVERRIDES = (
     "model={architecture: llama, width: 64, heads: 4, kv_heads: 4, tie_output: false}",
     "model={num_experts: 1, activation: relu, hidden: 192, expert_hidden: 192, dropout: 0}",
     "data.vocab={size: 4000, target_size: 2000}",
-    "train={steps: 600, label_smoothing: 0.15, checkpoint_every: 600, eval_every: 0}",
+    "train={steps: 640, label_smoothing: 0.15, checkpoint_every: 600, eval_every: 0}",
     "train.optimizer={learning_rate: 0.025, warmup_steps: 10}",
     "decode={length_penalty: 1.1, no_repeat_ngram: 3}",
 )

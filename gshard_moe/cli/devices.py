@@ -11,14 +11,17 @@ from gshard_moe.cli.flags import Flags, load_plugins
 
 
 @contextlib.contextmanager
-def running_jax(values: Flags, trains: bool = False) -> Iterator[None]:
-    """Joins the other processes, if there are any, and leaves together with them."""
+def running_jax(values: Flags, trains_in: str | None = None) -> Iterator[None]:
+    """Joins the other processes, if there are any, and leaves together with them.
+
+    `trains_in` is `model.dtype`, for a command that trains.
+    """
     import jax
 
     from gshard_moe.cluster import processes
     from gshard_moe.cluster.compiled import keeping_compiled_programs
     from gshard_moe.cluster.gpus import share_gpus
-    from gshard_moe.hardware.cpu import keep_freed_memory
+    from gshard_moe.hardware.cpu import fastest_dtype, keep_freed_memory
     from gshard_moe.kernels.native.library import start_building
 
     if values.cpu_devices:
@@ -31,8 +34,9 @@ def running_jax(values: Flags, trains: bool = False) -> Iterator[None]:
     if processes.join(values.coordinator, values.num_processes, values.process_id):
         _share_terminal(processes.is_leader())
         share_gpus()
-    elif is_cpu and trains and (values.cpu_devices or 1) == 1:
-        start_building()  # while the rest is imported, and the text is prepared
+    elif is_cpu and trains_in and (values.cpu_devices or 1) == 1:
+        # It goes on while the rest is imported, and the text is prepared.
+        start_building(fastest_dtype() if trains_in == "auto" else trains_in)
     with keeping_compiled_programs():
         load_plugins(values)
     yield

@@ -34,7 +34,7 @@ def define(values: flags.Flags) -> None:
 
 def run(values: flags.Flags) -> None:
     config, folder = config_and_folder(values)
-    with running_jax(values, trains=True), showing_training(config.train.steps) as progress:
+    with running_jax(values, config.model.dtype), showing_training(config.train.steps) as progress:
         options = {"mesh": values.mesh, "init_from": values.init_from, "profile": values.profile}
         gshard_moe.train(config, folder, [progress], **options)
     log.info("The run is in %s", folder)

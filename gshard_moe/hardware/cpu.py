@@ -33,6 +33,10 @@ def multiplies_bfloat16() -> bool:
     return info.exists() and "avx512_bf16" in info.read_text()
 
 
+def fastest_dtype() -> str:
+    return "bfloat16" if multiplies_bfloat16() else "float32"
+
+
 @functools.cache
 def library_options(native: bool) -> dict[str, str | bool]:
     """Compiler options that limit XLA's use of the YNNPACK library, if this XLA has them.

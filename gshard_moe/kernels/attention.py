@@ -124,7 +124,7 @@ def _native(
 
     (B, N, L, _), T = query.shape, value.shape[2]
     bias_BNTL = None if bias_NLT is None else bias_NLT.reshape(-1, N, L, T).mT.astype(jnp.float32)
-    factor_BNTL = dropout(jnp.ones((B, N, L, T))).mT if dropout else None
+    factor_BNTL = dropout(jnp.ones((B, N, L, T), jnp.float32)).mT if dropout else None
     inputs, labels = (_by_position(query, key, value), bias_BNTL), (factor_BNTL, mask)
     return with_backward(plain, native.forward, native.backward, inputs, labels).swapaxes(1, 2)
 

@@ -24,7 +24,7 @@ _AMPERE, _HOPPER, _BLACKWELL = 8, 9, 10  # compute capabilities; bfloat16 came w
 def fastest_dtype() -> str:
     """What `model.dtype: auto` stands for."""
     if target_platform() == "cpu":
-        return "bfloat16" if cpu.multiplies_bfloat16() else "float32"
+        return cpu.fastest_dtype()
     return "float32" if _capability() < _AMPERE else "bfloat16"
 
 

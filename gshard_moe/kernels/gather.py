@@ -17,7 +17,7 @@ def take(x: jax.Array, index: jax.Array) -> jax.Array:
 def look_up(table_VM: jax.Array, index: jax.Array) -> jax.Array:
     """`table[index]`. On a CPU, XLA would fuse it into a loop over single elements."""
     if choice.rows(table_VM.dtype) == "native":
-        return mix_rows(table_VM, index.reshape(-1, 1)).reshape(*index.shape, -1)
+        return mix_rows(table_VM, index.reshape(-1, 1)).reshape(*index.shape, table_VM.shape[1])
     return table_VM[index]
 
 

@@ -52,7 +52,10 @@ class Embedding(nnx.Module):
 
     def add(self, token_BL: jax.Array, sinusoid_BLM: jax.Array) -> jax.Array:
         with in_part("embeddings"):
-            x_BLM = look_up(constrain(self.table[...], "vocab", None), token_BL)
+            table_VM = constrain(self.table[...], "vocab", None)
+            # Of a table in int8, XLA's own gather restores only the rows that it takes.
+            is_plain = isinstance(self.table.get_value(), jax.Array)
+            x_BLM = look_up(table_VM, token_BL) if is_plain else table_VM[token_BL]
             x_BLM = x_BLM.astype(jnp.float32) * self.input_scale
             x_BLM = constrain(x_BLM, "batch", "length", None) + sinusoid_BLM
             return constrain(x_BLM.astype(self.dtype), "batch", "length", "embed")

@@ -141,10 +141,13 @@ def _changes(program: TrainStep) -> Iterator[tuple[str, TrainStep]]:
         "model.dtype=bfloat16": {"model": model.updated(dtype="bfloat16")},
         "sharding.layout=fsdp": {"sharding": dict(config.sharding) | {"layout": "fsdp"}},
         f"train.microbatches={twice}": {"train": train.updated(microbatches=twice)},
-        "train.optimizer.name=adafactor": {
-            "train": train.updated(optimizer=train.optimizer.updated(name="adafactor"))
-        },
     }
+    if train.optimizer.name != "adafactor" and train.optimizer.moments == "float32":
+        for key, value in ("moments", "bfloat16"), ("name", "adafactor"):
+            optimizer = train.optimizer.updated(**{key: value})
+            changes[f"train.optimizer.{key}={value}"] = {
+                "train": train.updated(optimizer=optimizer)
+            }
     if model.num_experts == 1:  # it would be the same as `true`
         del changes["model.remat=exchanges"]
     for flag, change in changes.items():

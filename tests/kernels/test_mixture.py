@@ -66,3 +66,14 @@ def test_a_nan_stays_with_its_token(activation, dtype):
     with device_for("native"):
         y = mixture.mix_experts(experts(1, 6, 8, dtype, activation), x, expert_N1 + 1, expert_N1)
     assert np.isnan(np.float32(y)).all(1).tolist() == [False, False, True, False]
+
+
+def test_a_nan_of_an_earlier_call_stays_out_of_the_padding():
+    def gradient(hidden, scale):
+        weights = jax.tree.map(lambda w: w * scale, experts(1, 32, hidden, activation="swiglu"))
+        choices = np.ones((8, 1)), np.zeros((8, 1), int)
+        return jax.grad(lambda x: mixture.mix_experts(weights, x, *choices).sum())(normal(8, 32))
+
+    with device_for("native"):
+        assert np.isnan(gradient(64, np.nan)).all()
+        assert np.isfinite(gradient(33, 1)).all()

@@ -210,19 +210,17 @@ void attention(const Call& call) {
         auto q = flipped<T, kQueries>(h.by_query(query, head, first), count, h.D, own[3]);
         for (Index j = 0; j < kQueries; j += kLanes) {
           auto scores = h.scores(k, q.from(0, j), head, first + j);
-          // Most scores are small enough to need no shift. If not, the first pass finds it.
-          Floats shift{}, total;
-          for (bool is_shifted = false;; is_shifted = true) {
-            Floats top = splat(kHidden);
-            total = Floats{};
+          Floats top, total;
+          auto exponentiate = [&](Floats shift) {
+            Floats largest = splat(kHidden), sum{};
             h.spans[first / kQueries].each_tile([&](Index t) INLINE {
               Floats x[kKeys][1];
               ahead.fetch(4);
               scores(t, x);
               unrolled<kKeys>([&](int r) INLINE {
-                top = maximum(x[r][0], top);
+                largest = maximum(x[r][0], largest);
                 x[r][0] = exponential<T>(x[r][0] - shift);
-                total += x[r][0];
+                sum += x[r][0];
               });
               if (h.dropout) {
                 unrolled<kKeys>([&](int r) INLINE {
@@ -231,11 +229,13 @@ void attention(const Call& call) {
               }
               store_keys<T>(odds + j, t, x);
             });
-            // Lane by lane, so that no sentence's result depends on its neighbours.
-            Floats size = maximum(top, -top);
-            if (is_shifted || !(largest_lane(size) > kSafeExponent)) break;
-            shift = size > kSafeExponent ? top : Floats{};
-          }
+            top = largest;
+            total = sum;
+          };
+          // Most scores need no shift. Lane by lane, so that no result depends on its neighbours.
+          exponentiate(Floats{});
+          Floats size = maximum(top, -top), shift = size > kSafeExponent ? top : Floats{};
+          if (largest_lane(size > kSafeExponent ? size : Floats{}) > 0) exponentiate(shift);
           store(inverse + j, 1 / total);
           store_both(statistics + h.statistics(head, first + j), shift, 1 / total);
         }
@@ -259,12 +259,12 @@ void attention_backward(const Call& call) {
     const AttentionRow<T> h(call, row);
     Ahead ahead = next_row<T>(call, row, {0, 1, 2, 7, 9});
     const Index keys = h.keys, padded = keys + kKeys, D = h.D, size = padded * kQueries;
-    float *dscore_words = own[0].floats(3 * size), scale[kQueries];
+    float *dscore_words = own[0].floats(3 * size), scales[kQueries];
     T *shares = reinterpret_cast<T*>(dscore_words + size), *dscores = shares + size;
     float *dk = own[1].floats(2 * padded * h.width), *dv = dk + padded * h.width;
     float* dbias = h.bias ? call.out<float>(3) + row * h.N * keys * h.L : nullptr;
     if (dbias) std::fill_n(dbias, h.N * keys * h.L, 0.f);
-    std::fill_n(scale, kQueries, h.scale);
+    std::fill_n(scales, kQueries, h.scale);
 
     for (Index key_head = 0; key_head < h.key_heads; ++key_head) {
       auto k = along<T>(h.by_key(key, key_head), keys, D, own[2], padded);
@@ -281,7 +281,8 @@ void attention_backward(const Call& call) {
           Floats shift = load(statistics + h.statistics(head, first + j));
           Floats inverse = load(statistics + h.statistics(head, first + j) + kLanes);
           Floats sees_any = shift > kHidden ? splat(1) : Floats{};
-          Floats mean{};  // of the shares' gradients, under the shares
+          // The mean of the shares' gradients. As in FlashAttention, it has the result's rounding.
+          Floats mean{};
           for (Index w = 0; w < h.words; ++w) {
             auto word = [&](Matrix<float> m) { return (Words)load(m.from(w, j).data); };
             mean = multiply_add<T>(mean, word(result), word(dresult));
@@ -309,7 +310,7 @@ void attention_backward(const Call& call) {
         }
         h.mix_queries(shares, across<T, kLanes>(dy_rows, count, D, own[8], kQueries), first, dv);
         h.mix_queries(dscores, across<T, kLanes>(q_rows, count, D, own[9], kQueries), first, dk);
-        h.mix_keys(dscore_words, k_across, first, scale, h.by_query(dquery, head, first));
+        h.mix_keys(dscore_words, k_across, first, scales, h.by_query(dquery, head, first));
       });
       for (Index t = 0; t < keys; ++t) {
         for (Index d = 0, at = t * h.width; d < D; d += kLanes) {

@@ -17,6 +17,9 @@ class Scratch {
  public:
   float* floats(Index count) {
     size_t vectors = ceil_div(count, kLanes);
+#if defined(__SANITIZE_ADDRESS__)
+    memory_ = std::vector<Floats>(vectors, splat(__builtin_nanf("")));  // nothing stale may serve
+#endif
     if (vectors > memory_.size()) memory_.resize(vectors);
     return reinterpret_cast<float*>(memory_.data());
   }

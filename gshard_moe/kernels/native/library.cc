@@ -4,10 +4,10 @@
 #include "call.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
-#define EXPORT(name, in_float32, in_bfloat16)                       \
+#define EXPORT(name, in_float32, in_bfloat16)                           \
   EXPORTED XLA_FFI_Error* gshard_moe_##name(XLA_FFI_CallFrame* frame) { \
-    static ffi::Ffi* handler = bind(in_float32, in_bfloat16);       \
-    return handler->Call(frame);                                    \
+    static ffi::Ffi* handler = bind(in_float32, in_bfloat16);           \
+    return handler->Call(frame);                                        \
   }
 #define OF_EITHER_TYPE(name) EXPORT(name, name<float>, name<Bfloat16>)
 #define OF_ONE_TYPE(name) EXPORT(name, name, name)
@@ -33,9 +33,6 @@ OF_ONE_TYPE(softmax_top_k)
 OF_ONE_TYPE(queue_positions)
 OF_ONE_TYPE(sum_of_squares)
 
-EXPORTED int gshard_moe_lanes() { return kLanes; }
-EXPORTED int gshard_moe_panel() { return kTileColumns; }
-
 #elif defined(PART_decoding)
 #include "cache.h"
 #include "likeliest.h"
@@ -47,6 +44,9 @@ OF_EITHER_TYPE(attend_cache)
 OF_ONE_TYPE(packed_product_int8)
 OF_ONE_TYPE(nothing)
 OF_ONE_TYPE(likeliest)
+
+EXPORTED int gshard_moe_lanes() { return kLanes; }
+EXPORTED int gshard_moe_panel() { return kTileColumns; }
 
 #else
 #include "attention.h"

@@ -9,8 +9,9 @@ import logging
 import os
 import shlex
 import subprocess
+import threading
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import jax
 import jaxlib
 import numpy as np
 
-from gshard_moe.hardware import cpu
+from gshard_moe.errors import RunError
 from gshard_moe.storage.cache import cached
 
 log = logging.getLogger(__name__)
@@ -42,11 +43,11 @@ def available() -> bool:
     return os.environ.get("GSHARD_MOE_NATIVE") != "0" and _can_build()
 
 
-def start_building() -> list[Future[ctypes.CDLL]]:
+def start_building(dtype: str) -> None:
     """Builds what training needs in the background, unless that is in the cache."""
-    if os.environ.get("GSHARD_MOE_NATIVE") == "0":
-        return []
-    return [_part("common"), _part("bfloat16" if cpu.multiplies_bfloat16() else "float32")]
+    if os.environ.get("GSHARD_MOE_NATIVE") != "0":
+        _part("common")
+        _part(dtype)
 
 
 def call(
@@ -72,7 +73,8 @@ def uninitialised(shape: tuple[int, ...], dtype: Any) -> jax.Array:
 
 def sizes() -> tuple[int, int]:
     """The lanes of a vector, and the columns of a packed weight's panel, on this processor."""
-    library = _part("common").result()
+    _part("float32")  # which decoding needs too, so they are built side by side
+    library = _built("decoding")
     return library.gshard_moe_lanes(), library.gshard_moe_panel()
 
 
@@ -96,28 +98,52 @@ def _target(name: str, dtype: str) -> str:
 
 @functools.cache
 def _register(target: str, part: str) -> None:
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(_part(part).result(), target)))
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(_built(part), target)))
 
 
 @functools.cache
 def _can_build() -> bool:
-    try:
-        return all(part.result() for part in start_building())
-    except (OSError, ValueError) as error:  # such as a quote that $CXX does not close
-        reason = str(error)
-    except subprocess.CalledProcessError as error:
-        reason = error.stderr.strip()[:500] or str(error)
+    if not (error := _part("common").exception()):
+        return True
     log.warning(
         "The native CPU kernels could not be built, so this runs at about half their speed. "
         "Install a C++ compiler such as g++, or silence this with GSHARD_MOE_NATIVE=0. Cause: %s",
-        reason,
+        _cause(error),
     )
     return False
 
 
+def _built(part: str) -> ctypes.CDLL:
+    if error := _part(part).exception():
+        raise RunError(
+            "Some native CPU kernels could not be built. Set GSHARD_MOE_NATIVE=0 to do without "
+            f"them. Cause: {_cause(error)}"
+        )
+    return _part(part).result()
+
+
+def _cause(error: BaseException) -> str:
+    """What the compiler said. An error that is not the compiler's is raised."""
+    if isinstance(error, subprocess.CalledProcessError):
+        return error.stderr.strip()[:500] or str(error)
+    if isinstance(error, OSError | ValueError):  # such as a quote that $CXX does not close
+        return str(error)
+    raise error
+
+
 @functools.cache
 def _part(name: str) -> Future[ctypes.CDLL]:
-    return ThreadPoolExecutor(1).submit(lambda: ctypes.CDLL(str(_build(name))))
+    """Not in a pool of threads, for which a command that fails would have to wait."""
+    library: Future[ctypes.CDLL] = Future()
+
+    def load() -> None:
+        try:
+            library.set_result(ctypes.CDLL(str(_build(name))))
+        except Exception as error:
+            library.set_exception(error)
+
+    threading.Thread(target=load, daemon=True).start()
+    return library
 
 
 def _build(part: str) -> Path:
@@ -127,8 +153,14 @@ def _build(part: str) -> Path:
 
     def compiler(*arguments: str | Path) -> str:
         command = [program, *flags, *arguments]
-        done = subprocess.run(command, input="", capture_output=True, errors="replace", check=True)
-        return done.stdout
+        return subprocess.run(
+            command,
+            input="",
+            capture_output=True,
+            errors="replace",
+            check=True,
+            process_group=0,  # where Ctrl-C does not reach it, as the program may go on
+        ).stdout
 
     def build(folder: Path) -> None:
         log.info("Building the native CPU kernels (%s), once", part)

@@ -177,7 +177,7 @@ void cross_entropy(const Call& call) {
     }
     write_odds(call.threads, c, x, shift.data(), total.data(), largest.data());
     if (*std::max_element(&largest[0], &largest[0] + c.rows) > kSafeExponent) {
-      for (Index i = 0; i < c.rows; ++i) shift[i] += largest[i];
+      for (Index i = 0; i < c.rows; ++i) shift[i] += largest[i] > kSafeExponent ? largest[i] : 0;
       write_odds(call.threads, c, x, shift.data(), total.data(), largest.data());
     }
     for (Index i = 0; i < c.rows; ++i) {

@@ -113,28 +113,16 @@ void pack_right(Matrix<Stored> b, Index columns, Index depth, float* packed) {
 
 constexpr Index kRunStride = 112;  // holds a block's rows, in an odd number of cache lines
 
-// At most kBlockRows rows of a left operand, as words.
-struct LeftBlock {
-  Matrix<float> first;  // the rows of the first tile
-  Index tile_stride;
-
-  Matrix<float> tile(Index i) const {
-    return {first.data + i * tile_stride, first.row_stride, first.column_stride};
-  }
-};
-
-// Where they lie if that will do, or else copied.
+// At most kBlockRows rows of a left operand, as words: where they lie if that will do, or copied.
 template <class T>
-LeftBlock left_block(Matrix<T> a, Index rows, Index depth) {
+Matrix<float> left_block(Matrix<T> a, Index rows, Index depth) {
   bool has_words = kPerWord<T> == 1
                        ? a.column_stride <= kNearStride
                        : a.column_stride == 1 && a.row_stride % 2 == 0 && depth % 2 == 0;
   if (has_words) {
-    Index row_stride = a.row_stride / kPerWord<T>;
-    return {{reinterpret_cast<const float*>(a.data), row_stride, a.column_stride},
-            kTileRows * row_stride};
+    return {reinterpret_cast<const float*>(a.data), a.row_stride / kPerWord<T>, a.column_stride};
   }
-  constexpr Index stride = kBlockDepth + kLanes, tile_stride = kTileRows * stride;
+  constexpr Index stride = kBlockDepth + kLanes;
   thread_local Scratch scratch;
   float* packed = scratch.floats(kBlockRows * stride);
   Index words = ceil_div(depth, kPerWord<T>);
@@ -144,14 +132,14 @@ LeftBlock left_block(Matrix<T> a, Index rows, Index depth) {
         store(packed + i * stride + w, words_along<T>(a.from(i, k).data, depth - k));
       }
     }
-    return {{packed, stride}, tile_stride};
+    return {packed, stride};
   }
   for (Index w = 0, k = 0; w < words; ++w, k += kPerWord<T>) {
     prefetch(a.from(0, k + 16).data, rows);
     if (kPerWord<T> > 1) prefetch(a.from(0, k + 17).data, rows);
     store_across<T>(packed + w * kRunStride, a.from(0, k).transposed(), rows, depth - k, rows);
   }
-  return {{packed, 1, kRunStride}, kTileRows};
+  return {packed, 1, kRunStride};
 }
 
 // What the tiles at `row` of a block fetch of the left operand, which is given from the block's
@@ -211,14 +199,14 @@ void multiply(Matrix<T> a, Matrix<Stored> b, Sizes sizes, const Finish& finish) 
       float* sums = tiles;
       for (Index i = 0; i < rows; i += kBlockRows) {
         Index own_rows = std::min(kBlockRows, rows - i);
-        LeftBlock left = left_block(a.from(i, k), own_rows, own_depth);
+        Matrix<float> left = left_block(a.from(i, k), own_rows, own_depth);
         for (Index r = 0; r < own_rows; r += kTileRows) {
           Fetch fetch = left_fetch(a.from(i, k), r);
           Index tile_rows = std::min<Index>(kTileRows, own_rows - r);
           for (Index p = 0; p < own_columns; p += kTileColumns) {
             Index tile_columns = std::min(kTileColumns, own_columns - p);
             Matrix<float> panel{right + p * panel_stride, b_stride};
-            Tile tile{left.tile(r / kTileRows), panel, words, sums, s > 0, fetch};
+            Tile tile{left.from(r, 0), panel, words, sums, s > 0, fetch};
             run_tile<T>(tile, tile_rows, tile_columns);
             if (s == steps - 1) finish({sums, i + r, j + p, tile_rows, tile_columns});
             if (steps > 1) sums += kTileSize;

@@ -49,12 +49,12 @@ Matrix<float> across(Rows row, Index rows, Index columns, Scratch& scratch, Inde
   return {words, stride};
 }
 
-// Writes [word,row]: a right operand, for a sum along the rows.
+// Writes [word,row], in whole units each way: a right operand, for a sum along the rows.
 template <class T, Index Unit = kUnit, class Rows>
 Matrix<float> flip(Rows row, Index rows, Index depth, float* words) {
   Index stride = padded_stride(rows, Unit);
   for (Index i = 0; i < round_up(rows, Unit); i += kLanes) {
-    for (Index w = 0, k = 0; k < depth; w += kLanes, k += kLanes * kPerWord<T>) {
+    for (Index w = 0, k = 0; k < round_up(depth, Unit); w += kLanes, k += kLanes * kPerWord<T>) {
       Floats square[kLanes];
       unrolled<kLanes>([&](int n) INLINE {
         square[n] = i + n < rows ? words_along<T>(row(i + n) + k, depth - k) : Floats{};
@@ -68,7 +68,7 @@ Matrix<float> flip(Rows row, Index rows, Index depth, float* words) {
 
 template <class T, Index Unit = kUnit, class Rows>
 Matrix<float> flipped(Rows row, Index rows, Index depth, Scratch& scratch) {
-  Index size = round_up(ceil_div(depth, kPerWord<T>), kLanes) * padded_stride(rows, Unit);
+  Index size = round_up(round_up(depth, Unit) / kPerWord<T>, kLanes) * padded_stride(rows, Unit);
   return flip<T, Unit>(row, rows, depth, scratch.floats(size));
 }
 
@@ -78,7 +78,7 @@ class Ahead {
   template <class Element>
   void add(const Element* data, Index count) {
     auto begin = reinterpret_cast<const char*>(data);
-    ranges_[count_++] = {begin, begin + count * sizeof(Element)};
+    if (count_ < kRanges) ranges_[count_++] = {begin, begin + count * sizeof(Element)};
   }
 
   // The next cache lines. When all are taken, it gives one that is at hand.
@@ -96,7 +96,8 @@ class Ahead {
   }
 
  private:
-  std::pair<const char*, const char*> ranges_[8];
+  static constexpr int kRanges = 8;
+  std::pair<const char*, const char*> ranges_[kRanges];
   int count_ = 0, done_ = 0;
 };
 
