@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Without --no-loadscope-reorder, xdist undoes the order that tests/conftest.py gives the files.
 PYTEST = $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: quickstart test test-all test-jax test-tpu gpu-check lint
+.PHONY: quickstart test test-all test-jax test-asan test-avx2 test-arm test-tpu gpu-check lint
 
 quickstart: $(VENV)/installed
 	$(BIN)/gshard-moe train --config=quickstart --workdir=runs/quickstart
@@ -20,7 +20,8 @@ test-all: $(VENV)/installed-peers
 # One test of each kind that a new JAX is likely to break.
 test-jax: $(VENV)/installed-dev
 	$(PYTEST) tests/kernels tests/routing tests/sharding tests/hardware tests/layers/test_moe.py \
-		tests/planning/test_gpu_compiler.py tests/test_plugins.py \
+		tests/planning/test_gpu_compiler.py tests/planning/test_gpu_optimizer.py \
+		tests/test_plugins.py \
 		tests/cluster/test_processes.py::test_a_signal_to_one_saves_all_and_a_death_ends_all \
 		tests/cluster/test_launchers.py::test_pods_keep_compiled_programs_only_if_all_will_find_them \
 		tests/evaluation/test_scores.py::test_mecab_is_used_or_asked_for \
@@ -29,6 +30,9 @@ test-jax: $(VENV)/installed-dev
 		'tests/released/test_runs.py::test_on_one_device[c5eb914-muon-decode]' \
 		'tests/released/test_runs.py::test_on_one_device[c5eb914-muon-resume_and_score]' \
 		'tests/released/test_runs.py::test_on_eight_devices[adamw-resume_and_score]'
+
+test-asan test-avx2 test-arm: test-%: $(VENV)/installed-dev
+	tests/kernels/other_builds.sh $(BIN)/python $*
 
 test-tpu: $(VENV)/installed-tpu
 	$(BIN)/pytest -q -m tpu

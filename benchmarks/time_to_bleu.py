@@ -19,12 +19,12 @@ import timing
 
 # The fastest changes to the preset multi30k that we found. So short a run gains nothing by experts.
 OVERRIDES = (
-    "model={architecture: llama, width: 64, heads: 4, kv_heads: 4, tie_output: false}",
+    "model={architecture: llama, width: 64, heads: 2, kv_heads: 2, tie_output: false}",
     "model={num_experts: 1, activation: relu, hidden: 192, expert_hidden: 192, dropout: 0}",
     "data.vocab={size: 4000, target_size: 2000}",
-    "train={steps: 640, label_smoothing: 0.15, checkpoint_every: 600, eval_every: 0}",
-    "train.optimizer={learning_rate: 0.025, warmup_steps: 10}",
-    "decode={length_penalty: 1.1, no_repeat_ngram: 3}",
+    "train={steps: 640, label_smoothing: 0.15, checkpoint_every: 580, eval_every: 0}",
+    "train.optimizer={learning_rate: 0.025, warmup_steps: 1, weight_decay: 0.15, clip_norm: 0.1}",
+    "decode={beam_size: 5, length_penalty: 1.1, no_repeat_ngram: 3}",
 )
 GOAL = 38.0
 FILES = "train.de", "train.en", "val.de", "val.en"

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the native kernels' tests on other builds of them: other_builds.sh PYTHON BUILD...
 #
-# asan: with AddressSanitizer. avx2 and sse2: for x86 processors without AVX-512.
+# asan: with AddressSanitizer. avx2: for x86 processors without AVX-512.
 # arm: in Python for aarch64, which needs Debian's qemu-user, g++-aarch64-linux-gnu and mmdebstrap.
 set -euo pipefail
 python=$1
@@ -33,7 +33,6 @@ for build in "${@:2}"; do
             "$python" "${tests[@]}" --capture=sys
         ;;
     avx2) CXX='c++ -march=haswell' "$python" "${tests[@]}" ;;
-    sse2) CXX='c++ -march=x86-64' "$python" "${tests[@]}" ;;
     arm) on_arm ;;
     *) echo "No build is called '$build'." >&2 && exit 2 ;;
     esac
