@@ -153,7 +153,7 @@ def _optax(rule: Rule) -> Any:
 
 
 class _Momentum(NamedTuple):
-    count: Any  # type: ignore[assignment]  # as Optax names it
+    count: Any
     mu: jax.Array
 
 

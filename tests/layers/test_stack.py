@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gshard_moe.kernels import choice
-from gshard_moe.layers import exchange
 from gshard_moe.layers.stack import scan
+from gshard_moe.routing.dispatch import exchange
 from tests import small
 from tests.training.test_step import program, step
 
