@@ -9,13 +9,9 @@
 
 #include "multiply.h"
 
-// Activations become unsigned integers up to this. Without VNNI, a processor adds pairs of
-// products in 16 bits, which one more bit would overflow.
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr float kLevels = 255;
-#else
+// Activations become unsigned integers up to this, so that all processors give the same text.
+// One without VNNI adds pairs of products in 16 bits, which one more bit would overflow.
 constexpr float kLevels = 127;
-#endif
 
 // Adds the four products of unsigned bytes of `a` and signed bytes of `b` in each lane.
 inline Ints multiply_add_bytes(Ints sum, Words a, Words b) {
