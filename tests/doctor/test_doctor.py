@@ -95,7 +95,7 @@ def test_the_native_kernels_pass_and_a_wrong_one_does_not(monkeypatch, dtype):
         own = program(
             f"model.dtype={dtype}", "train.optimizer.name=muon", devices=jax.devices()[:1]
         )
-        assert kernels.check_kernels(own).count("native") == 5
+        assert kernels.check_kernels(own).count("native") == 6
         monkeypatch.setitem(grouped.FORMS, "native", lambda *x: 1.1 * grouped.reference(*x))
         finding = checked("", lambda: kernels.check_kernels(own))
     assert finding.status == "failed"
