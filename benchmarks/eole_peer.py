@@ -11,7 +11,10 @@ from typing import Any
 import sentencepiece
 import yaml
 
+from gshard_moe.hardware.cpu import fastest_dtype
+
 SETTINGS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
+SETTINGS["train"]["training"]["compute_dtype"] = "bf16" if fastest_dtype() == "bfloat16" else "fp32"
 PACKAGES = "torch==2.13.0", "eole==0.6.4", "aiohttp"  # Eole imports aiohttp without asking for it
 
 

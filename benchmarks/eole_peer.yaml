@@ -27,8 +27,7 @@ train:
     batch_size_multiple: 8
     bucket_size: 29000  # one epoch
     num_workers: 0
-    compute_dtype: bf16
-    use_amp: false  # the weights are bfloat16 too
+    use_amp: false  # where eole_peer.py picks bfloat16, the weights are in it too
     self_attn_backend: pytorch
     log_attention_entropy: false
     param_init_method: normal
