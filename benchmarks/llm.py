@@ -24,6 +24,7 @@ from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import in_batches, joined_batch
 from gshard_moe.data.batching.packing import pack, pack_for
 from gshard_moe.kernels.choice import fastest_dtype
+from gshard_moe.training.schedule import learning_rate
 from gshard_moe.training.step import TrainStep
 from real_text import RAW
 
@@ -60,11 +61,14 @@ class OurLora:
         self._batch = {name: array[None] for name, array in batch.items()}
         program = TrainStep(config, model.sizes, model.mesh)
         self._update, self._state = program.compile(), program.initial_state()
+        self._train = config.train
         self.losses: list[float] = []
 
     def __call__(self) -> None:
-        step = np.int32(len(self.losses) + 1)
-        self._state, metrics = self._update(self._state, self._batch, step, base=self._base)
+        step = len(self.losses) + 1
+        rate = learning_rate(self._train.optimizer, self._train.steps, step)
+        given = self._state, self._batch, np.int32(step), np.float32(rate)
+        self._state, metrics = self._update(*given, base=self._base)
         self.losses.append(float(metrics["loss"]))
 
 

@@ -16,6 +16,7 @@ from gshard_moe.layers import MoE
 from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.sharding import make_mesh
+from gshard_moe.training.schedule import learning_rate
 from gshard_moe.training.step import State, TrainStep
 from shapes import EMBEDDING_SIZE, end_marks, random_activations, random_rows, vocab_sizes
 
@@ -40,8 +41,10 @@ class OurStep:
     def __call__(self) -> None:
         if self._state is None:
             self._state = self._evenly_routed()
+        train = self.program.config.train
         step = np.int32(next(self._steps))
-        self._state, self.metrics = self.update(self._state, self._batch, step)
+        rate = np.float32(learning_rate(train.optimizer, train.steps, int(step)))
+        self._state, self.metrics = self.update(self._state, self._batch, step, rate)
         jax.block_until_ready(self._state)
         assert self.metrics["finite"]
 

@@ -17,4 +17,4 @@ data:
   batch_rows: 64
 train:
   label_smoothing: 0
-  optimizer: {learning_rate: 0.0003, schedule: cosine, warmup_steps: 2000, beta2: 0.95, weight_decay: 0.1}
+  optimizer: {learning_rate: 0.0003, base_width: 1024, schedule: cosine, warmup_steps: 2000, beta2: 0.95, weight_decay: 0.1}

@@ -37,6 +37,7 @@ train:
   optimizer:
     name: muon
     learning_rate: 0.006
+    base_width: 128
     schedule: linear
     warmup_steps: 150
     weight_decay: 0.1

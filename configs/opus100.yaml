@@ -35,6 +35,6 @@ data:
 train:
   steps: 200000
   microbatches: 4
-  optimizer: {name: adafactor, learning_rate: 0.01, schedule: flat_rsqrt, warmup_steps: 10000}
+  optimizer: {name: adafactor, learning_rate: 0.01, base_width: 512, schedule: flat_rsqrt, warmup_steps: 10000}
   checkpoint_every: 2500
   eval_every: 10000

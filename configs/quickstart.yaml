@@ -18,7 +18,7 @@ data:
   batch_rows: 32
 train:
   steps: 700
-  optimizer: {name: muon, learning_rate: 0.015, schedule: linear, warmup_steps: 50}
+  optimizer: {name: muon, learning_rate: 0.015, base_width: 64, schedule: linear, warmup_steps: 50}
   log_every: 100
   checkpoint_every: 350
   eval_every: 350

@@ -22,6 +22,7 @@ train:
   optimizer:
     name: muon
     learning_rate: 0.01
+    base_width: 32
     schedule: linear
     warmup_steps: 100
     weight_decay: 0.1

@@ -21,6 +21,6 @@ data:
   batch_rows: 256
 train:
   steps: 100000
-  optimizer: {name: adafactor, learning_rate: 0.01, schedule: flat_rsqrt, warmup_steps: 10000}
+  optimizer: {name: adafactor, learning_rate: 0.01, base_width: 512, schedule: flat_rsqrt, warmup_steps: 10000}
   checkpoint_every: 2500
   eval_every: 5000

@@ -19,7 +19,7 @@ data:
   batch_rows: 32
 train:
   steps: 600
-  optimizer: {learning_rate: 0.01, warmup_steps: 60}
+  optimizer: {learning_rate: 0.01, base_width: 32, warmup_steps: 60}
   log_every: 10
   checkpoint_every: 200
   eval_every: 200

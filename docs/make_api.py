@@ -12,8 +12,8 @@ PAGE = Path(__file__).with_name("api.md")
 _NAMES = {
     "gshard_moe": """
         load_config load_run_config train evaluate watch compare translate_file score_files
-        check clean prepare run_sweep distill resize import_model export write_report report_data
-        plan diagnose load_plugin register_router register_objective register_reader
+        check clean prepare run_sweep scale distill resize import_model export write_report
+        report_data plan diagnose load_plugin register_router register_objective register_reader
         Translator:load,translate,nbest,score
         Generator:load,generate
         Trainer:Trainer,train_step,start_step,metrics,log,save,validate,close

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gshard_moe.evaluation.evaluate import evaluate
     from gshard_moe.evaluation.watch import watch
     from gshard_moe.experiments.distill import distill
+    from gshard_moe.experiments.scale import scale
     from gshard_moe.experiments.sweep import run_sweep
     from gshard_moe.planning.plan import plan
     from gshard_moe.plugins import load_plugin
@@ -59,6 +60,7 @@ __all__ = [
     "report_data",
     "resize",
     "run_sweep",
+    "scale",
     "score_files",
     "train",
     "translate_file",
@@ -95,6 +97,7 @@ _MODULES = {
     "report_data": "report.page",
     "resize": "convert.resize",
     "run_sweep": "experiments.sweep",
+    "scale": "experiments.scale",
     "score_files": "decoding.files",
     "train": "training.loop",
     "translate_file": "decoding.files",

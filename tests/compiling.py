@@ -33,10 +33,10 @@ def sharing_steps(compile):
         ):
             return compile(step, *frozen)
         unread = {"log_every", "checkpoint_every", "keep_checkpoints", "patience"}
-        unread |= {"eval_every", "eval_sentences"}
-        if config.train.optimizer.schedule not in ("linear", "cosine"):
-            unread.add("steps")
-        settings = config.model_dump_json(exclude={"train": unread, "data": True, "decode": True})
+        unread |= {"eval_every", "eval_sentences", "steps", "time", "epochs", "plans"}
+        of_rate = {"learning_rate", "schedule", "warmup_steps", "decay_share"}
+        train = dict.fromkeys(unread, True) | {"optimizer": of_rate}
+        settings = config.model_dump_json(exclude={"train": train, "data": True, "decode": True})
         key = (
             settings,
             step.vocab,

@@ -8,7 +8,8 @@ import numpy as np
 
 from gshard_moe.audit import warnings
 from gshard_moe.audit.findings import Example
-from gshard_moe.config import Direction
+from gshard_moe.config import Direction, TrainConfig
+from gshard_moe.config.run import steps_for
 from gshard_moe.data.batching.faults import Fault
 from gshard_moe.data.corpus.source_report import EXAMPLES, SourceReport
 from gshard_moe.data.prepared.folder import Prepared
@@ -22,15 +23,37 @@ _HELD_OUT_FINDINGS = [
 ]
 
 
-def summarize(corpus: Prepared, steps: int) -> dict[str, Any]:
+def summarize(corpus: Prepared, train: TrainConfig) -> dict[str, Any]:
     """What `check --json` prints."""
+    summary = audit(corpus, train)
+    if not train.time:
+        summary["warnings"] += repetition(corpus, _steps(corpus, train))
+        return summary
+    for entry in summary["directions"].values():
+        entry["epochs"] = None
+    summary["notes"].append(
+        f"The epochs in {train.time} depend on the machine. `train` warns if they are too many."
+    )
+    return summary
+
+
+def repetition(corpus: Prepared, steps: int) -> list[str]:
+    """A warning, if a run of so many steps would learn a direction by heart."""
+    drawn, pairs = _drawn_pairs(corpus, steps), collections.Counter[Direction]()
+    for bitext in corpus:
+        pairs[bitext.direction] += bitext.pairs
+    epochs = {str(direction): drawn[direction] / max(n, 1) for direction, n in pairs.items()}
+    return list(warnings.of_epochs(epochs))
+
+
+def audit(corpus: Prepared, train: TrainConfig) -> dict[str, Any]:
+    """The summary, without what has to wait for the length of the run."""
     by_direction: dict[Direction, list[Entry]] = collections.defaultdict(list)
     by_source: dict[int, list[Entry]] = collections.defaultdict(list)
-    drawn: dict[Direction, float] = collections.defaultdict(float)
-    for own, pairs in zip(corpus, _drawn_pairs(corpus, steps), strict=True):
+    drawn = _drawn_pairs(corpus, _steps(corpus, train))
+    for own in corpus:
         by_direction[own.direction].append(own)
         by_source[own.source].append(own)
-        drawn[own.direction] += pairs
     pooled = {direction for direction, own in by_direction.items() if len(own) > 1}
     for own in corpus.held_out:
         by_direction.get(own.direction, []).append(own)
@@ -57,14 +80,25 @@ def summarize(corpus: Prepared, steps: int) -> dict[str, Any]:
     }
 
 
-def _drawn_pairs(corpus: Prepared, steps: int) -> list[float]:
-    """How many pairs of each bitext a run draws."""
+def _steps(corpus: Prepared, train: TrainConfig) -> int:
+    """One epoch stands in for a budget of time."""
+    if train.budget == "steps":
+        return train.steps
+    rows = sum(bitext.rows for bitext in corpus)
+    return max(steps_for(train.epochs or 1, rows / corpus.config.batch_rows), 1)
+
+
+def _drawn_pairs(corpus: Prepared, steps: int) -> dict[Direction, float]:
+    """How many pairs of each direction a run draws."""
     firsts, pairs = corpus.phases(steps), [bitext.pairs for bitext in corpus]
     drawn_D = np.zeros(len(pairs))
     for first, length in zip(firsts, np.diff([*firsts, steps + 1]), strict=True):
         rows = length * corpus.config.batch_rows
         drawn_D += np.array(corpus.shares(pairs, first)) * rows / sum(corpus.row_weights(first))
-    return drawn_D.tolist()
+    drawn: dict[Direction, float] = collections.defaultdict(float)
+    for bitext, count in zip(corpus, drawn_D.tolist(), strict=True):
+        drawn[bitext.direction] += count
+    return drawn
 
 
 def _direction_entry(found: Sequence[Entry], drawn: float, total: float) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from gshard_moe.data.corpus.bitext import Bitext
 from gshard_moe.data.corpus.source_report import EXAMPLES, SourceReport
 from gshard_moe.data.languages import base_language, english_name, scripts
 from gshard_moe.data.prepared.manifest import Entry
+from gshard_moe.errors import first_few
 
 # Above these shares of the pairs, a count becomes a warning.
 _LIMITS = {
@@ -29,6 +30,7 @@ _HELD_OUT = {
     "garbled": "were decoded twice, as in Ã¤ for ä",
 }
 _MOST_BYTES = 0.2
+_MOST_EPOCHS = 100
 # A warning takes more lines than this share plus this number, so a small sample is enough.
 _WRONG_LANGUAGE_SHARE, _WRONG_LANGUAGE_LINES = 0.05, 2
 
@@ -60,6 +62,17 @@ def of_direction(entry: Mapping[str, Any], translates: bool) -> Iterator[str]:
                 "lost. Use a vocabulary with byte fallback, such as the one that is trained when "
                 "data.vocab names no model."
             )
+
+
+def of_epochs(epochs: Mapping[str, float]) -> Iterator[str]:
+    """`epochs` has each direction's."""
+    ranked = sorted(epochs.items(), key=lambda item: -item[1])
+    if many := [f"{name} ({n:,.0f} epochs)" for name, n in ranked if n > _MOST_EPOCHS]:
+        lower = "" if len(many) == len(epochs) else "lower data.temperature, "
+        yield (
+            f"The run repeats {first_few(many, 4)} so often that the text may be learnt by heart. "
+            f"Shorten the run, {lower}add text, or stop early with train.patience."
+        )
 
 
 def of_counts(n: Mapping[str, int], examples: Mapping[str, Any], translates: bool) -> Iterator[str]:

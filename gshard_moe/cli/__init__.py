@@ -30,6 +30,7 @@ COMMANDS = (
     "clean",
     "prepare",
     "sweep",
+    "scale",
     "distill",
     "resize",
     "import",

@@ -59,7 +59,7 @@ def show(summary: dict[str, Any]) -> None:
                 name,
                 *(f"{entry[split]:,}" for split in splits),
                 f"{entry['share']:.1%}",
-                f"{entry['epochs']:,.1f}",
+                "?" if entry["epochs"] is None else f"{entry['epochs']:,.1f}",
                 sides(entry, "mean_tokens", ".1f"),
                 sides(entry, "tokens_per_character", ".2f"),
                 sides(entry, "byte_fallback", ".1%"),

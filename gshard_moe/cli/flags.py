@@ -163,6 +163,18 @@ def items(values: Flags, name: str) -> list[str]:
     return list(dict.fromkeys(filter(None, parts)))
 
 
+def expert_counts(values: Flags) -> set[int]:
+    """Those that `--num_experts` lists. Beside any others, 1 stands for the dense model."""
+    from gshard_moe.config.parsing import parse_number
+
+    try:
+        return {parse_number(item, int, 1) for item in items(values, "num_experts")}
+    except ValueError:
+        raise UserError(
+            f"--num_experts lists counts of 2 or more, as in 8,32; got '{values.num_experts}'."
+        ) from None
+
+
 def required(values: Flags, name: str) -> str:
     if not values[name].value:
         raise UserError(f"--{name} is required. {values[name].help}")
@@ -186,7 +198,7 @@ def config(values: Flags) -> "Config":
 
 
 def parse(values: Flags, arguments: Sequence[str], names: Sequence[str] = ()) -> list[str]:
-    """Returns an argument for each of `names`. Those may stand anywhere among the flags."""
+    """Returns the arguments among the flags: none, or else at least one for each of `names`."""
     try:
         _, *rest = values(["gshard-moe", *arguments])
     except flags.UnrecognizedFlagError as error:
@@ -201,9 +213,9 @@ def parse(values: Flags, arguments: Sequence[str], names: Sequence[str] = ()) ->
             raise UserError(f"--{name} is given more than once. Keep one.")
     if rest and not names:
         raise UserError(f"Unexpected argument '{rest[0]}'. Write flags as --name=value.")
-    if len(rest) != len(names):
+    if len(rest) < len(names):
         given = f"got {len(rest)}" + (f": {' '.join(rest)}" if rest else "")
-        raise UserError(f"Give {len(names)} arguments, {' '.join(names)}; {given}. See --help.")
+        raise UserError(f"Give at least {' '.join(names)}; {given}. See --help.")
     flags.FLAGS.mark_as_parsed()  # libraries read their own flags' defaults from there
     return rest
 

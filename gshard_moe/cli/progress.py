@@ -38,10 +38,11 @@ class TrainingProgress:
     def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
         if not log.isEnabledFor(logging.INFO):  # as in all processes but the leader
             return
+        self._steps = int(metrics.get("last_step", self._steps))
         line = self._describe(step, metrics)
         if sys.stderr.isatty() or self._bar.live.is_started:
             self._bar.start()
-            self._bar.update(self._task, completed=step, description=line)
+            self._bar.update(self._task, total=self._steps, completed=step, description=line)
         else:
             log.info("%s", line)
         if "dev_loss" in metrics:

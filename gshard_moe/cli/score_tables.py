@@ -5,10 +5,12 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gshard_moe.cli.terminal import GrowingTable, print_table, printable
+from gshard_moe.cli.terminal import GrowingTable, print_table, print_tables, printable
 from gshard_moe.errors import first_few
+from gshard_moe.evaluation.compare import letters
 from gshard_moe.evaluation.metrics import cells
 from gshard_moe.evaluation.summary import by_size, common_means, overall, shown_means, shown_tiers
+from gshard_moe.report.tables import INTERVAL, Table
 
 Scores = Mapping[str, Any]
 
@@ -133,73 +135,91 @@ def _signatures(summary: Scores) -> list[str]:
 
 
 def show_comparisons(comparisons: Sequence[Scores]) -> None:
-    for letter, summary in zip("AB", comparisons[0]["runs"], strict=True):
+    for letter, summary in zip(letters(), comparisons[0]["runs"], strict=False):
         workdir = summary["measured"]["checkpoint"]["workdir"]
         print(f"{letter} is {printable(workdir)}, step {summary['step']}")
     print()
     for comparison in comparisons:
-        _show_gains(comparison["name"], *comparison["runs"])
+        print_tables(comparison_tables(comparison).values())
+        runs = comparison["runs"]
+        notes = (note for summary in runs for note in _language_notes(summary, False))
+        for note in [*_blank_notes(runs[0]), *dict.fromkeys(notes)]:
+            print(note)
     print(_ABOUT_INTERVALS)
 
 
-def _show_gains(name: str, a: dict[str, Any], b: dict[str, Any]) -> None:
-    def bleu(scores: dict[str, Any]) -> list[str]:
+def comparison_tables(comparison: Scores) -> dict[str, Table]:
+    runs = dict(zip(letters(), comparison["runs"], strict=False))
+    _, *others = runs.values()
+
+    def row(label: str, entries: Sequence[Scores]) -> list[str]:
         # From the gain, as a direction may be in one tier for A and in another for B.
-        baseline = max(scores["bleu"] - scores["gain"], 0)
-        return [f"{baseline:.2f}", f"{scores['bleu']:.2f}", *_gain_cells(scores)]
+        baseline = max(entries[0]["bleu"] - entries[0]["gain"], 0)
+        scores = (x for own in entries for x in (f"{own['bleu']:.2f}", *_gain_cells(own)))
+        return [label, f"{baseline:.2f}", *scores]
 
-    means = shown_means(b) | {"all": overall(b)}
-    print_table(
-        f"BLEU on the {name} set",
-        ["direction", "A", "B", "gain", "95% interval"],
-        [[direction, *bleu(entry)] for direction, entry in by_size(b).items()],
-        [[f"mean, {label}", *bleu(scores)] for label, scores in means.items()],
-    )
-    _show_means("run", {"A": a, "B": b})
-    notes = (note for summary in (a, b) for note in _language_notes(summary, False))
-    for note in [*_blank_notes(b), *dict.fromkeys(notes)]:
-        print(note)
+    def is_alike(label: str) -> bool:
+        """Whether a mean is over the same directions in all runs."""
+        members = [
+            {name for name, x in run["directions"].items() if label in (x["tier"], x["group"])}
+            for run in others
+        ]
+        return all(own == members[0] for own in members)
+
+    means = {label: own for label, own in common_means(others).items() if is_alike(label)}
+    sections = [
+        [row(name, [run["directions"][name] for run in others]) for name in by_size(others[0])],
+        [row(f"mean, {label}", entries) for label, entries in means.items()],
+    ]
+    columns = [x for letter in list(runs)[1:] for x in (letter, "gain", INTERVAL)]
+    title = f"BLEU on the {comparison['name']} set"
+    gains = Table(title, ["direction", "A", *columns], sections)
+    return {"gains": gains, "means": _means("run", runs)}
 
 
-def _show_means(heading: str, runs: Mapping[str, Scores]) -> None:
+def _means(heading: str, runs: Mapping[str, Scores]) -> Table:
     rows = [{heading: name, **cells(overall(run))} for name, run in runs.items()]
-    print_table("Means over all directions", list(rows[0]), [list(row.values()) for row in rows])
+    return Table("Means over all directions", list(rows[0]), [[list(x.values()) for x in rows]])
 
 
-def show_sweep(summary: dict[str, Any]) -> None:
+def sweep_tables(summary: Scores) -> dict[str, Table]:
     runs, heading = summary["runs"], "setting" if summary["vary"] else "experts"
     names = [run["label"].removesuffix(" experts") for run in runs]
 
-    def show_scores(title: str, groups: dict[str, list[Any]]) -> None:
-        blocks = (
+    def gains(title: str, groups: dict[str, list[Any]]) -> Table:
+        blocks = [
             [
                 [label, name, f"{scores['bleu']:.2f}", *_gain_cells(scores)]
                 for name, scores in zip(names, group, strict=True)
             ]
             for label, group in groups.items()
-        )
-        columns = ["directions", heading, "BLEU", "gain", "95% interval"]
-        print_table(f"{title}, {summary['split']} set", columns, *blocks, left=2)
+        ]
+        columns = ["directions", heading, "BLEU", "gain", INTERVAL]
+        return Table(f"{title}, {summary['split']} set", columns, blocks, left=2)
 
     counts = "step", "parameters", "active_parameters", "tokens_per_second"
-    print_table(
-        "Runs",
-        [heading, "step", "parameters", "active", "tokens/s", "minutes", "dev loss"],
+    rows = [
         [
-            [
-                name,
-                *(f"{run[key]:,.0f}" for key in counts),
-                f"{run['train_seconds'] / 60:.1f}",
-                f"{run['dev_loss']:.3f}" if run["dev_loss"] else "",
-            ]
-            for name, run in zip(names, runs, strict=True)
-        ],
-    )
-    _show_means(heading, dict(zip(names, runs, strict=True)))
-    if summary["vary"]:
-        directions = list(by_size(runs[0]))
-        show_scores("By direction", {d: [run["directions"][d] for run in runs] for d in directions})
-    show_scores("Mean over directions", common_means(runs))
+            name,
+            *(f"{run[key]:,.0f}" for key in counts),
+            f"{run['train_seconds'] / 60:.1f}",
+            f"{run['dev_loss']:.3f}" if run["dev_loss"] else "",
+        ]
+        for name, run in zip(names, runs, strict=True)
+    ]
+    columns = [heading, "step", "parameters", "active", "tokens/s", "minutes", "dev loss"]
+    directions = {name: [run["directions"][name] for run in runs] for name in by_size(runs[0])}
+    return {
+        "runs": Table("Runs", columns, [rows]),
+        "means": _means(heading, dict(zip(names, runs, strict=True))),
+        "directions": gains("By direction", directions),
+        "gains": gains("Mean over directions", common_means(runs)),
+    }
+
+
+def show_sweep(summary: Scores) -> None:
+    tables, runs = sweep_tables(summary), summary["runs"]
+    print_tables(x for name, x in tables.items() if summary["vary"] or name != "directions")
     for note in _blank_notes(runs[0]):
         print(note)
     if summary["seeds"] > 1:

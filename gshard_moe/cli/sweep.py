@@ -35,8 +35,10 @@ def define(values: flags.Flags) -> None:
 
 
 def run(values: flags.Flags) -> None:
-    from gshard_moe.cli.score_tables import show_sweep
+    from gshard_moe.cli.score_tables import show_sweep, sweep_tables
     from gshard_moe.cluster.processes import on_leader
+    from gshard_moe.report.tables import write_tables
+    from gshard_moe.storage.paths import as_path
 
     counts, overrides = _counts(values), flags.overrides(values)
     if values.vary is None or values["num_experts"].present:
@@ -57,6 +59,8 @@ def run(values: flags.Flags) -> None:
                 **options,
             )
         page = on_leader(lambda: str(gshard_moe.write_report(workdir)))
+        tables = {f"{name}.{summary['split']}": x for name, x in sweep_tables(summary).items()}
+        on_leader(lambda: write_tables(as_path(workdir) / "tables", tables))
         if values.json:
             print(json.dumps(summary, indent=2))
         else:
@@ -65,12 +69,7 @@ def run(values: flags.Flags) -> None:
 
 
 def _counts(values: flags.Flags) -> set[int]:
-    from gshard_moe.config.parsing import parse_number
-
-    try:
-        counts = {parse_number(item, int, 1) for item in flags.items(values, "num_experts")}
-    except ValueError:
-        counts = set()
+    counts = flags.expert_counts(values)
     if values.vary is None and not counts - {1}:
         raise UserError(
             f"--num_experts lists counts of 2 or more, as in 8,32; got '{values.num_experts}'."

@@ -5,11 +5,15 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from gshard_moe.report import tables as results
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PREFIXES = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
@@ -85,6 +89,11 @@ def print_table(
         for row in rows:
             table.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def print_tables(tables: Iterable["results.Table"]) -> None:
+    for title, columns, sections, left in tables:
+        print_table(title, columns, *sections, left=left)
 
 
 class GrowingTable:

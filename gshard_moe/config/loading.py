@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from gshard_moe import migration
 from gshard_moe.config.data import dataset_kind
 from gshard_moe.config.parsing import MOST_BYTES, parse_yaml
-from gshard_moe.config.run import PROMPT, Config, names
+from gshard_moe.config.run import BUDGETS, PROMPT, Config, names
 from gshard_moe.errors import UserError, suggest
 from gshard_moe.storage.paths import PathName, as_path
 
@@ -68,11 +68,16 @@ def read_tree(path: epath.Path) -> Tree:
     return _anchor(migration.config(tree), os.fspath(path.parent))
 
 
-def to_yaml(config: Config) -> str:
-    """Every key with its value, so that a stored run does not depend on today's defaults."""
+def to_yaml(config: Config, brief: bool = False) -> str:
+    """Every key with its value, so that a stored run does not depend on today's defaults.
+
+    A `brief` one is for people to edit, and leaves out the defaults and what a run fills in.
+    """
+    filled = {"plans"} if config.train.budget == "steps" else {"plans", "steps"}
+    options: dict[str, Any] = {"exclude_defaults": True, "exclude": {"train": filled}}
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096
-    yaml.dump(config.model_dump(mode="json"), text)
+    yaml.dump(config.model_dump(mode="json", **(options if brief else {})), text)
     return text.getvalue()
 
 
@@ -99,7 +104,8 @@ def _read(name: str, folder: str, children: tuple[str, ...]) -> list[_Layer]:
 
 def _parsed(overrides: Sequence[str]) -> Tree:
     listed = [overrides] if isinstance(overrides, str) else overrides
-    return _anchor(functools.reduce(_merge, map(_parse_override, listed), {}), os.getcwd())
+    tree: Tree = functools.reduce(_with_one_budget, map(_parse_override, listed), {})
+    return _anchor(tree, os.getcwd())
 
 
 def _parse_override(override: str) -> Tree:
@@ -130,6 +136,19 @@ def _inherit(parent: Tree, child: Tree) -> Tree:
     if isinstance(own, dict) and isinstance(inherited, dict):
         dropped = (*_SPLITS, "checksums", "prepared") if "train" in own else own.keys() & _SPLITS
         parent = parent | {"data": {k: v for k, v in inherited.items() if k not in dropped}}
+    return _with_one_budget(parent, child)
+
+
+def _with_one_budget(parent: Tree, child: Tree) -> Tree:
+    """Merges, except that a budget of steps, time or epochs replaces any other."""
+    own, inherited = child.get("train"), parent.get("train")
+    if not isinstance(own, dict) or "plans" in own:  # a run's own config also has its steps
+        return _merge(parent, child)
+    given = [name for name in BUDGETS if own.get(name) is not None]
+    if len(given) > 1:
+        raise UserError(f"A run has one budget. Keep train.{given[0]} or train.{given[1]}.")
+    if given and isinstance(inherited, dict):
+        parent = parent | {"train": {k: v for k, v in inherited.items() if k not in BUDGETS}}
     return _merge(parent, child)
 
 

@@ -113,6 +113,7 @@ class RoutingConfig(Section):
     dispatch: Literal["auto", "einsum", "index"] = "auto"
     output_masking: Fraction = 0.0
     balance: Annotated[Literal["loss", "bias"], Fixed.MODEL] = "loss"
+    balance_over: Literal["group", "batch"] = "group"
     bias_rate: NonNegativeFloat = 0.001
     balance_weight: NonNegativeFloat = 0.01
     z_weight: NonNegativeFloat = 0.001

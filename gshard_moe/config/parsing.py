@@ -16,6 +16,9 @@ _SPLIT_NUMBER = re.compile(r"\d+(,\d+)+(\.\d+)?(?=\s*[,}])")
 
 _THOUSANDS = {"k": 10**3, "m": 10**6}
 
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_DURATION = re.compile(r"(\d*\.?\d+) *(d|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?) *")
+
 
 def parse_yaml(content: str | bytes, origin: str) -> Any:
     """YAML 1.2, in which `no` is Norwegian. No tag can make an object."""
@@ -100,6 +103,21 @@ def parse_number(text: str, kind: type, least: int) -> Any:
     if number < least:
         raise ValueError(f"it must be {least} or more; got {text}")
     return number
+
+
+def parse_duration(value: object) -> float:
+    """The seconds in `25m`, `1.5 hours` or `1h30m`. A ValueError says what to write instead."""
+    text = " ".join(str(value).lower().split())[:100]
+    seconds = sum(float(n) * _SECONDS[unit[0]] for n, unit in _DURATION.findall(text))
+    if not re.fullmatch(f"({_DURATION.pattern})+", text) or seconds < 0.001:
+        raise ValueError(f"'{value}' is not a time; write it with a unit, as in 90s, 25m or 36h")
+    return round(seconds, 3)
+
+
+def format_duration(seconds: float) -> str:
+    """In the largest unit, up to hours, that counts it exactly."""
+    unit = next((unit for unit in "hm" if seconds % _SECONDS[unit] == 0), "s")
+    return f"{seconds / _SECONDS[unit]:.12g}{unit}"
 
 
 def not_a_number(value: object, kind: type) -> str:

@@ -20,13 +20,17 @@ from pydantic import (
 
 from gshard_moe.config.data import PLAIN_PROMPT, DataConfig
 from gshard_moe.config.model import ModelConfig
+from gshard_moe.config.parsing import format_duration, parse_duration
 from gshard_moe.config.section import NO_OPTIONS, Fixed, Fraction, Options, Section, as_list
 from gshard_moe.config.sharding import ShardingConfig
 from gshard_moe.errors import UserError
 
 Precision = Literal["float32", "bfloat16", "int8"]
 GROUP_SIZE, PROMPT = "model.routing.group_size", "data.prompt"
+BUDGETS = "steps", "time", "epochs"  # of `train`. With a later one, the run fills in its steps
+ENDLESS = 2**31 - 1  # steps, for a run whose last one is not known yet
 
+Duration = Annotated[str, BeforeValidator(lambda text: format_duration(parse_duration(text)))]
 Part = Literal["embeddings", "encoder", "decoder", "routers", "all_but_experts"]
 AdaptedPart = Literal["attention", "feed_forward", "experts", "embeddings"]
 
@@ -55,9 +59,11 @@ class LoraConfig(Section):
 class OptimizerConfig(Section):
     name: Annotated[Literal["adamw", "adafactor", "muon"], Fixed.OPTIMIZER] = "adamw"
     learning_rate: PositiveFloat = 0.001
+    base_width: PositiveInt | None = None
     expert_rate: PositiveFloat = 1.0
-    schedule: Literal["rsqrt", "flat_rsqrt", "linear", "cosine", "constant"] = "rsqrt"
+    schedule: Literal["rsqrt", "flat_rsqrt", "linear", "cosine", "wsd", "constant"] = "rsqrt"
     warmup_steps: NonNegativeInt = 1000
+    decay_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
     beta1: Fraction = 0.9
     beta2: Fraction = 0.98
     moments: Annotated[Literal["float32", "bfloat16"], Fixed.OPTIMIZER] = "float32"
@@ -75,6 +81,9 @@ class OptimizerConfig(Section):
 
 class TrainConfig(Section):
     steps: PositiveInt = 100_000
+    time: Duration | None = None
+    epochs: PositiveFloat | None = None
+    plans: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
     microbatches: PositiveInt = 1
     objective: str = "cross_entropy"
     objective_options: Options = NO_OPTIONS
@@ -92,8 +101,32 @@ class TrainConfig(Section):
     ] = ()
     lora: LoraConfig = LoraConfig()
 
+    @property
+    def budget(self) -> str:
+        """The one of `BUDGETS` that ends the run."""
+        return "time" if self.time else "epochs" if self.epochs else "steps"
+
+    @property
+    def length(self) -> str:
+        """The budget in words."""
+        return self.time or (f"{self.epochs:g} epochs" if self.epochs else f"{self.steps} steps")
+
+    @property
+    def seconds(self) -> float | None:
+        return parse_duration(self.time) if self.time else None
+
+    @property
+    def most_steps(self) -> int:
+        """A limit that is known before the corpus is read and a step is timed."""
+        return self.steps if self.budget == "steps" else ENDLESS
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.time and self.epochs:
+            raise ValueError("a run has one budget; set train.time or train.epochs to null")
+        firsts = [first for first, _ in self.plans]
+        if firsts and (firsts[0] != 1 or firsts != sorted(firsts)):
+            raise ValueError("plans must start at step 1, and be in order")
         if self.lora.alpha and not self.lora.rank:
             raise ValueError("lora.alpha has no effect without train.lora.rank")
         return self
@@ -271,6 +304,11 @@ class Config(Section):
         return self.model_copy(update={"model": self.model.updated(routing=routing)})
 
 
+def steps_for(epochs: float, epoch_steps: float) -> int:
+    # Rounded first, as a run adds up its epochs step by step.
+    return min(math.ceil(round(epochs * epoch_steps, 6)), ENDLESS)
+
+
 def names(tree: Any, key: str) -> bool:
     """Whether a mapping or a section gives a value for a dotted key."""
     for name in key.split("."):
@@ -283,8 +321,11 @@ def names(tree: Any, key: str) -> bool:
 
 
 def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    """The dotted keys whose values differ, each with both values."""
+    """The dotted keys whose values differ, each with both values. What a run fills in is none."""
     before, after = dict(old.leaves()), dict(new.leaves())
+    del before["train.plans"]
+    if new.train.budget != "steps":
+        del before["train.steps"]
     return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
 
 

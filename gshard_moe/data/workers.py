@@ -126,6 +126,7 @@ def _result(future: Any) -> Any:
 
 def _run(pickled: bytes) -> Any:
     """We pickle a task ourselves, as Dask would search it for tasks of its own."""
+    multiprocessing.current_process().daemon = False  # or a task could start no processes
     return pickle.loads(pickled)()
 
 
@@ -139,9 +140,9 @@ def _require_visible(store: Store, probe: str) -> None:
     """A worker without the shared disk would write to a folder of its own."""
     if store.get(probe) is None:
         raise UserError(
-            f"The worker on {os.uname().nodename} does not see {store.root}. Give --output a "
-            "folder on a shared disk or in a bucket; for `check`, set GSHARD_MOE_CACHE to one on "
-            "a shared disk."
+            f"The worker on {os.uname().nodename} does not see {store.root}. Name a folder "
+            "on a shared disk or in a bucket; for `check`, set GSHARD_MOE_CACHE to one on a "
+            "shared disk."
         )
 
 

@@ -1,7 +1,10 @@
-"""Two checkpoints, of one run or of two, on the same held-out text."""
+"""Checkpoints, of one run or of several, on the same held-out text."""
 
+import itertools
 import logging
-from collections.abc import Sequence
+import os
+import string
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gshard_moe.config import Config, changed_keys
@@ -19,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def compare(
     run_a: PathName,
-    run_b: PathName,
+    run_b: PathName | Sequence[PathName],
     split: str = "test",
     step: str | int | Sequence[str | int] = "latest",
     *,
@@ -27,33 +30,46 @@ def compare(
     overrides: Sequence[str] = (),
     spbleu_model: PathName | None = None,
 ) -> Any:
-    """Scores two runs on the same text, and returns what `compare --json` prints.
+    """Scores runs on the same text, and returns what `compare --json` prints.
 
-    Each is a run folder, or one checkpoint's folder in it. `step` is `latest`, `best` or a number,
-    or a pair of them. The result has the `gain` of B over A in BLEU, its 95% `interval`, and both
-    `runs` as `evaluate` scores them. With several test sets, it is a list.
+    Each is a run folder, or one checkpoint's folder in it, and `run_b` may be a list of them.
+    `step` is `latest`, `best` or a number, or one for each run. The result has all `runs` as
+    `evaluate` scores them, the later ones with their `gain` in BLEU over A and its 95% `interval`.
+    B's are also at the top. With several test sets, it is a list.
     """
-    steps = [step, step] if isinstance(step, str | int) else list(step)
-    if len(steps) != 2 or "all" in steps:
+    runs = [run_a, *([run_b] if isinstance(run_b, str | os.PathLike) else run_b)]
+    steps = [step] * len(runs) if isinstance(step, str | int) else list(step)
+    if len(runs) < 2:
+        raise UserError("Give at least two runs to compare.")
+    if len(steps) != len(runs) or "all" in steps:
         raise UserError("--step is latest, best or a number, or one for each run, as in 200,best.")
-    model_a, checkpoint_a = _open(run_a, steps[0], mesh, overrides)
-    model_b, checkpoint_b = _open(run_b, steps[1], mesh, overrides)
-    if checkpoint_a.digest == checkpoint_b.digest:
-        log.warning("A and B have the same weights. --step=A,B names a step for each.")
-    names = _common_sets(model_a.config, model_b.config, split)
-    a = b = Evaluation(model_a, names, spbleu_model)
-    if model_a.record.path != model_b.record.path:
-        b = Evaluation(model_b, names, spbleu_model)
-    for set_a, set_b in zip(a.sets, b.sets, strict=True):
-        _require_same_text(set_a, set_b)
-    _warn_of_other_decoding(model_a.config, model_b.config)
+    opened = [_open(run, own, mesh, overrides) for run, own in zip(runs, steps, strict=True)]
+    (model_a, checkpoint_a), *others = opened
+    names = set_names(model_a.config, split)
+    a = Evaluation(model_a, names, spbleu_model)
+    evaluations = {model_a.record.path: a}  # the checkpoints of a run share its programs
+    for letter, (model, checkpoint) in zip(letters(1), others, strict=False):
+        if checkpoint.digest == checkpoint_a.digest:
+            log.warning("A and %s have the same weights. --step names a step for each.", letter)
+        _require_same_sets(names, set_names(model.config, split), letter)
+        if model.record.path not in evaluations:
+            evaluations[model.record.path] = own = Evaluation(model, names, spbleu_model)
+            for set_a, set_b in zip(a.sets, own.sets, strict=True):
+                _require_same_text(set_a, set_b)
+        _warn_of_other_decoding(model_a.config, model.config, letter)
 
-    scored_a = a.score(checkpoint_a, reuse=True)
-    if b is not a:
-        model_a.weights = None  # two models may not fit in memory
-    scored_b = b.score(checkpoint_b, reuse=True)
-    results = list(map(_compared, a.sets, scored_a, scored_b))
+    scored = []
+    for model, checkpoint in opened:
+        evaluation = evaluations[model.record.path]
+        scored.append(evaluation.score(checkpoint, reuse=True))
+        evaluation.model.weights = None  # two models may not fit in memory
+    results = list(map(_compared, a.sets, *scored))
     return results if len(results) > 1 else results[0]
+
+
+def letters(start: int = 0) -> Iterator[str]:
+    """The names of the runs: A to Z, and then 27 and so on."""
+    return itertools.chain(string.ascii_uppercase[start:], map(str, itertools.count(27)))
 
 
 def _open(
@@ -70,15 +86,13 @@ def _open(
     return TrainedModel.of(record, record.config_with(overrides), mesh), checkpoint
 
 
-def _common_sets(a: Config, b: Config, split: str) -> list[str]:
-    names_a, names_b = set_names(a, split), set_names(b, split)
+def _require_same_sets(names_a: Sequence[str], names_b: Sequence[str], letter: str) -> None:
     if set(names_a) != set(names_b):
         raise UserError(
             f"The runs have different test sets: {first_few(names_a)} in A, and "
-            f"{first_few(names_b)} in B. Name one that both have with --split, or give one with "
-            "--set data.test='PATH.{lang}'."
+            f"{first_few(names_b)} in {letter}. Name one that all have with --split, or give one "
+            "with --set data.test='PATH.{lang}'."
         )
-    return names_a
 
 
 def _require_same_text(a: ScoredSet, b: ScoredSet) -> None:
@@ -107,14 +121,15 @@ def _require_same_text(a: ScoredSet, b: ScoredSet) -> None:
             )
 
 
-def _warn_of_other_decoding(a: Config, b: Config) -> None:
+def _warn_of_other_decoding(a: Config, b: Config, letter: str) -> None:
     for key, values in changed_keys(a, b).items():
         if key.startswith("decode.") and key != "decode.batch_size":
-            log.warning("%s is %s in A and %s in B. --set gives both the same.", key, *values)
+            log.warning("%s is %s in A and %s in %s. --set gives all one.", key, *values, letter)
 
 
-def _compared(own: ScoredSet, a: Scored, b: Scored) -> dict[str, Any]:
-    samples_a, samples_b = (resampled_bleu(own.held_out, x.translations) for x in (a, b))
-    add_gains(b.summary, samples_b, a.summary, samples_a)
-    overall = {key: b.summary[key] for key in ("split", "name", "gain", "interval")}
-    return overall | {"runs": [a.summary, b.summary]}
+def _compared(own: ScoredSet, a: Scored, *others: Scored) -> dict[str, Any]:
+    samples_a = resampled_bleu(own.held_out, a.translations)
+    for b in others:
+        add_gains(b.summary, resampled_bleu(own.held_out, b.translations), a.summary, samples_a)
+    overall = {key: others[0].summary[key] for key in ("split", "name", "gain", "interval")}
+    return overall | {"runs": [x.summary for x in (a, *others)]}

@@ -1,22 +1,31 @@
-"""The settings that a sweep compares, and what makes that fair. Each is an arm."""
+"""The settings that `sweep` and `scale` compare, and training them fairly. Each is an arm."""
 
+import contextlib
+import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from etils import epath
 
-from gshard_moe.cluster.processes import on_leader
+from gshard_moe.cluster.processes import on_all, on_leader
 from gshard_moe.config import Config, changed_keys
 from gshard_moe.config.loading import with_overrides
-from gshard_moe.errors import UserError
+from gshard_moe.config.run import BUDGETS
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
+from gshard_moe.errors import Stopped, UserError
 from gshard_moe.evaluation.held_out import with_only
+from gshard_moe.sharding.mesh import MeshSizes
+from gshard_moe.training.callbacks import Callback
 from gshard_moe.training.inputs import Texts, find_texts
+from gshard_moe.training.loop import fit
 from gshard_moe.training.opening import open_run
+from gshard_moe.training.trainer import Trainer
 
 _LONGEST_NAME = 60
+_OF_VOCABULARY = {"directions", "train", "normalize", "vocab", "temperature"}
 
-_HARMLESS_KEYS = (
+HARMLESS_KEYS = (
     *("decode.", "eval.", "sharding.", "data.dev", "data.test", "data.prepared", "train.eval_"),
     *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "train.patience"),
     *("model.remat", "model.fused_attention", "train.deterministic"),
@@ -121,8 +130,12 @@ def require_comparable(arm: Arm, folder: epath.Path) -> None:
         return
     if record.origin:
         raise UserError(f"{record.path} began with trained weights. Move it out of the sweep.")
-    if (done := max(on_leader(record.checkpoints.steps), default=0)) > config.train.steps:
+    old, new = record.config.train, config.train
+    had, has = (train.seconds or train.epochs or 0 for train in (old, new))
+    if (done := max(on_leader(record.checkpoints.steps), default=0)) > new.most_steps:
         raise UserError(f"{record.path} is already at step {done}. Raise --steps.")
+    if old.budget != new.budget or had > has:
+        raise UserError(f"{record.path} has a budget of {old.length}. Keep that, or raise it.")
     changed = [key for key in changed_keys(record.config, config) if _affects_training(key, config)]
     if changed:
         raise UserError(
@@ -137,6 +150,47 @@ def require_comparable(arm: Arm, folder: epath.Path) -> None:
 
 
 def _affects_training(key: str, config: Config) -> bool:
-    if key == "train.steps":  # these schedules end there
+    if key.removeprefix("train.") in BUDGETS:  # these schedules end there
         return config.train.optimizer.schedule in ("linear", "cosine")
-    return not key.startswith(_HARMLESS_KEYS)
+    return not key.startswith(HARMLESS_KEYS)
+
+
+def share_vocabulary(a: Config, b: Config) -> bool:
+    """Whether the same one would be trained for both."""
+    return a.data.model_dump(include=_OF_VOCABULARY) == b.data.model_dump(include=_OF_VOCABULARY)
+
+
+def train_arm(
+    arm: Arm,
+    folder: epath.Path,
+    mesh: MeshSizes,
+    vocabulary: Vocabulary | None,
+    callbacks: Sequence[Callback],
+) -> int:
+    """Returns the step reached. The trainer's memory is free once this returns."""
+    with Trainer(arm.config, folder / arm.name, mesh=mesh, vocabulary=vocabulary) as trainer:
+        late_signal = fit(trainer, callbacks)
+    if late_signal:
+        message = f"Finished {trainer.path} and stopped. The same command resumes."
+        raise Stopped(late_signal, message)
+    on_all()
+    return trainer.step
+
+
+@contextlib.contextmanager
+def each_warning_once() -> Iterator[None]:
+    """The arms share their text and most settings, and so their warnings."""
+    said = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        topic = getattr(record, "topic", record.getMessage())  # its figures may differ by arm
+        is_repeat = record.levelno == logging.WARNING and topic in said
+        said.add(topic)
+        return not is_repeat
+
+    names = [name for name in logging.root.manager.loggerDict if name.startswith("gshard_moe.")]
+    with contextlib.ExitStack() as filters:
+        for logger in map(logging.getLogger, names):
+            logger.addFilter(is_new)
+            filters.callback(logger.removeFilter, is_new)
+        yield

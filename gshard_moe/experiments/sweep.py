@@ -7,16 +7,25 @@ from typing import Any
 import jax
 from etils import epath
 
-from gshard_moe.cluster.processes import leader_first, on_all, on_leader
+from gshard_moe.cluster.processes import leader_first, on_leader
 from gshard_moe.config import Config
 from gshard_moe.config.run import require_config
 from gshard_moe.data.prepared.folder import with_prepared
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
-from gshard_moe.errors import Stopped, UserError
+from gshard_moe.errors import UserError
 from gshard_moe.evaluation.evaluate import Checkpoint, Evaluation
 from gshard_moe.evaluation.gains import resampled_bleu
 from gshard_moe.evaluation.held_out import set_names
-from gshard_moe.experiments.arms import Arm, by_count, by_value, require_comparable, with_text
+from gshard_moe.experiments.arms import (
+    Arm,
+    by_count,
+    by_value,
+    each_warning_once,
+    require_comparable,
+    share_vocabulary,
+    train_arm,
+    with_text,
+)
 from gshard_moe.experiments.equal_time import at_equal_time
 from gshard_moe.experiments.results import Result, arm_entry, gain_plot, run_entry
 from gshard_moe.models import VocabSizes, abstract_model
@@ -26,16 +35,13 @@ from gshard_moe.sharding.mesh import MeshSizes, mesh_sizes
 from gshard_moe.storage.paths import PathName, as_path
 from gshard_moe.storage.writes import write_file, write_json
 from gshard_moe.training.callbacks import Callback
-from gshard_moe.training.loop import fit
 from gshard_moe.training.opening import open_run
-from gshard_moe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 _TIME_TOLERANCE = 0.1
 # A run chooses these, or keeps them from the release that began it.
 _AS_THE_FIRST = "model.dtype", "model.fused_attention", "data.normalize", "data.join_files"
-_OF_VOCABULARY = {"directions", "train", "normalize", "vocab", "temperature"}
 
 
 def run_sweep(
@@ -63,6 +69,9 @@ def run_sweep(
         raise UserError(f"--equal is flops or time; got '{equal}'.")
     if not isinstance(seeds, int) or seeds < 1:
         raise UserError(f"--seeds counts from 1; got {seeds!r}.")
+    if equal == "time" and config.train.epochs:
+        raise UserError("--equal=time needs a budget of train.steps or train.time, not of epochs.")
+    equal = "time" if config.train.time else equal
     if not config.translates:
         raise UserError("A sweep compares BLEU. Train language models with `train --num_experts`.")
     config = with_prepared(config, has_vocabulary=False)
@@ -77,21 +86,22 @@ def run_sweep(
         mesh_sizes(mesh, jax.device_count(), arm.config.model.num_experts)
         abstract_model(arm.config.model, VocabSizes(1))  # a router may refuse its settings
     arms = leader_first(lambda: with_text(arms, name))
-    if equal == "time":
-        require_comparable(arms[0], folder)
-        arms = at_equal_time(arms, folder, mesh)
-    runs = [arm.seeded(number) for number in range(seeds) for arm in arms]
-    for run in runs:
-        require_comparable(run, folder)
+    with each_warning_once():
+        if equal == "time" and not config.train.time:
+            require_comparable(arms[0], folder)
+            arms = at_equal_time(arms, folder, mesh)
+        runs = [arm.seeded(number) for number in range(seeds) for arm in arms]
+        for run in runs:
+            require_comparable(run, folder)
 
-    results = []
-    for run in runs:
-        log.info("Sweep: %s", folder / run.name)
-        if before_run:
-            before_run(run.config)
-        step = _train(run, folder, mesh, _vocabulary(run, runs, folder), callbacks)
-        require_comparable(run, folder)  # as the text may have been replaced meanwhile
-        results.append(_score(run, folder, mesh, step, name))
+        results = []
+        for run in runs:
+            log.info("Sweep: %s", folder / run.name)
+            if before_run:
+                before_run(run.config)
+            step = train_arm(run, folder, mesh, _vocabulary(run, runs, folder), callbacks)
+            require_comparable(run, folder)  # as the text may have been replaced meanwhile
+            results.append(_score(run, folder, mesh, step, name))
     by_arm = [results[i :: len(arms)] for i in range(len(arms))]
     entries = [
         {"label": arm.label, **arm_entry(own, None if own is by_arm[0] else by_arm[0])}
@@ -101,7 +111,9 @@ def run_sweep(
         _warn_of_unequal_times(entries)
 
     plot = folder / f"gains.{split}.svg"
-    settings = {"steps": arms[0].config.train.steps, "equal": equal, "seeds": seeds, "vary": vary}
+    first = arms[0].config.train
+    steps = first.steps if first.budget == "steps" else entries[0]["step"]
+    settings = {"steps": steps, "equal": equal, "seeds": seeds, "vary": vary}
     result = {"split": name, **settings, "runs": entries, "plot": str(plot)}
     on_leader(lambda: write_file(plot, gain_plot(entries)))
     on_leader(lambda: write_json(folder / f"sweep.{split}.json", result))
@@ -123,29 +135,11 @@ def _arms(
 
 def _vocabulary(own: Arm, runs: Sequence[Arm], folder: epath.Path) -> Vocabulary | None:
     """An earlier run's vocabulary, as another machine might not train quite the same one."""
-    wanted = own.config.data.model_dump(include=_OF_VOCABULARY)
     for arm in runs:
-        is_alike = arm.config.data.model_dump(include=_OF_VOCABULARY) == wanted
+        is_alike = share_vocabulary(own.config, arm.config)
         if record := is_alike and Record.find(folder / arm.name, shared=True):
             return record.vocabulary
     return None
-
-
-def _train(
-    arm: Arm,
-    folder: epath.Path,
-    mesh: MeshSizes,
-    vocabulary: Vocabulary | None,
-    callbacks: Sequence[Callback],
-) -> int:
-    """Returns the step reached. The trainer's memory is free once this returns."""
-    with Trainer(arm.config, folder / arm.name, mesh=mesh, vocabulary=vocabulary) as trainer:
-        late_signal = fit(trainer, callbacks)
-    if late_signal:
-        message = f"Finished {trainer.path} and stopped. The same command resumes."
-        raise Stopped(late_signal, message)
-    on_all()
-    return trainer.step
 
 
 def _score(arm: Arm, folder: epath.Path, mesh: MeshSizes, step: int, name: str) -> Result:

@@ -34,6 +34,11 @@ def idle_parameters(model: ModelConfig) -> int:
     return idle * (3 if model.is_gated else 2) * model.width * model.expert_width
 
 
+def active_size(model: ModelConfig) -> int:
+    """The parameters that multiply a token, without the embeddings and the routers."""
+    return _by_weights(model, VocabSizes(0), operator.mul)
+
+
 def step_flops(config: Config, vocab: VocabSizes) -> int:
     """Of the matrix products on full rows, without routers and dispatch.
 

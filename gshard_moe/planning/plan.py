@@ -64,6 +64,9 @@ def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool)
     program = abstract_program(config, sizes)
     memory = footprint.memory(program, topology.device)
     seconds = estimate.step_seconds(program, topology)
+    steps = None if config.train.epochs else config.train.steps  # no corpus is read
+    if config.train.seconds:
+        steps = round(config.train.seconds / sum(seconds.values()))
     summary: dict[str, Any] = {
         "topology": str(topology),
         "devices": topology.devices,
@@ -78,8 +81,8 @@ def _summary(config: Config, topology: Topology, mesh: MeshSizes, compile: bool)
         "all_to_all_bytes_per_device": estimate.all_to_all_bytes(program),
         "estimated_bytes": memory,
         "estimated_seconds": seconds,
-        "steps": config.train.steps,
-        "estimated_hours": config.train.steps * sum(seconds.values()) / 3600,
+        "steps": steps,
+        "estimated_hours": steps and steps * sum(seconds.values()) / 3600,
         "checkpoint_bytes": footprint.checkpoint_bytes(program),
         "workdir_bytes": footprint.workdir_bytes(program),
         "cache_bytes": cache_bytes(config.data),

@@ -37,6 +37,13 @@ def largest_vocabulary(config: Config) -> VocabSizes:
     return VocabSizes(vocab.size, None if vocab.shared else vocab.target_size or vocab.size)
 
 
+def estimated_step(config: Config, topology: Topology, sizes: dict[str, int]) -> tuple[int, float]:
+    """The bytes on each device, and the seconds at the peak rate."""
+    program = abstract_program(config, sizes)
+    size = sum(footprint.memory(program, topology.device).values())
+    return size, sum(estimate.step_seconds(program, topology).values())
+
+
 def ranking(config: Config, topology: Topology) -> list[dict[str, Any]]:
     """Every legal layout and mesh: those that fit, fastest first, then the rest by size."""
     found: dict[Any, dict[str, Any]] = {}
@@ -44,9 +51,7 @@ def ranking(config: Config, topology: Topology) -> list[dict[str, Any]]:
     layouts = dict.fromkeys([config.sharding, *(ShardingConfig(layout=name) for name in LAYOUTS)])
     options = [(own, sizes) for own in layouts for sizes in _meshes(config, own, topology.devices)]
     for layout, sizes in options:
-        program = abstract_program(config.updated(sharding=layout), sizes)
-        size = sum(footprint.memory(program, topology.device).values())
-        seconds = sum(estimate.step_seconds(program, topology).values())
+        size, seconds = estimated_step(config.updated(sharding=layout), topology, sizes)
         entry = {
             "layout": layout.layout,
             "mesh": sizes,

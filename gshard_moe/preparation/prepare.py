@@ -78,7 +78,7 @@ def prepare(
         if earlier:
             _require_only_additions(earlier, corpus, vocabulary)
         prepared = with_rows(corpus, vocabulary, held_out)
-        summary = summarize(prepared, config.train.steps)
+        summary = summarize(prepared, config.train)
         origin = earlier.parent if earlier else parent and parent.vocabulary.digest
         more = {"place": store.root, "parent": origin, "growth": growth}
         manifest = _with_copies(prepared, held_out).model_copy(update=more)
@@ -110,7 +110,7 @@ def check(
         if parent:
             vocabulary, _ = grown_vocabulary(config, parent.config, parent.vocabulary, corpus)
         prepared = with_rows(corpus, vocabulary or new_vocabulary(corpus), held_out)
-    return summarize(prepared, config.train.steps)
+    return summarize(prepared, config.train)
 
 
 def _with_parent(config: Config, init_from: PathName | None) -> tuple[Config, Record | None]:

@@ -57,6 +57,45 @@ def race(curves: Mapping[str, Mapping[str, Sequence[float]]], cost: str, unit: s
     return _url(figure)
 
 
+def frontiers(result: Mapping[str, Any]) -> str:
+    """The fitted frontiers of `scale`, over a dot for each run."""
+    figure = Figure(figsize=(5, 3.4), layout="constrained")
+    axes, curves = figure.subplots(), result["frontiers"]
+    for family, is_sparse in ("dense", False), ("experts", True):
+        [line] = axes.plot(np.divide(curves["seconds"], 60), curves[family], label=family)
+        own = [x for x in result["points"] if (x["experts"] > 1) == is_sparse]
+        minutes, losses = [x["budget"] / 60 for x in own], [x["dev_loss"] for x in own]
+        axes.plot(minutes, losses, ".", color=line.get_color(), alpha=0.6)
+    return _on_log_axis(figure, "minutes of training")
+
+
+def ladder(points: Sequence[Mapping[str, Any]]) -> str:
+    """Dev loss against width, with a line for each budget and count of experts."""
+    figure = Figure(figsize=(5, 3.4), layout="constrained")
+    axes, counts = figure.subplots(), sorted({x["experts"] for x in points})
+    for budget, experts in sorted({(x["budget"], x["experts"]) for x in points}):
+        own = [x for x in points if (x["budget"], x["experts"]) == (budget, experts)]
+        label = f"{experts} experts" if experts > 1 else "dense"
+        axes.plot(
+            [x["width"] for x in own],
+            [x["dev_loss"] for x in own],
+            marker=".",
+            color=f"C{counts.index(experts)}",
+            label=label if budget == points[0]["budget"] else None,
+        )
+    return _on_log_axis(figure, "width")
+
+
+def _on_log_axis(figure: Figure, label: str) -> str:
+    [axes] = figure.axes
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel=label, ylabel="dev loss")
+    axes.legend(frameon=False, fontsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    return _url(figure)
+
+
 def heat_map(load_DE: np.ndarray, languages: Sequence[str]) -> str:
     """Each language's share of choices for each expert, over an even share."""
     D, E = load_DE.shape

@@ -20,10 +20,11 @@ from gshard_moe.evaluation.summary import by_size, shown_means, shown_tiers
 from gshard_moe.models.sizes import idle_parameters, parameters
 from gshard_moe.report import drawing, problems, training
 from gshard_moe.report.drawing import write_page
+from gshard_moe.report.scale_page import scale_report
 from gshard_moe.report.sweep_page import is_sweep, sweep_report
 from gshard_moe.routing.stacks import routed_by
 from gshard_moe.runs.model import TrainedModel
-from gshard_moe.runs.record import REPORT, Record
+from gshard_moe.runs.record import REPORT, SCALE, Record
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.storage.paths import PathName, as_path
 
@@ -44,7 +45,7 @@ def write_report(
     mesh: MeshSizes = None,
     overrides: Sequence[str] = (),
 ) -> epath.Path:
-    """Writes `report.html` in the folder of a run or a sweep, and returns its path."""
+    """Writes `report.html` in the folder of a run, a sweep or a ladder, and returns its path."""
     return as_path(report_data(workdir, step=step, mesh=mesh, overrides=overrides)["report"])
 
 
@@ -57,12 +58,13 @@ def report_data(
 ) -> dict[str, Any]:
     """Writes the report, and returns the data behind its plots and tables, as `--json` prints."""
     folder = as_path(workdir)
-    if is_sweep(folder):
+    is_ladder = (folder / SCALE).exists() and not Record.find(folder)
+    if is_ladder or is_sweep(folder):
         if step != "latest" or overrides:
             raise UserError(
-                "A sweep's report shows what `sweep` scored. Leave out --step and --set."
+                "This report shows what `sweep` or `scale` scored. Leave out --step and --set."
             )
-        return sweep_report(folder)
+        return scale_report(folder) if is_ladder else sweep_report(folder)
     run = Record.open(folder)
     page = _gather(run, step, mesh, overrides)
     _write(run, page)

@@ -34,6 +34,7 @@ def topk_gating(
     normalize: Literal["before_drop", "after_drop", "none"] = "before_drop",
     priority: Literal["position", "weight"] = "position",
     bias: ArrayLike | None = None,
+    balance_over: Literal["group", "batch"] = "group",
     second_expert: Literal["all", "random"] = "all",
     threshold: float = 0.5,
     key: jax.Array | None = None,
@@ -42,7 +43,7 @@ def topk_gating(
     """Sends each token to its `k` likeliest experts, while they have room.
 
     Args:
-      logits: [G,S,E]. Groups never interact, and all arithmetic is in float32.
+      logits: [G,S,E]. Groups are routed apart, and all arithmetic is in float32.
       capacity: slots an expert has in a group.
       k: choices per token. A lone one keeps its probability as its weight, as in Switch.
       padding: [G,S], true where padded. Padding takes no slot and adds to no loss.
@@ -50,6 +51,8 @@ def topk_gating(
       normalize: whether a token's weights are scaled to sum to 1, before or after dropping.
       priority: who gets a slot first: the earliest token, or the one surest of its first choice.
       bias: [E], added to the probabilities for choosing, but not for weighting.
+      balance_over: "group" asks for even first choices in each group, as GShard does. "batch" asks
+        only that all choices are even over all groups (Qiu et al. 2025).
       second_expert: "random" tries each later choice with probability `weight / threshold`.
       threshold: see `second_expert`.
       key: the source of the draws for "random".
@@ -61,6 +64,7 @@ def topk_gating(
     _check_choice("normalize", normalize, "before_drop", "after_drop", "none")
     _check_choice("score", score, "softmax", "sigmoid")
     _check_choice("priority", priority, "position", "weight")
+    _check_choice("balance_over", balance_over, "group", "batch")
     _check_choice("second_expert", second_expert, "all", "random")
     G, S, E = logits_GSE.shape
     real_GS = jnp.ones((G, S), bool) if padding is None else ~jnp.asarray(padding, bool)
@@ -89,6 +93,11 @@ def topk_gating(
 
     tokens_G = real_GS.sum(1, dtype=jnp.float32)
     balance_G = _unnormalized_balance(probs_GSE, expert_GSK[..., 0], real_GS)
+    balance_sum = jnp.sum(balance_G / jnp.maximum(tokens_G, 1))
+    if balance_over == "batch":
+        chosen_E = count_choices(jnp.where(real_GS[..., None], expert_GSK, -1), E)
+        mass_E = (probs_GSE * real_GS[..., None]).sum((0, 1))
+        balance_sum = E * jnp.sum(chosen_E * mass_E) / jnp.maximum(chosen_E.sum(), 1)
     denominator = tokens_G + 1e-6 * S if normalize == "after_drop" else S
     return Routing(
         expert=jnp.where(kept_GSK, expert_GSK, -1),
@@ -97,7 +106,7 @@ def topk_gating(
         aux_loss=jnp.mean(balance_G / denominator / denominator),
         stats=RouterStats(
             tokens=tokens_G.sum(),
-            balance_sum=jnp.sum(balance_G / jnp.maximum(tokens_G, 1)),
+            balance_sum=balance_sum,
             z_sum=jnp.sum(real_GS * log_partition_GS**2),
             load=count_choices(asked_GSK, E),
             dropped=(tried_GSK & ~kept_GSK).sum(dtype=jnp.float32),

@@ -42,6 +42,7 @@ class TopK(Router):
             normalize=config.normalize,
             priority=config.priority if capacity else "position",
             bias=tokens.bias_E,
+            balance_over=config.balance_over,
             second_expert="random" if skips else "all",
             threshold=config.threshold,
             uniform=draws[..., :skips],

@@ -15,7 +15,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 import jax
@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 # On a bucket, Orbax writes a checkpoint in place and this file last. On a disk, it renames.
 _COMMIT_MARK = "commit_success.txt"
 _SCORES = "scores.json"
+DECAYS_TO = "decays_to"  # in the progress of a checkpoint within the decay of `wsd`
 _PASSING = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
 )
@@ -93,6 +94,11 @@ class Checkpoints:
     def progress(self, step: int) -> dict[str, Any]:
         """What the trainer noted with it."""
         return self._metadata(step).get("progress", {})
+
+    def decayed(self) -> dict[int, int]:
+        """The checkpoints within the decay of `wsd`, each with the step at which that ends."""
+        noted = {step: self.progress(step) for step in self.steps() if self.info(step)}
+        return {step: own[DECAYS_TO] for step, own in noted.items() if DECAYS_TO in own}
 
     def scores(self, step: int) -> dict[str, Any]:
         """A checkpoint's dev scores, with what they `measured`. Empty if none can be read."""
@@ -226,7 +232,8 @@ class Checkpoints:
 class CheckpointWriter(Checkpoints):
     """Saves in the background, and removes no checkpoint until a newer one has been read back.
 
-    It keeps the latest few, the best on each dev set, the one that `protect` names, and 0.
+    It keeps the latest few, the best on each dev set, the last before a decay, the one that
+    `protect` names, and 0.
 
     Orbax's manager would lose two promises: a step is scored after it is saved, which the manager
     cannot record, and a crash while one is deleted must not leave half of it under its name.
@@ -245,15 +252,15 @@ class CheckpointWriter(Checkpoints):
         self._tasks: list[concurrent.futures.Future[None]] = []
 
     def resume(
-        self, vocabulary: str, base: Any = None, **shapes: Any
+        self, vocabulary: str, base: Any = None, but: Collection[int] = (), **shapes: Any
     ) -> tuple[int, dict[str, Any]]:
         """The newest sound checkpoint, or step 0 if there are none. Damaged ones are set aside.
 
-        With LoRA, `base` has the shapes of checkpoint 0.
+        With LoRA, `base` has the shapes of checkpoint 0. The steps in `but` are passed over.
         """
         damaged: dict[int, Damaged] = {}
         step, found, first = 0, {}, {"weights": base or shapes["weights"]}
-        for step in reversed(on_leader(self.steps)):
+        for step in sorted({*on_leader(self.steps)} - {*but}, reverse=True):
             try:
                 found = self._restore(step, vocabulary, shapes if step else first)
                 break
@@ -358,6 +365,7 @@ class CheckpointWriter(Checkpoints):
             return
         scores, unreadable = self._scored()  # one of the latter may be the best
         kept = {0, self._protected, *ranking.best_of_each_set(scores), *unreadable}
+        kept.add(max({*self.steps()} - self.decayed().keys(), default=0))
         for step in self.steps()[: -self._keep]:
             if step not in kept and self.info(step):
                 _remove(self.folder / str(step))

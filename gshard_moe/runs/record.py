@@ -22,7 +22,8 @@ from gshard_moe import migration
 from gshard_moe.cluster.processes import is_leader, on_all, on_leader
 from gshard_moe.config import Config, Direction, changed_keys, to_yaml
 from gshard_moe.config.loading import Tree, load_over, read_tree
-from gshard_moe.config.run import PROMPT, LoraConfig
+from gshard_moe.config.parsing import parse_yaml
+from gshard_moe.config.run import ENDLESS, PROMPT, LoraConfig
 from gshard_moe.config.section import Fixed
 from gshard_moe.data.tokenizers import imported, vocabulary
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
@@ -45,6 +46,7 @@ CHECKPOINTS, EVAL, REPORT = "checkpoints", "eval", "report.html"
 METRICS, DISCARDED, EVENTS = "metrics.jsonl", "metrics.discarded.jsonl", "tensorboard"
 TRANSLATIONS = "teacher_translations"  # which are written before the run starts
 TIMING = "timing.json"  # beside the runs of a sweep at equal time
+LADDER, SCALE = "ladder.json", "scale.json"  # the settings and the result of `scale`
 _FILES = (
     *(_CONFIG, _HISTORY, _TEACHER, CHECKPOINTS, EVAL, REPORT),
     *(METRICS, DISCARDED, *vocabulary.FILES, imported.FOLDER, _INFO),
@@ -266,7 +268,7 @@ def write_start(
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "command": "train",
         "from_step": 0,
-        "to_step": config.train.steps,
+        "to_step": None if config.train.steps == ENDLESS else config.train.steps,
         "changed": changes_as_json(before.config if before else config, config),
         "sources": [],
         "devices": {"kind": jax.devices()[0].device_kind, "count": jax.device_count()},
@@ -290,6 +292,13 @@ def note_saved(path: epath.Path, has_checkpoint: bool = True) -> None:
     info = _read_info(path)
     if info.get("has_checkpoint") != has_checkpoint:
         write_json(path / _INFO, info | {"has_checkpoint": has_checkpoint})
+
+
+def note_steps(path: epath.Path, settings: Mapping[str, Any]) -> None:
+    """Keeps the config up to date with the steps that a budget of time comes to."""
+    tree = parse_yaml((path / _CONFIG).read_bytes(), _CONFIG)
+    tree["train"] |= settings
+    write_file(path / _CONFIG, to_yaml(Config.checked(tree)).encode())
 
 
 @contextlib.contextmanager
@@ -392,7 +401,7 @@ def require_outside_runs(name: PathName) -> None:
     """Refuses a path that is, or lies in, a run's own files. It may lie beside them."""
     given = as_path(name)
     for path in {given, given if is_remote(given) else as_path(os.path.realpath(given))}:
-        if path.name == TIMING and any(path.parent.glob(f"*/{_INFO}")):
+        if path.name in (TIMING, LADDER) and any(path.parent.glob(f"*/{_INFO}")):
             raise UserError(f"Cannot write {given}, which belongs to a sweep. Choose another path.")
         for part in path, *path.parents:
             is_own = part.name in (*_FILES, TRANSLATIONS, lock.LOCK_NAME, *_SHARED_FOLDERS)
@@ -411,7 +420,8 @@ def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
 def seconds_between(lines: Sequence[Mapping[str, Any]]) -> list[float]:
     """The time in training steps from the line before each. Validation and saving do not count."""
     steps = [0, *(line["step"] for line in lines)]
-    return [x["step_seconds"] * (x["step"] - a) for a, x in zip(steps, lines, strict=False)]
+    pairs = zip(steps, lines, strict=False)
+    return [(line.get("step_seconds") or 0) * (line["step"] - before) for before, line in pairs]
 
 
 def is_metrics_line(line: Mapping[str, Any]) -> bool:

@@ -18,14 +18,17 @@ log = logging.getLogger(__name__)
 
 RATE, _WARMUP = "train.optimizer.learning_rate", "train.optimizer.warmup_steps"
 LORA_PARTS, _LORA_PRECISION = "train.lora.parts", "train.lora.precision"
+_BASE_WIDTH = "train.optimizer.base_width"
 _LANGUAGES = "model.routing.languages"
 _BATCH = "data.row_length", "data.batch_rows"  # which must suit the routing groups
 _GROWING = "data.vocab.size", "data.vocab.target_size", "data.vocab.sample_sentences"
 _GENTLER = 50  # than training from scratch. docs/results.md has the measurement.
 _LORA_BOLDER = 10  # than fine-tuning all weights, as Biderman et al. (2024) found best
 _WARMUP_SHARE = 10  # at most one step in so many
+_UNKNOWN_STEPS = 1000  # stand for a budget of time or epochs there
 
-_ENDS = "train.steps", "train.patience"  # say how far to train, which an ended run has done
+# These say how far to train, which an ended run has done.
+_ENDS = "train.steps", "train.time", "train.epochs", "train.patience"
 _SCORING = "decode.", "eval.", "data.dev", "data.test"
 _PLACES = {"path", "files", "references", "data_dir"}  # of a source
 
@@ -137,6 +140,8 @@ def resolve(
         values |= {k: x for k, x in old if record.config[k] == x and not config.is_given(k)}
         if not config.is_chosen(LORA_PARTS):  # which the embeddings may have joined
             values[LORA_PARTS] = record.config[LORA_PARTS]
+    if earlier and not config.is_chosen(_BASE_WIDTH):  # the weights' scales go with it
+        values[_BASE_WIDTH] = earlier.config[_BASE_WIDTH]
     if earlier and not config[_LANGUAGES]:
         values[_LANGUAGES] = earlier.config[_LANGUAGES]
     if values.get("model.dtype", config.model.dtype) == "auto":
@@ -185,9 +190,9 @@ def _default_student(teacher: Record, overrides: Sequence[str]) -> Config:
     config = load_over(tree, None, overrides)
     if teacher.origin:
         log.warning(
-            "The student has new layers to learn, in %d steps at a learning rate of %g. If the "
+            "The student has new layers to learn, in %s at a learning rate of %g. If the "
             "teacher had those settings for fine-tuning, give a --config.",
-            *(config.train.steps, config[RATE]),
+            *(config.train.length, config[RATE]),
         )
     return config
 
@@ -204,7 +209,8 @@ def _inherited(config: Config, old: Config) -> dict[str, Any]:
 
 
 def _gentle_schedule(config: Config, values: Mapping[str, Any], parent: Record) -> dict[str, Any]:
-    warmup = min(values.get(_WARMUP, config[_WARMUP]), config.train.steps // _WARMUP_SHARE)
+    steps = config.train.steps if config.train.budget == "steps" else _UNKNOWN_STEPS
+    warmup = min(values.get(_WARMUP, config[_WARMUP]), steps // _WARMUP_SHARE)
     rate = gentle_rate(parent)
     if config.train.lora.rank:
         rate = float(f"{_LORA_BOLDER * rate:.3g}")

@@ -36,7 +36,7 @@ def hooks(trainer: Trainer, patience: Patience, callbacks: Iterable[Callback]) -
     settings = trainer.config.train
 
     def is_last(step: int) -> bool:
-        return step == settings.steps
+        return step == trainer.last_step
 
     def validates(step: int) -> bool:
         return bool(trainer.texts.scored) and (is_last(step) or step % settings.eval_every == 0)

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from gshard_moe import migration
-from gshard_moe.cluster.processes import on_leader
+from gshard_moe.cluster.processes import is_leader, on_leader
 from gshard_moe.config import Config
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import RunError, UserError
-from gshard_moe.runs.checkpoints import CheckpointWriter
-from gshard_moe.runs.record import CHECKPOINTS, Record, note_saved
+from gshard_moe.runs.checkpoints import DECAYS_TO, CheckpointWriter
+from gshard_moe.runs.record import CHECKPOINTS, Record, note_saved, note_steps, seconds_between
 from gshard_moe.runs.resolve import RATE
 from gshard_moe.training.divergence import Diverged, LossMonitor, ceiling
+from gshard_moe.training.schedule import Schedule
 from gshard_moe.training.step import State
 
 log = logging.getLogger(__name__)
@@ -55,11 +56,23 @@ class Checkpointing:
                 f"The checkpoints of {self._path} are gone, so training would start again. "
                 f"Put {self.writer.folder} back, or start a new run in another --workdir."
             )
-        step, found = self.writer.resume(self._vocabulary.digest, base, **shapes._asdict())
+        digest, self._superseded = self._vocabulary.digest, on_leader(self._early_decay)
+        step, found = self.writer.resume(digest, base, self._superseded, **shapes._asdict())
         progress = on_leader(lambda: self._progress(step))
         self.saved_step, self.seen = step, Seen(**progress["seen"])
+        self.schedule = self._schedule(step, progress)
+        self.earlier_seconds: float = progress["budget"]["seconds"]
         self._monitor = LossMonitor(self._vocab_size, step if found else None, progress["doubt"])
         return step, found
+
+    def set_aside_early_decay(self) -> None:
+        """Call it before the first step, which an extended run takes from before its decay."""
+
+        def set_aside() -> list[str]:
+            return [self.writer.set_aside(s, "decayed").name for s in reversed(self._superseded)]
+
+        if aside := on_leader(set_aside):
+            log.info("Extending the run from before its decay. Kept: %s", ", ".join(aside))
 
     def watch(self, step: int, metrics: Mapping[str, float]) -> None:
         rows, seen = self._config.data.batch_rows, self.seen
@@ -68,13 +81,20 @@ class Checkpointing:
         self._monitor.add(step, metrics["loss"] if metrics["finite"] else math.nan)
         self.writer.protect(self._monitor.last_sound)
 
-    def save(self, step: int, state: State) -> None:
-        """`watch` must have had this step."""
-        progress = {
+    def save(self, step: int, state: State, seconds: float) -> None:
+        """`watch` must have had this step. `seconds` is the time in steps since the run began."""
+        train, schedule = self._config.train, self.schedule
+        progress: dict[str, Any] = {
             "seen": self.seen._asdict(),
             "doubt": self._monitor.doubt,
             "previous": self.saved_step,
         }
+        if step > schedule.decay_start:
+            progress[DECAYS_TO] = schedule.last_step
+        if train.time:
+            progress["budget"] = schedule.note() | {"seconds": seconds}
+        if train.time and is_leader():
+            note_steps(self._path, schedule.settings())
         self.writer.save(step, self._vocabulary.digest, progress, **state._asdict())
         self.saved_step = step
         self._monitor.note_saved(step)
@@ -120,15 +140,37 @@ class Checkpointing:
         earlier = (start.config[RATE] for start in reversed(starts))
         return next((old for old in earlier if old < rate), float(f"{rate / 3:.1g}"))
 
+    def _early_decay(self) -> list[int]:
+        """The checkpoints of a decay to an earlier end than the budget now has."""
+        decayed = self.writer.decayed() if self._config.train.optimizer.schedule == "wsd" else {}
+        steps = self.writer.steps()
+        if not (decayed and steps[-1] in decayed):
+            return []
+        if self._schedule(steps[-1], self._progress(steps[-1])).last_step <= decayed[steps[-1]]:
+            return []
+        if len(decayed) == len(steps):
+            raise UserError(
+                f"The checkpoint before the decay of {self._path} is gone, and a longer run goes "
+                "on from there. Put it back, or choose another train.optimizer.schedule."
+            )
+        return list(decayed)
+
+    def _schedule(self, step: int, progress: Mapping[str, Any]) -> Schedule:
+        epoch_steps = self._corpus_rows / self._config.data.batch_rows
+        noted = {"epochs": Seen(**progress["seen"]).epochs, **progress["budget"]}
+        return Schedule(self._config.train, step, epoch_steps, noted)
+
     def _progress(self, step: int) -> dict[str, Any]:
         record = self._record
         if not (step and record):
-            return {"seen": {}, "doubt": {}}
+            return {"seen": {}, "doubt": {}, "budget": {"seconds": 0.0}}
         first = record.starts[0] if record.starts else record
-        return migration.progress(
+        lines = [line for line in record.metrics() if line["step"] <= step]
+        logged = {"budget": {"seconds": sum(seconds_between(lines))}}
+        return logged | migration.progress(
             self.writer.progress(step),
             self.writer.steps(),
-            record.metrics(),
+            lines,
             batch_rows=first.config.data.batch_rows,
             corpus_rows=self._corpus_rows,
             ceiling=functools.partial(ceiling, vocab_size=self._vocab_size),

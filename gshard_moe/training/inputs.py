@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gshard_moe.audit.summary import summarize
+from gshard_moe.audit.summary import audit, repetition
 from gshard_moe.cluster.processes import leader_first, on_leader, require_same
 from gshard_moe.config import Config, Direction
 from gshard_moe.data.batching.batches import Batch
@@ -45,7 +45,7 @@ def find_texts(config: Config, space: Workspace | None = None) -> Texts:
     corpus = open_corpus(data, space)
     held_out = {split: held_out_text(data, split, corpus.sizes) for split in HELD_OUT}
     scored = {}
-    if held_out["dev"] and 0 < train.eval_every <= train.steps:
+    if held_out["dev"] and 0 < train.eval_every <= train.most_steps:
         scored["dev"] = HeldOut(held_out["dev"], config.eval, train.eval_sentences)
     if train.patience and not (held_out["dev"] and train.eval_every):
         raise UserError(
@@ -90,7 +90,7 @@ def prepare_rows(config: Config, vocabulary: Vocabulary, texts: Texts) -> Prepar
 
     def prepare() -> Prepared:
         corpus = with_rows(texts.corpus, vocabulary, texts.held_out)
-        summary = summarize(corpus, config.train.steps)
+        summary = audit(corpus, config.train)
         _report_skipped(corpus)
         for text in summary["notes"]:
             log.info("%s", text)
@@ -105,6 +105,11 @@ def prepare_rows(config: Config, vocabulary: Vocabulary, texts: Texts) -> Prepar
     scored = [list(own.lines.values()) for own in texts.scored.values()]
     require_same("text", [[bitext.shards for bitext in corpus], scored])
     return corpus
+
+
+def warn_of_repetition(corpus: Prepared, steps: int) -> None:
+    for text in repetition(corpus, steps):
+        log.warning("%s", text, extra={"topic": "repetition"})
 
 
 def rows_before(step: int, starts: Sequence[tuple[int, int, int]]) -> int:

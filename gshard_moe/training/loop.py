@@ -13,6 +13,7 @@ from etils import epath
 
 from gshard_moe.cluster.processes import on_leader, share_sigterm, sigterm_agreed
 from gshard_moe.config import Config
+from gshard_moe.config.run import ENDLESS
 from gshard_moe.errors import Stopped
 from gshard_moe.runs.record import EVENTS
 from gshard_moe.runs.resolve import load_run_config, refuse_idle_changes
@@ -36,7 +37,7 @@ def train(
     init_from: PathName | None = None,
     profile: bool = False,
 ) -> int:
-    """Trains up to `config.train.steps`, resuming any run in `workdir`. Returns the step reached.
+    """Trains until the budget is spent, resuming any run in `workdir`. Returns the step reached.
 
     Without a `config`, it takes that of the run in `workdir`, or else that of `init_from`.
     Each callback gets `(step, metrics)` at every logged step, and may return True to save and end
@@ -64,17 +65,18 @@ def fit(
     With `strict`, a run that has already ended is refused any new settings.
     """
     settings, folder, patience = trainer.config.train, trainer.path, trainer.patience()
-    if trainer.step >= settings.steps or patience.has_run_out:
+    if trainer.step >= trainer.last_step or patience.has_run_out:
         ending = f"{folder} has stopped early. A larger train.patience extends it."
-        if trainer.step >= settings.steps:
-            ending = f"{folder} is already at step {trainer.step}. A larger --steps extends it."
+        if trainer.step >= trainer.last_step:
+            key = "--steps" if settings.budget == "steps" else f"train.{settings.budget}"
+            ending = f"{folder} is already at step {trainer.step}. A larger {key} extends it."
         if strict and (record := trainer.record):
             config, sources = trainer.config, trainer.texts.sources
             on_leader(lambda: refuse_idle_changes(record, config, sources, ending))
         log.info("%s", ending)
         return None
     watching = hooks(trainer, patience, callbacks)
-    remaining = range(trainer.step + 1, settings.steps + 1)
+    remaining = range(trainer.step + 1, (ENDLESS if settings.time else trainer.last_step) + 1)
     steps: Iterable[int] = profiled(remaining, folder / EVENTS) if profile else remaining
 
     trainer.compile()  # while a signal may still end the process at once
@@ -83,10 +85,12 @@ def fit(
             trainer.start_step()
             due = [hook for hook in watching if hook.is_due(step)]
             signal = stop_requested()
-            if signal and step < settings.steps:
+            if signal and step < trainer.last_step:
                 _stop(trainer, signal)
             if due and _call(due, trainer):
                 trainer.save()
+                break
+            if step == trainer.last_step:
                 break
         if patience.has_run_out:
             log.info("Stopped early: no better dev score since step %d.", patience.best_step)

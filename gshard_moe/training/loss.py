@@ -16,7 +16,7 @@ _TAKEN_NAMES = {
     *("step", "loss", "balance_loss", "z_loss", "grad_norm", "learning_rate", "tokens", "finite"),
     *("dropped_fraction", "max_load", "min_load", "dev_loss", "dev_bleu", "skipped_steps"),
     *("tokens_per_second", "step_seconds", "input_wait_fraction", "utilisation"),
-    *("tokens_seen", "epochs", "parent_dev_loss", "parent_dev_bleu"),
+    *("tokens_seen", "epochs", "last_step", "parent_dev_loss", "parent_dev_bleu"),
 }
 
 

@@ -34,12 +34,14 @@ class Meter:
         self._pending: tuple[int, Arrays] | None = None
         self._collected: dict[str, float] = {}
         self._latest: dict[str, float] = {}
-        self._tokens = self._steps = 0  # since the last reading, as is the time
-        self._since = self._waited = 0.0
+        self._tokens = self._steps = 0  # since the last reading
+        self._since: float | None = None  # while the clock runs
+        self._waited = self._seconds_when_read = 0.0
+        self.seconds = 0.0  # in steps, up to the last `settle`
 
     def start_clock(self) -> None:
-        """Call this before each step. The time from a reading to the next step is not counted."""
-        if not self._steps:
+        """Call this before each step. The clock runs until `settle` or `read`."""
+        if self._since is None:
             self._since = time.perf_counter()
 
     def timed(self, batches: Iterator[Arrays]) -> Iterator[Arrays]:
@@ -62,6 +64,9 @@ class Meter:
         pending, self._pending = self._pending, None
         if pending:
             self._collect(*pending)
+        if self._since is not None:
+            self.seconds += time.perf_counter() - self._since
+            self._since = None
 
     def read(self) -> dict[str, float]:
         """The newest step's metrics, and the speed since the last reading."""
@@ -69,7 +74,8 @@ class Meter:
             return dict(self._latest)
         self.settle()
         values = self._collected
-        seconds = time.perf_counter() - self._since
+        seconds = self.seconds - self._seconds_when_read
+        self._seconds_when_read = self.seconds
         values["tokens_per_second"] = self._tokens / seconds
         values["step_seconds"] = seconds / self._steps
         values["input_wait_fraction"] = self._waited / seconds

@@ -81,8 +81,8 @@ def _kept_lines(folder: epath.Path, step: int) -> list[dict[str, Any]]:
         json_lines.append(folder / DISCARDED, others)
     if (last := max((line["step"] for line in sound), default=0)) > step:
         log.warning(
-            "The run had reached step %d, but has no checkpoint after step %d, and goes on from "
-            "there. The later metrics are kept in %s.",
+            "The run had reached step %d, and goes on from step %d. The later metrics are kept "
+            "in %s.",
             *(last, step, folder / DISCARDED),
         )
     return [line for line in sound if line["step"] <= step]

@@ -1,4 +1,4 @@
-"""AdamW, Adafactor and Muon, with their schedules, and the weights that `train.freeze` fixes."""
+"""AdamW, Adafactor and Muon, and the weights that `train.freeze` fixes."""
 
 from collections.abc import Collection
 from typing import Any
@@ -18,29 +18,21 @@ _STACKING_AXES = ("layer", "expert")
 _ROUTER_NAMES = {"wg", "bias", "router"}  # within an MoE layer
 
 
-def learning_rate(config: OptimizerConfig, steps: int, step: jax.Array) -> jax.Array:
-    """The rate at `step`, counted from 1. Every schedule peaks at `config.learning_rate`."""
-    warmup = max(config.warmup_steps, 1)
-    done = jnp.clip((step - warmup) / max(steps + 1 - warmup, 1), 0, 1)
-    rise = jnp.minimum(step / warmup, 1)
-    rsqrt = jnp.sqrt(warmup / jnp.maximum(step, warmup))
-    shapes = {
-        "rsqrt": rise * rsqrt,
-        "flat_rsqrt": rsqrt,
-        "linear": rise * (1 - done),
-        "cosine": rise * (1 + jnp.cos(jnp.pi * done)) / 2,
-        "constant": rise,
-    }
-    return config.learning_rate * shapes[config.schedule]
-
-
 class Optimizer:
     """Its state holds the moments alone, so a resumed run may change any other setting."""
 
     def __init__(
-        self, config: OptimizerConfig, axes: Any, dtype: str = "float32", trained: Any = None
+        self,
+        config: OptimizerConfig,
+        axes: Any,
+        dtype: str = "float32",
+        trained: Any = None,
+        factors: Any = None,
     ) -> None:
-        """`axes` and `trained` have an entry for each weight. `dtype` is the model's."""
+        """`dtype` is the model's. The others have an entry for each weight: its logical axes,
+        whether it is trained, and what multiplies its rate without changing its decay.
+        """
+        self._factors = factors or jax.tree.map(lambda _: 1.0, axes, is_leaf=_is_axes)
         self.trained = trained or jax.tree.map(lambda _: True, axes, is_leaf=_is_axes)
         self.config = config
         self.axes = axes
@@ -77,16 +69,16 @@ class Optimizer:
         limit = self.config.clip_norm
         clip = limit / jnp.maximum(norm, limit) if limit else 1
 
-        def of_weight(w: jax.Array, axes: Axes, moments: Moments, grad: jax.Array) -> Any:
+        def of_weight(w: jax.Array, axes: Axes, factor: float, moments: Moments, grad: Any) -> Any:
             if grad is None:  # frozen
                 return w, moments
             rule = self._rule(axes)
-            own_rate = rate * self.config.expert_rate if "expert" in axes else rate
+            own_rate = rate * factor * (self.config.expert_rate if "expert" in axes else 1)
             is_vector = w.ndim == rule.stacked + 1  # a norm's scale or a bias, which do not decay
-            decay = 0 if is_vector else self.config.weight_decay
+            decay = 0 if is_vector else self.config.weight_decay / factor
             return update(rule, Step(step, own_rate, decay, clip, finite), w, moments, grad)
 
-        pairs = jax.tree.map(of_weight, weights, self.axes, state, grads)
+        pairs = jax.tree.map(of_weight, weights, self.axes, self._factors, state, grads)
         return (
             jax.tree.map(lambda _, pair: pair[0], weights, pairs),
             jax.tree.map(lambda _, pair: pair[1], weights, pairs),

@@ -13,9 +13,8 @@ from flax import nnx
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
-from gshard_moe.config import Config, OptimizerConfig
+from gshard_moe.config import Config, ModelConfig, TrainConfig
 from gshard_moe.config.data import has_shared_start
-from gshard_moe.config.run import LoraConfig
 from gshard_moe.data.batching.batches import FIELDS, LANGUAGE_FIELDS
 from gshard_moe.errors import UserError
 from gshard_moe.kernels import choice
@@ -23,7 +22,7 @@ from gshard_moe.kernels.update import global_norm
 from gshard_moe.layers.adapters import adapter_outline, initial_adapters, merged, with_adapters
 from gshard_moe.layers.noise import hash_key, row_keys
 from gshard_moe.layers.weights import split_weights, weight_axes
-from gshard_moe.models import Model, VocabSizes, abstract_model, build_model
+from gshard_moe.models import VocabSizes, abstract_model, build_model
 from gshard_moe.models.sizes import parameters
 from gshard_moe.routing import RouterStats
 from gshard_moe.runs.reduced import stored_shapes
@@ -32,13 +31,8 @@ from gshard_moe.sharding.layout import Axes
 from gshard_moe.sharding.placement import Placement, shardings
 from gshard_moe.training import loss
 from gshard_moe.training.objective import CrossEntropy, Objective
-from gshard_moe.training.optimizer import (
-    Optimizer,
-    joined,
-    learning_rate,
-    only_trained,
-    trained_mask,
-)
+from gshard_moe.training.optimizer import Optimizer, joined, only_trained, trained_mask
+from gshard_moe.training.parametrisation import rate_factors, with_scaled_logits
 
 Arrays = dict[str, jax.Array]
 Sums = tuple[Arrays, Mapping[str, RouterStats]]  # the losses and counts that microbatches add up
@@ -70,12 +64,13 @@ class _Abstract(NamedTuple):
 
 
 @functools.lru_cache(16)  # `plan` tries hundreds of meshes
-def _abstract(
-    model: Model, dtype: str, settings: OptimizerConfig, freeze: tuple[str, ...], lora: LoraConfig
-) -> _Abstract:
+def _abstract(config: ModelConfig, vocab: VocabSizes, train: TrainConfig) -> _Abstract:
+    model, lora = abstract_model(config, vocab), train.lora
     (graph, weights), axes = split_weights(model), weight_axes(model)
     own, own_axes = adapter_outline(weights, axes, lora) if lora.rank else (weights, axes)
-    optimizer = Optimizer(settings, own_axes, dtype, trained_mask(own, own_axes, freeze))
+    trained = trained_mask(own, own_axes, train.freeze)
+    factors = None if lora.rank else rate_factors(config, train.optimizer, weights)
+    optimizer = Optimizer(train.optimizer, own_axes, config.dtype, trained, factors)
     state = State(own, jax.eval_shape(optimizer.init, own))
     return _Abstract(
         graph, weights, axes, optimizer, state, State(own_axes, optimizer.state_axes(own))
@@ -96,9 +91,8 @@ class TrainStep:
         with self._tracing():
             self.config = config = config.updated(model=choice.with_dtype(config.model))
         self.placement = placement = Placement(mesh, config.sharding)
-        model = abstract_model(config.model, vocab)
         train = config.train
-        abstract = _abstract(model, config.model.dtype, train.optimizer, train.freeze, train.lora)
+        abstract = _abstract(config.model, vocab, train)
         self.graph, self.optimizer, self._axes = abstract.graph, abstract.optimizer, abstract.axes
         self.parameters = parameters(abstract.weights)
         self.state_shapes = State(*map(placement.place, abstract.state, abstract.state_axes))
@@ -165,6 +159,7 @@ class TrainStep:
             elif weights is None:
                 rngs = nnx.Rngs(self._key(0))
                 _, weights = split_weights(build_model(self.config.model, self.vocab, rngs))
+                weights = with_scaled_logits(self.config.model, self.optimizer.config, weights)
             return State(weights, self.optimizer.init(weights))
 
         with jax.set_mesh(self.mesh):
@@ -192,14 +187,15 @@ class TrainStep:
             self._update, out_shardings=(self._shardings, replicated), donate_argnums=0
         )
         step = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated)
+        rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated)
         fields = FIELDS + LANGUAGE_FIELDS if self.config.model.routing.languages else FIELDS
         batch = dict.fromkeys(fields, self.batch_shape)
         with self._tracing():
             base = {"base": self.base_shapes} if self.base_shapes else {}
-            return update.lower(self.state_shapes, batch, step, *frozen, **base)
+            return update.lower(self.state_shapes, batch, step, rate, *frozen, **base)
 
     def compile(self, *frozen: Any) -> jax.stages.Compiled:
-        """`(state, batch, step, *frozen) -> (state, metrics)`, which consumes the old state.
+        """`(state, batch, step, rate, *frozen) -> (state, metrics)`, which consumes the old state.
 
         With LoRA, it also takes the frozen weights as `base`.
         """
@@ -248,9 +244,15 @@ class TrainStep:
         return jax.random.fold_in(hash_key(self.config.seed), step)
 
     def _update(
-        self, state: State, batch: Arrays, step: jax.Array, frozen: Any = None, base: Any = None
+        self,
+        state: State,
+        batch: Arrays,
+        step: jax.Array,
+        rate: jax.Array,
+        frozen: Any = None,
+        base: Any = None,
     ) -> tuple[State, Arrays]:
-        train, tokens = self.config.train, loss.token_counts(batch)
+        tokens = loss.token_counts(batch)
         grads, (losses, routers) = self._gradients(state.weights, batch, step, frozen, base)
         metrics = {
             **losses,
@@ -258,7 +260,6 @@ class TrainStep:
             "tokens": jax.tree.reduce(jnp.add, tokens),
         }
         norm = global_norm(grads)
-        rate = learning_rate(train.optimizer, train.steps, step)
         finite = jnp.isfinite(metrics["loss"] + norm + rate)
         weights, moments = self.optimizer.update(*state, grads, norm, rate, step, finite)
         if not base:  # LoRA leaves the routers as they are

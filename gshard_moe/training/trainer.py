@@ -12,7 +12,7 @@ import numpy as np
 from gshard_moe.cluster.gpus import idle_hardware
 from gshard_moe.cluster.processes import is_leader, leader_first, on_all, on_leader, require_same
 from gshard_moe.config import Config, DataConfig, Direction, changed_keys
-from gshard_moe.config.run import require_config
+from gshard_moe.config.run import ENDLESS, require_config
 from gshard_moe.data.prepared.stream import TrainingRows
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
@@ -40,6 +40,8 @@ from gshard_moe.training.step import Arrays, State, TrainStep
 from gshard_moe.training.validation import Validation
 
 log = logging.getLogger(__name__)
+
+_TELLING_STEP = 30  # from which the steps in a budget of time are roughly known
 
 Metrics = dict[str, float]
 
@@ -115,6 +117,8 @@ class Trainer:
         self._saving = Checkpointing(self.path, self.record, self.config, self._vocabulary, rows)
         cleanup.callback(self._saving.writer.close)
         self.step, found = self._saving.resume(program.state_shapes, program.base_shapes)
+        self._schedule = self._saving.schedule
+        self._has_told_steps = False
         self.has_inherited = bool(found) and not self.step
         inherited = None if self.step else found.get("weights")
         self._base = None  # the weights under LoRA's adapters
@@ -140,6 +144,11 @@ class Trainer:
         """Waits for the last save and frees the folder, as the end of a `with` block does."""
         self.__exit__(None, None, None)
 
+    @property
+    def last_step(self) -> int:
+        """The step at which the budget ends. With `train.time`, it is revised during training."""
+        return self._schedule.last_step
+
     def compile(self) -> None:
         """Compiles the step and records the start of the run. The first step would do so too."""
         self._running()
@@ -151,16 +160,21 @@ class Trainer:
 
     def start_step(self) -> None:
         """Like `train_step`, but returns while the devices work. `metrics` waits for them."""
-        if self.step >= self.config.train.steps:
-            raise UserError(f"The run is at its last step, {self.step}. Raise train.steps.")
+        if self.step >= self.last_step:
+            budget = self.config.train.budget
+            raise UserError(f"The run is at its last step, {self.step}. Raise train.{budget}.")
         update, batches, meter, _ = self._running()
+        if self.step == self._schedule.decay_start:  # from where a longer run can go on
+            self.save()
         meter.start_clock()
-        step = np.int32(self.step + 1)
+        step, rate = np.int32(self.step + 1), np.float32(self._schedule.rate(self.step + 1))
         base = {"base": self._base} if self._base else {}
-        self.state, arrays = update(self.state, next(batches), step, self._frozen, **base)
+        self.state, arrays = update(self.state, next(batches), step, rate, self._frozen, **base)
         self.step += 1
         with self._retreating():
             meter.add(self.step, arrays)
+        if self.step == self._schedule.next_check:
+            self._check_clock()
 
     def metrics(self) -> Metrics:
         """The newest step's loss and other metrics, and the speed since they were last read."""
@@ -168,7 +182,10 @@ class Trainer:
             metrics = self._running().meter.read()
         self._saving.writer.raise_failure()
         seen = self._saving.seen
-        return metrics and metrics | {"tokens_seen": seen.tokens, "epochs": seen.epochs}
+        progress = {"tokens_seen": seen.tokens, "epochs": seen.epochs}
+        if self.config.train.budget != "steps":
+            progress["last_step"] = self.last_step
+        return metrics and metrics | progress
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """Adds values to this step's line in `metrics.jsonl`, and to TensorBoard."""
@@ -180,12 +197,11 @@ class Trainer:
         """Writes a checkpoint of this step in the background, unless there is one."""
         if self.step == self._saving.saved_step:
             return
-        with self._retreating():
-            self._running().meter.settle()
+        seconds = self._stop_clock()
         if metrics_log := self._running().metrics_log:
             self._check_lock()
             metrics_log.flush()
-        self._saving.save(self.step, self.state)
+        self._saving.save(self.step, self.state, seconds)
 
     def wait(self) -> None:
         """Returns once the newest checkpoint is written and read back."""
@@ -193,6 +209,8 @@ class Trainer:
 
     def validate(self) -> Metrics:
         """Scores the dev set. If this step is saved, its checkpoint competes to be `best`."""
+        if self.step != self._saving.saved_step:
+            self._stop_clock()
         scores = self._validation(self._program.whole_weights(self.state.weights, self._base))
         if self.step and self.step == self._saving.saved_step:
             self._saving.writer.add_scores(self.step, {**scores, "measured": self._dev_measure})
@@ -222,6 +240,23 @@ class Trainer:
         model = TrainedModel(self.config, self._vocabulary, directions, self._program.mesh)
         return Validation(self.texts.scored, model)
 
+    def _stop_clock(self) -> float:
+        """Waits for the newest step, and returns the seconds in steps since the run began."""
+        meter = self._running().meter
+        with self._retreating():
+            meter.settle()
+        return self._saving.earlier_seconds + meter.seconds
+
+    def _check_clock(self) -> None:
+        """The leader's clock decides, so that all processes end at the same step."""
+        own, train = self._stop_clock(), self.config.train
+        seconds = on_leader(lambda: own)
+        self._schedule.check(self.step, seconds)
+        if self.step >= _TELLING_STEP and not self._has_told_steps:
+            self._has_told_steps = True
+            log.info("At this speed, %s are about %d steps", train.time, self.last_step)
+            inputs.warn_of_repetition(self._corpus, self.last_step)
+
     @contextlib.contextmanager
     def _retreating(self) -> Iterator[None]:
         """Goes back to the last sound checkpoint if the block finds that the run has diverged."""
@@ -241,8 +276,10 @@ class Trainer:
         """Compiles and records the start on first use, so opening a finished run writes nothing."""
         program, seen = self._program, self._saving.seen
         update = program.compile(self._frozen)
-        metrics_log = None
+        self._saving.set_aside_early_decay()
+        train, metrics_log = self.config.train, None
         if is_leader():
+            config = self.config.updated(train=train.updated(**self._schedule.settings()))
             start = {
                 "from_step": self.step,
                 "sources": self.texts.sources,
@@ -250,7 +287,7 @@ class Trainer:
                 "dev_digest": self._dev_measure.get("digest"),
             }
             write_start(
-                *(self.path, self.config, self._vocabulary, self.texts.corpus.sizes),
+                *(self.path, config, self._vocabulary, self.texts.corpus.sizes),
                 *(start, self.teacher),
                 mesh=dict(program.mesh.shape),
                 kernels=program.kernels(),
@@ -263,17 +300,20 @@ class Trainer:
         if self.step:
             log.info("Resuming from step %d", self.step)
         meter = Meter(program, self._saving.watch)
-        remaining = max(self.config.train.steps - self.step, 0)
-        batches = inputs.feed(self._rows(), program, seen.rows, remaining)
+        last_step = ENDLESS if train.time else self.last_step
+        if not train.time:
+            inputs.warn_of_repetition(self._corpus, last_step)
+        remaining = max(last_step - self.step, 0)
+        batches = inputs.feed(self._rows(last_step), program, seen.rows, remaining)
         return _Running(update, meter.timed(batches), meter, metrics_log)
 
-    def _rows(self) -> TrainingRows:
+    def _rows(self, last_step: int) -> TrainingRows:
         """A schedule of the data counts steps, whose rows depend on the earlier batch sizes."""
         earlier = self.record.starts if self.record else ()
         starts = [(own.from_step, own.rows_seen, own.config.data.batch_rows) for own in earlier]
         now = self.step, self._saving.seen.rows, self.config.data.batch_rows
         rows_before = functools.partial(inputs.rows_before, starts=[(0, 0, now[2]), *starts, now])
-        return TrainingRows(self.config, self._corpus, self._vocabulary, rows_before)
+        return TrainingRows(self.config, self._corpus, self._vocabulary, rows_before, last_step)
 
 
 def _directions_of(data: DataConfig) -> Collection[Direction]:

@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 
@@ -36,6 +37,21 @@ def test_gains_are_of_the_second_over_the_first(run_copy, other, capsys):
     assert "Translating" not in shown.err
 
 
+def test_any_number_of_runs_and_their_tables(run_copy, other, tmp_path):
+    runs = run_copy / "checkpoints/200", other, run_copy / "checkpoints/400"
+    found = json.loads(in_process("compare", *runs, "--json").stdout)
+    assert [run["step"] for run in found["runs"]] == [200, 600, 400]
+    pair = gshard_moe.compare(runs[0], runs[2])
+    assert all(found["runs"][2][key] == pair[key] for key in ("gain", "interval"))
+
+    assert "C is " in in_process("compare", *runs, f"--output={tmp_path}/t").stdout
+    heading, *_, mean = csv.reader((tmp_path / "t/gains.test.csv").read_text().splitlines())
+    assert (heading[6], mean[0], len(mean)) == ("C", "mean, all", 10)
+    expected = [found["runs"][2]["mean_bleu"], pair["gain"], *pair["interval"]]
+    assert list(map(float, mean[6:])) == pytest.approx(expected, abs=0.006)
+    assert f"C & {expected[0]:.2f}" in (tmp_path / "t/means.test.tex").read_text()
+
+
 def test_other_decoding_is_compared_with_a_warning(run_copy, other, caplog):
     edit_config(other, "decode.max_length=1")
     assert gshard_moe.compare(run_copy, other)["interval"][1] < 0
@@ -68,7 +84,7 @@ def test_directions_that_both_have_can_be_compared(run_copy, other):
     ("arguments", "words"),
     [
         ([], "RUN_A RUN_B; got 1"),
-        (["b", "c"], "got 3"),
+        (["b", "c", "--step=1,2"], "one for each run"),
         (["nowhere"], "nowhere holds no run"),
         (["b", "--step=all"], "one for each run"),
         (["b", "--step=1,2,3"], "one for each run"),

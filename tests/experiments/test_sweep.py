@@ -1,5 +1,6 @@
 """One small sweep serves all: its dense run is also what `resize` grows."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ from gshard_moe.config import load_config
 from gshard_moe.experiments.arms import dense_baseline
 from gshard_moe.models import VocabSizes
 from gshard_moe.models.sizes import step_flops
+from gshard_moe.runs.record import Record
 from tests.commands import metrics, settings
 from tests.stored import call, contents, in_process, log_probabilities, weights
 
@@ -44,6 +46,33 @@ def test_runs_differ_only_in_their_experts_and_gains_have_intervals(swept):
     for scores in sparse, *sparse["tiers"].values(), *sparse["directions"].values():
         assert scores["interval"][0] < scores["gain"] < scores["interval"][1]
     assert all(f">{text}<" in Path(summary["plot"]).read_text() for text in ("de", "4 experts"))
+
+
+def test_its_tables_are_also_files(swept):
+    folder, summary = swept
+    rows = list(csv.DictReader((folder / "tables/runs.test.csv").read_text().splitlines()))
+    assert [int(row["parameters"]) for row in rows] == [x["parameters"] for x in summary["runs"]]
+    assert (
+        f"{summary['runs'][1]['mean_bleu']:.2f}" in (folder / "tables/gains.test.tex").read_text()
+    )
+
+
+def test_with_a_budget_of_time_each_run_gets_it_and_a_warning_is_said_once(tmp_path, refusal):
+    for split, lines in ("train", "ein Hund\tone dog\n" * 9), ("test", "ein Hund\tone dog\n"):
+        (tmp_path / f"{split}.tsv").write_text(f"de\ten\n{lines}")
+    text = f"data={{directions: de-en, train: {tmp_path}/train.tsv, test: {tmp_path}/test.tsv}}"
+    flags = (
+        "sweep",
+        "--config=tiny",
+        f"--workdir={tmp_path}/s",
+        "--num_experts=4",
+        *settings(*SMALL),
+    )
+    done = in_process(*flags, *settings(text, "train.time=1s"), "--json")
+    assert json.loads(done.stdout)["equal"] == "time" and "Timing" not in done.stderr
+    assert {Record.open(tmp_path / "s" / n).config.train.time for n in ("dense", "e4")} == {"1s"}
+    assert [done.stderr.count(words) for words in ("a leak", "by heart")] == [1, 1]
+    assert "has a budget of 1s" in refusal(*flags, *settings(text, "train.time=0.5s"))
 
 
 def test_a_sweep_resumes_where_it_stopped(swept, tmp_path):

@@ -59,7 +59,7 @@ def tpu_program(name, *overrides):
 def custom_calls(program):
     batch = dict.fromkeys(FIELDS, program.batch_shape)
     with program._tracing():
-        traced = jax.jit(program._update).trace(program.state_shapes, batch, 1)
+        traced = jax.jit(program._update).trace(program.state_shapes, batch, 1, 0.1)
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert f"num_partitions = {program.mesh.size} " in text
     return set(re.findall(r"custom_call @([\w.$]+)", text)) - ANNOTATIONS

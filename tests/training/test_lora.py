@@ -16,7 +16,7 @@ from gshard_moe.sharding.placement import shardings
 from tests import small
 from tests.commands import metrics
 from tests.stored import by_name, contents, weights
-from tests.training.test_step import placed, program
+from tests.training.test_step import FIRST, placed, program
 
 RAW_GRADIENTS = "train.optimizer={beta1: 0, clip_norm: null}"
 ALL_PARTS = "train.lora={rank: 3, alpha: 6, parts: [attention, feed_forward, experts, embeddings]}"
@@ -32,7 +32,7 @@ def gradients(step, weights, **base):
     state = step.initial_state()._replace(
         weights=jax.device_put(weights, shardings(step.state_shapes.weights))
     )
-    state, _ = step.compile()(state, placed(step, small.batch()), np.int32(1), **base)
+    state, _ = step.compile()(state, placed(step, small.batch()), *FIRST, **base)
     return by_name(jax.tree.map(lambda _, moments: moments["mu"], state.weights, state.optimizer))
 
 

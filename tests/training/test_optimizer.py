@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from gshard_moe.config import OptimizerConfig
-from gshard_moe.training.optimizer import Optimizer, learning_rate
+from gshard_moe.training.optimizer import Optimizer
 from tests.small import assert_trees_close
 
 RNG = np.random.default_rng(0)
@@ -51,21 +51,6 @@ def test_adamw_with_clipping():
     plain = optax.chain(optax.clip_by_global_norm(2), optax.adamw(0.1, b2=0.98, weight_decay=0.3))
     expected = jax.jit(lambda: with_optax(plain, jnp.asarray(WEIGHT), GRADS))()
     assert_trees_close(ours(clip_norm=2, weight_decay=0.3), expected)
-
-
-@pytest.mark.parametrize(
-    ("schedule", "expected"),
-    [
-        ("rsqrt", [0.1, 1, 0.5]),
-        ("flat_rsqrt", [1, 1, 0.5]),
-        ("linear", [0.1, 1, 2 / 3]),
-        ("cosine", [0.1, 1, 0.75]),
-        ("constant", [0.1, 1, 1]),
-    ],
-)
-def test_schedules(schedule, expected):
-    config = OptimizerConfig(learning_rate=1, warmup_steps=10, schedule=schedule)
-    assert learning_rate(config, 99, jnp.array([1, 10, 40])).tolist() == pytest.approx(expected)
 
 
 def test_experts_may_have_a_rate_of_their_own():

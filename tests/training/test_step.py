@@ -15,6 +15,7 @@ from tests import small
 
 pytestmark = pytest.mark.eight_devices
 
+FIRST = np.int32(1), np.float32(1e-4)  # step, and its rate
 MESHES = ["expert=8", "data=2,expert=4", "data=2,expert=2,model=2"]
 
 
@@ -42,9 +43,7 @@ def step(mesh, *overrides):
         mesh, "train.optimizer.beta1=0", "train.optimizer.clip_norm=null", *overrides
     )
     update = under_test.compile()
-    state, metrics = update(
-        under_test.initial_state(), placed(under_test, small.batch()), np.int32(1)
-    )
+    state, metrics = update(under_test.initial_state(), placed(under_test, small.batch()), *FIRST)
     grads = jax.tree.map(lambda _, moments: moments["mu"], state.weights, state.optimizer)
     return jax.device_get((grads, metrics)), find_collectives(update.as_text())
 
@@ -94,7 +93,7 @@ def test_a_step_that_is_not_finite_changes_nothing():
     state = under_test.initial_state()
     state.weights["decoder"]["norm"]["scale"] *= 1e38
     before = jax.tree.map(np.array, state)
-    after, metrics = under_test.compile()(state, placed(under_test, small.batch()), np.int32(1))
+    after, metrics = under_test.compile()(state, placed(under_test, small.batch()), *FIRST)
     assert not metrics["finite"]
     small.assert_trees_close(after, before, 0)
 
@@ -104,7 +103,7 @@ def test_balancing_by_bias_moves_only_the_bias_and_adds_no_loss():
     overrides = "model.routing.balance=bias", "model.routing.z_weight=0", "train.microbatches=2"
     under_test = program("expert=8", *overrides, "train.optimizer.weight_decay=0.1")
     batch = placed(under_test, small.batch())
-    state, metrics = under_test.compile()(under_test.initial_state(), batch, np.int32(1))
+    state, metrics = under_test.compile()(under_test.initial_state(), batch, *FIRST)
     assert metrics["loss"] == metrics["cross_entropy"] and metrics["balance_loss"] > 0
     assert metrics["min_load"] < 1 < metrics["max_load"]
     biases = [w for path, w in jax.tree.leaves_with_path(state.weights) if "'bias'" in str(path)]

@@ -83,10 +83,11 @@ class TrainingRows:
         prepared: Prepared,
         vocabulary: Vocabulary,
         rows_before: Callable[[int], int] | None = None,
+        last_step: int | None = None,
     ) -> None:
         """`rows_before` gives the first row of a step, for a run whose batch size has changed."""
         rows_before = rows_before or (lambda step: (step - 1) * config.data.batch_rows)
-        steps, routing = prepared.phases(config.train.steps), config.model.routing
+        steps, routing = prepared.phases(last_step or config.train.steps), config.model.routing
         weights = {rows_before(step): prepared.row_weights(step) for step in steps}
         self._order = RowOrder([bitext.rows for bitext in prepared], weights, config.seed)
         self._batch_rows = config.data.batch_rows

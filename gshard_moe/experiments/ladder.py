@@ -1,0 +1,256 @@
+"""A ladder of widths, dense and with experts, each trained for a few budgets of time.
+
+Each width is one run with the schedule `wsd`. It is extended from one budget to the next, so only
+the decays are trained twice.
+"""
+
+import datetime
+import functools
+import json
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from etils import epath
+
+from gshard_moe.cluster.processes import on_leader
+from gshard_moe.config import Config, ModelConfig
+from gshard_moe.config.parsing import format_duration
+from gshard_moe.config.run import ENDLESS
+from gshard_moe.data.tokenizers import imported
+from gshard_moe.data.workers import Workspace
+from gshard_moe.decoding import Translator
+from gshard_moe.errors import UserError
+from gshard_moe.experiments.arms import Arm, train_arm
+from gshard_moe.runs.model import TrainedModel
+from gshard_moe.runs.record import Record, seconds_between
+from gshard_moe.sharding.mesh import MeshSizes
+from gshard_moe.storage.writes import write_json
+from gshard_moe.training.callbacks import Callback
+from gshard_moe.training.inputs import find_texts
+
+log = logging.getLogger(__name__)
+
+_POINTS = "points.json"
+_WIDTH_UNIT = 8
+_MOST_LEVELS = 6  # above or below the config's width, which is a factor of 8
+
+_device = threading.Lock()  # a worker with several threads would spoil the times
+
+Point = dict[str, Any]  # what a rung has reached at one budget
+
+
+class Rung(NamedTuple):
+    experts: int
+    width: int
+
+    @property
+    def name(self) -> str:
+        return f"{f'e{self.experts}' if self.experts > 1 else 'dense'}-w{self.width}"
+
+
+class Ladder(NamedTuple):
+    sparse: Config
+    dense: Config
+    budgets: Sequence[float]  # in seconds, rising
+    counts: Sequence[int]  # of experts, rising. Only that of `sparse` is trained at all widths
+
+    def family(self, experts: int) -> Config:
+        return self.sparse if experts > 1 else self.dense
+
+    def widths(self, experts: int, levels: int = _MOST_LEVELS) -> list[int]:
+        """The config's width times 1, 1.5, 2, 3 and so on, and their like below it."""
+        own = self.family(experts).model.width
+        factors = (2 ** (n // 2) * (1 + n % 2 / 2) for n in range(-_MOST_LEVELS, levels + 1) if n)
+        return sorted({own, *(_rounded(own * factor) for factor in factors)})
+
+    def config(self, rung: Rung, seconds: float) -> Config:
+        """The family's, at the rung's size and for that long."""
+        config = self.family(rung.experts)
+        model = at_width(config.model, rung.width).updated(num_experts=rung.experts)
+        values = {
+            "train.time": format_duration(seconds),
+            "train.epochs": None,
+            "train.optimizer.schedule": "wsd",
+            "train.optimizer.base_width": config.train.optimizer.base_width or config.model.width,
+        }
+        return config.updated(model=model).with_values(values)
+
+    def arm(self, rung: Rung, seconds: float) -> Arm:
+        """It is validated only at its end."""
+        values = {"train.eval_every": ENDLESS, "train.patience": None}
+        return Arm(rung.name, rung.name, self.config(rung, seconds).with_values(values))
+
+    def seconds(self, rung: Rung, points: Sequence[Point]) -> float:
+        """Of the training that a rung with these `points` still needs."""
+        steady = 1 - self.family(rung.experts).train.optimizer.decay_share
+        done = [point["budget"] for point in points]
+        befores = [0, *self.budgets]
+        pairs = zip(befores, self.budgets, strict=False)
+        return sum(budget - steady * before for before, budget in pairs if budget not in done)
+
+    def rungs(self, points: Mapping[Rung, Sequence[Point]]) -> list[Rung]:
+        """All that are called for by the `points` so far."""
+        main = self.sparse.model.num_experts
+        dense, sparse = self._around_best(1, points), self._around_best(main, points)
+        if not all(self.is_complete(points.get(rung, ())) for rung in sparse):
+            return [*dense, *sparse]
+        best = min(sparse, key=lambda rung: points[rung][-1]["dev_loss"])
+        return [*dense, *sparse, *(Rung(n, best.width) for n in self.counts if n != main)]
+
+    def is_complete(self, points: Sequence[Point]) -> bool:
+        return [point["budget"] for point in points] == list(self.budgets)
+
+    def _around_best(self, experts: int, points: Mapping[Rung, Sequence[Point]]) -> list[Rung]:
+        """Three widths, and one more wherever the best for a budget is at an end of them."""
+        column = [Rung(experts, width) for width in self.widths(experts)]
+        centre = column.index(Rung(experts, self.family(experts).model.width))
+        low, high = centre - 1, centre + 1
+        while True:
+            rungs = column[max(low, 0) : high + 1]
+            if not all(self.is_complete(points.get(rung, ())) for rung in rungs):
+                return rungs
+            best = {
+                column.index(min(rungs, key=lambda rung: points[rung][i]["dev_loss"]))
+                for i in range(len(self.budgets))
+            }
+            if low not in best and high not in best:
+                return rungs
+            low, high = low - (low in best), high + (high in best)
+
+
+def at_width(model: ModelConfig, width: int) -> ModelConfig:
+    """The same shape: hidden widths grow in step, and heads keep their size as nearly as can be."""
+    if width == model.width:
+        return model
+    growth, sizes = width / model.width, model.attention
+    inner = _rounded(sizes.width * growth)
+    counts = [n for n in range(1, inner) if inner % (2 * n) == 0]  # rotations need an even size
+    heads = min(counts, key=lambda n: abs(math.log(inner / n / sizes.head_size)))
+    return model.updated(
+        width=width,
+        hidden=_rounded(model.hidden * growth),
+        expert_hidden=model.expert_hidden and _rounded(model.expert_hidden * growth),
+        heads=heads,
+        head_size=model.head_size and inner // heads,
+        kv_heads=model.kv_heads and heads // math.gcd(heads, sizes.heads // sizes.kv_heads),
+    )
+
+
+def _rounded(size: float) -> int:
+    return max(round(size / _WIDTH_UNIT), 1) * _WIDTH_UNIT
+
+
+def read_points(ladder: Ladder, folder: epath.Path) -> dict[Rung, list[Point]]:
+    """Those of each rung that has any, by rising budget."""
+
+    def read() -> list[list[Point]]:
+        return [_read(path.parent) for path in sorted(folder.glob(f"*/{_POINTS}"))]
+
+    return {
+        Rung(own[0]["experts"], own[0]["width"]): [x for x in own if x["budget"] in ladder.budgets]
+        for own in on_leader(read)
+    }
+
+
+def missing_rungs(ladder: Ladder, folder: epath.Path) -> list[Rung]:
+    points = read_points(ladder, folder)
+    return [rung for rung in ladder.rungs(points) if not ladder.is_complete(points.get(rung, ()))]
+
+
+class Climb(NamedTuple):
+    """Trains rungs. All of it can be sent to a worker."""
+
+    ladder: Ladder
+    folder: epath.Path
+    vocabulary: dict[str, str]  # its files
+    mesh: MeshSizes
+    callbacks: Sequence[Callback]
+    before_run: Callable[[Config], object] | None
+
+    def to_the_end(self, space: Workspace) -> None:
+        self._announce()
+        while rungs := missing_rungs(self.ladder, self.folder):
+            for rung in space.map(self._train, rungs, is_heavy=False):
+                log.info("Ladder: %s is done", rung.name)
+
+    def _announce(self) -> None:
+        ladder, points = self.ladder, read_points(self.ladder, self.folder)
+        rungs = missing_rungs(ladder, self.folder)
+        seconds = [ladder.seconds(rung, points.get(rung, ())) for rung in rungs]
+        further = ladder.seconds(Rung(ladder.counts[0], 0), ())
+        unplaced = set(ladder.counts) - {rung.experts for rung in ladder.rungs(points)}
+        seconds += [further] * len(unplaced)
+        log.info(
+            "The ladder will take %s of training steps, for %d runs. If it has to be widened, "
+            "each further run takes %s. Compiling and validating come on top.",
+            *(_clock(sum(seconds)), len(seconds), _clock(further)),
+        )
+
+    def _train(self, rung: Rung) -> Rung:
+        path = self.folder / rung.name
+        vocabulary = imported.from_json(self.vocabulary)
+        with _device:
+            for budget in self.ladder.budgets:
+                points = on_leader(functools.partial(_read, path))
+                if budget in (point["budget"] for point in points):
+                    continue
+                log.info("Ladder: %s for %s", path, format_duration(budget))
+                arm = self.ladder.arm(rung, budget)
+                if self.before_run:
+                    self.before_run(arm.config)
+                step = train_arm(arm, self.folder, self.mesh, vocabulary, self.callbacks)
+                points.append({**rung._asdict(), "budget": budget, **self._measure(path, step)})
+                on_leader(functools.partial(write_json, path / _POINTS, points))
+        return rung
+
+    def _measure(self, path: epath.Path, step: int) -> Point:
+        record = Record.open(path, shared=True)
+        lines, scores = on_leader(lambda: (record.metrics(), record.checkpoints.scores(step)))
+        is_last = record.config.train.seconds == self.ladder.budgets[-1]
+        return {
+            "steps": step,
+            "seconds": sum(seconds_between(lines)),
+            "tokens": lines[-1]["tokens_seen"],
+            "dev_loss": scores["dev_loss"],
+            "dev_bleu": scores.get("dev_bleu"),
+            "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+            "decoding_speed": self._decoding_speed(record) if is_last else None,
+        }
+
+    def _decoding_speed(self, record: Record) -> float | None:
+        """In characters written a second, as a weak model's translations have the wrong length."""
+        if not record.config.translates:
+            return None
+        dev = find_texts(record.config).scored["dev"]
+        translator = Translator(TrainedModel.load(record.path, mesh=self.mesh))
+        dev.translate(translator)  # which compiles
+        start, translations = time.perf_counter(), dev.translate(translator)
+        seconds = time.perf_counter() - start
+        characters = sum(len(text) + 1 for own in translations.values() for text in own)
+        return on_leader(lambda: characters / seconds)
+
+
+def passed_budgets(ladder: Ladder, folder: epath.Path) -> Iterator[tuple[Rung, float]]:
+    """The budgets that a run has gone beyond without a point, and cannot return to."""
+    for rung, points in read_points(ladder, folder).items():
+        reached = Record.open(folder / rung.name, shared=True).config.train.seconds or 0
+        known = {point["budget"] for point in points}
+        yield from ((rung, x) for x in ladder.budgets if x < reached and x not in known)
+
+
+def _read(path: epath.Path) -> list[Point]:
+    try:
+        return list(json.loads((path / _POINTS).read_bytes()))
+    except FileNotFoundError:
+        return []
+    except (ValueError, TypeError):
+        raise UserError(f"{path / _POINTS} is damaged. Remove {path}, to train it again.") from None
+
+
+def _clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))

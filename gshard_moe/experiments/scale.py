@@ -1,0 +1,275 @@
+"""Which model to train for a given time, from a ladder of short runs."""
+
+import functools
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from gshard_moe.cluster.processes import leader_first, on_leader
+from gshard_moe.config import Config, changed_keys, to_yaml
+from gshard_moe.config.parsing import format_duration, parse_duration
+from gshard_moe.config.run import ENDLESS, require_config
+from gshard_moe.data.prepared.folder import with_prepared
+from gshard_moe.data.tokenizers import imported
+from gshard_moe.data.workers import workspace
+from gshard_moe.errors import UserError
+from gshard_moe.experiments import arms
+from gshard_moe.experiments.frontiers import Frontiers, near_the_ladder
+from gshard_moe.experiments.ladder import (
+    Climb,
+    Ladder,
+    Point,
+    Rung,
+    missing_rungs,
+    passed_budgets,
+    read_points,
+)
+from gshard_moe.experiments.recommendation import recommend
+from gshard_moe.experiments.scaling_law import Runs, Text, fit_law
+from gshard_moe.models import VocabSizes, abstract_model
+from gshard_moe.models.sizes import active_size
+from gshard_moe.planning.topology import Topology
+from gshard_moe.preparation.prepare import check
+from gshard_moe.runs.record import LADDER, SCALE, Record, require_outside_runs
+from gshard_moe.sharding.mesh import MeshSizes, mesh_sizes
+from gshard_moe.storage.objects import Store
+from gshard_moe.storage.paths import PathName, as_path
+from gshard_moe.storage.writes import write_file, write_json
+from gshard_moe.training.callbacks import Callback
+from gshard_moe.training.inputs import find_texts, find_vocabulary
+
+_STORED = "sparse", "dense", "budgets", "counts", "target", "text"
+_DEFAULT_EXPERTS = 8
+_CURVE_POINTS = 40
+_POOR_FIT = 0.02
+
+
+def scale(
+    config: Config | None,
+    workdir: PathName,
+    budgets: Sequence[str] = (),
+    target: str | None = None,
+    callbacks: Sequence[Callback] = (),
+    *,
+    num_experts: Collection[int] = (),
+    dense: Config | None = None,
+    topology: str | None = None,
+    mesh: MeshSizes = None,
+    scheduler: str | None = None,
+    before_run: Callable[[Config], object] | None = None,
+) -> dict[str, Any]:
+    """Trains a ladder of sizes, and picks one for `target`. Returns what `scale --json` prints.
+
+    `budgets` and `target` are times, such as `25m`. Whatever is not given is as the last call in
+    `workdir` had it. The other arguments are as the flags, or as those of `run_sweep`.
+    """
+    folder, chips = as_path(workdir), Topology.parse(topology) if topology else None
+    seconds = _seconds(target, "--target") if target else None
+    require_outside_runs(folder)
+    if Record.find(folder, shared=True):
+        raise UserError(f"{folder} holds one run, not a ladder. Choose another --workdir.")
+    stored = on_leader(lambda: _read(folder))
+    ladder = _ladder(stored, config, dense, budgets, num_experts)
+    _require_same_ladder(ladder, stored, folder)
+    seconds = seconds or stored.get("target") or ladder.sparse.train.seconds or ladder.budgets[-1]
+    stored |= {"budgets": ladder.budgets, "counts": ladder.counts, "target": seconds}
+
+    if missing_rungs(ladder, folder):
+        with arms.each_warning_once():
+            vocabulary, stored["text"] = _prepare(ladder, folder, mesh)
+            with workspace(Store(str(folder)), scheduler) as space:
+                configs = {"sparse": ladder.sparse, "dense": ladder.dense}
+                stored |= {name: own.model_dump(mode="json") for name, own in configs.items()}
+                on_leader(lambda: write_json(folder / LADDER, stored))
+                watchers = ((), None) if scheduler else (callbacks, before_run)
+                Climb(ladder, folder, vocabulary, mesh, *watchers).to_the_end(space)
+    on_leader(lambda: write_json(folder / LADDER, stored))
+
+    result, configs = _analyse(ladder, folder, stored["text"], seconds, chips)
+    for name, own in configs.items():
+        entry = result["target"][name]
+        place = f".{chips}".replace(":", "-") if chips else ""
+        path = folder / f"{name}.{format_duration(seconds)}{place}.yaml"
+        heading = f"# From `gshard-moe scale`. Predicted dev loss: {entry['loss']['value']:.3f}\n"
+        content = (heading + to_yaml(own, brief=True)).encode()
+        on_leader(functools.partial(write_file, path, content))
+        entry["config"] = str(path)
+    on_leader(lambda: write_json(folder / SCALE, result))
+    return result
+
+
+def _seconds(text: str, flag: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise UserError(f"Bad {flag}: {error}.") from None
+
+
+def _read(folder: epath.Path) -> dict[str, Any]:
+    try:
+        stored = dict(json.loads((folder / LADDER).read_bytes()))
+        return {key: stored[key] for key in _STORED}
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError, KeyError):
+        raise UserError(f"{folder / LADDER} is damaged. Remove it, and give --config.") from None
+
+
+def _ladder(
+    stored: Mapping[str, Any],
+    config: Config | None,
+    dense: Config | None,
+    budgets: Sequence[str],
+    num_experts: Collection[int],
+) -> Ladder:
+    if not (stored or (config and budgets)):
+        raise UserError("A new ladder needs a --config and --budgets, such as 2m,4m,8m.")
+    seconds = sorted({_seconds(text, "--budgets") for text in budgets}) or stored["budgets"]
+    if len(seconds) < 2:
+        raise UserError("--budgets lists two or more times, as in 2m,4m,8m.")
+    if config is None:
+        config, dense = Config.of(stored["sparse"]), dense or Config.of(stored["dense"])
+    require_config(config)
+    config = with_prepared(config, has_vocabulary=False)
+    dense = with_prepared(dense, has_vocabulary=False) if dense else None
+    if dense and dense.model.num_experts > 1:
+        raise UserError("--dense names a config without experts. Set its model.num_experts to 1.")
+    if dense and not (arms.share_vocabulary(config, dense) and dense.data.dev == config.data.dev):
+        raise UserError("--dense needs the same text and vocabulary, or no losses would compare.")
+
+    own = config.model.num_experts if config.model.num_experts > 1 else _DEFAULT_EXPERTS
+    usual = [n for n in (own // 2, own, 2 * own) if n >= max(config.model.routing.top_k, 2)]
+    counts = sorted(set(num_experts) - {1}) or stored.get("counts") or usual
+    main = own if own in counts else counts[len(counts) // 2]
+    sparse = config.updated(model=config.model.updated(num_experts=main))
+    if not dense:
+        dense = config if config.model.num_experts == 1 else arms.dense_baseline(config)
+    return Ladder(sparse, dense, seconds, counts)
+
+
+def _require_same_ladder(ladder: Ladder, stored: Mapping[str, Any], folder: epath.Path) -> None:
+    for name in ("sparse", "dense") if stored else ():
+        changes = changed_keys(Config.of(stored[name]), getattr(ladder, name))
+        if changed := [key for key in changes if _shapes_the_ladder(key)]:
+            raise UserError(
+                f"The ladder in {folder} has other values of {', '.join(changed)}. Keep those, "
+                "or choose another --workdir."
+            )
+    for rung, budget in passed_budgets(ladder, folder):
+        raise UserError(
+            f"{folder / rung.name} is already past {format_duration(budget)}. Add only longer "
+            "--budgets, or choose another --workdir."
+        )
+
+
+def _shapes_the_ladder(key: str) -> bool:
+    set_by_ladder = "model.num_experts", "train.steps", "train.time", "train.epochs"
+    is_scoring = key in ("data.dev", "train.eval_sentences") or key.startswith("decode.")
+    return is_scoring or not (key in set_by_ladder or key.startswith(arms.HARMLESS_KEYS))
+
+
+def _prepare(ladder: Ladder, folder: epath.Path, mesh: MeshSizes) -> tuple[dict[str, str], Any]:
+    """Finds all mistakes before any training. Returns the vocabulary, and the text's sizes."""
+    first = ladder.arm(Rung(1, ladder.dense.model.width), ladder.budgets[-1]).config
+    texts = leader_first(lambda: find_texts(first))
+    if not texts.scored:
+        raise UserError("A ladder compares dev losses. Set data.dev.")
+    for count in ladder.counts:
+        mesh_sizes(mesh, jax.device_count(), count)
+        model = ladder.sparse.model.updated(num_experts=count)
+        abstract_model(model, VocabSizes(1))  # a router may refuse its settings
+    record = None
+    for rung in {*read_points(ladder, folder), *missing_rungs(ladder, folder)}:
+        arm = ladder.arm(rung, ENDLESS)._replace(sources=texts.sources)
+        record = Record.find(folder / arm.name, shared=True) or record
+        arms.require_comparable(arm, folder)
+    vocabulary = find_vocabulary(first, texts.corpus, record, None)
+    directions = leader_first(lambda: check(first, vocabulary))["directions"].values()
+    lengths = [sum(own[side]["mean_tokens"] for side in ("source", "target")) for own in directions]
+    pairs = [own["train"] - own["empty"] - own["too_long"] for own in directions]
+    drawn_D = np.multiply(lengths, [own["share"] for own in directions])
+    text = {
+        "tokens": np.multiply(lengths, pairs).tolist(),
+        "shares": (drawn_D / drawn_D.sum()).tolist(),
+        "vocabulary": vocabulary.sizes,
+    }
+    return imported.as_json(vocabulary), text
+
+
+def _analyse(
+    ladder: Ladder,
+    folder: epath.Path,
+    sizes: Mapping[str, Any],
+    target: float,
+    topology: Topology | None,
+) -> tuple[dict[str, Any], dict[str, Config]]:
+    by_rung = {r: x for r, x in read_points(ladder, folder).items() if ladder.is_complete(x)}
+    points = [point for rung in sorted(by_rung) for point in by_rung[rung]]
+    text = Text(np.array(sizes["tokens"]), np.array(sizes["shares"]))
+    vocab, rows = VocabSizes(*sizes["vocabulary"]), 0
+    for point in points:
+        config = ladder.config(Rung(point["experts"], point["width"]), point["budget"])
+        point["size"] = active_size(config.model)
+        rows += point["steps"] * config.data.batch_rows
+
+    def column(key: str) -> np.ndarray:
+        return np.array([point[key] for point in points], float)
+
+    runs, filled = Runs(*map(column, Runs._fields)), column("tokens").sum() / rows
+    fit = fit_law(runs, column("dev_loss"), text)
+    for point, loss in zip(points, fit.law.loss(runs, text).tolist(), strict=True):
+        point["fitted_loss"] = loss
+    families = (near_the_ladder(ladder, vocab, points, own, filled) for own in (False, True))
+    frontiers = Frontiers(fit, text, *families)
+    advice, configs = recommend(ladder, frontiers, points, target, topology, vocab, filled)
+    longest = ladder.budgets[-1] if topology else max(ladder.budgets[-1], target)
+    seconds_T = np.geomspace(ladder.budgets[0], longest, _CURVE_POINTS)
+    result = {
+        "budgets": [_at_budget(frontiers, points, budget) for budget in ladder.budgets],
+        "target": advice,
+        "notes": [*advice.pop("notes"), *_doubts(ladder, points, fit.error)],
+        "law": fit.law._asdict(),
+        "fit_error": fit.error,
+        "points": points,
+        "frontiers": {
+            "seconds": seconds_T.tolist(),
+            "dense": frontiers.best_losses(frontiers.dense, seconds_T).tolist(),
+            "experts": frontiers.best_losses(frontiers.sparse, seconds_T).tolist(),
+        },
+    }
+    return result, configs
+
+
+def _best(points: Sequence[Point], budget: float, is_sparse: bool) -> Point:
+    own = [x for x in points if x["budget"] == budget and (x["experts"] > 1) == is_sparse]
+    return min(own, key=lambda point: point["dev_loss"])
+
+
+def _at_budget(frontiers: Frontiers, points: Sequence[Point], budget: float) -> dict[str, Any]:
+    best = {"dense": _best(points, budget, False), "experts": _best(points, budget, True)}
+    return {"seconds": budget, **best, **frontiers.gains(budget)}
+
+
+def _doubts(ladder: Ladder, points: Sequence[Point], error: float) -> list[str]:
+    """What makes the ladder itself hard to trust."""
+    found = []
+    if error > _POOR_FIT:
+        found.append(f"The law misses the runs by {error:.1%}, so trust it less. Train for longer.")
+    if len(devices := sorted({point["devices"] for point in points})) > 1:
+        found.append(f"The runs had unlike devices, so their times do not compare: {devices}.")
+    for is_sparse, name in (False, "without experts"), (True, "with experts"):
+        config = ladder.family(1 + is_sparse)
+        best = [_best(points, budget, is_sparse) for budget in ladder.budgets]
+        widths = ladder.widths(1 + is_sparse)
+        if {widths[0], widths[-1]} & {point["width"] for point in best}:
+            found.append(f"The best width {name} is at the ladder's limit. Change model.width.")
+        if best[0]["steps"] < 2 * config.train.optimizer.warmup_steps:
+            found.append(
+                f"The shortest runs {name} are mostly warm-up. Raise --budgets, or lower "
+                "train.optimizer.warmup_steps."
+            )
+    return found

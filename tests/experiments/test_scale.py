@@ -1,0 +1,171 @@
+"""Ladders whose losses follow a known law, and one that is really trained."""
+
+import csv
+import json
+import shutil
+
+import pytest
+from etils import epath
+
+import gshard_moe
+from gshard_moe import UserError, load_config
+from gshard_moe.experiments import ladder
+from gshard_moe.experiments.ladder import at_width
+from gshard_moe.models.sizes import active_size
+from gshard_moe.runs.record import Record
+from tests.commands import settings
+from tests.preparation.test_cluster import Cluster
+from tests.stored import contents, in_process
+
+BUDGETS = ["2s", "4s", "8s"]
+
+
+@pytest.fixture
+def pretend(tmp_path, monkeypatch):
+    """Runs `scale` on a machine and a law that are made up. The analysis is the real one."""
+
+    def scale(expert_power, target="16s", speed=1, **options):
+        def loss(rung, budget):
+            size = active_size(config(rung).model)
+            tokens = speed * budget * 2e9 / (size + 2e4) / (1.1 if rung.experts > 1 else 1)
+            of_size = 0.1 * (size * rung.experts**expert_power / 1e6) ** -0.4
+            return tokens, 1 + of_size + 0.03 * (tokens / 1e8) ** -0.5
+
+        def config(rung):
+            tiny = load_config("tiny", ["model.expert_hidden=32"])
+            model = tiny.model if rung.experts > 1 else tiny.model.dense()
+            return tiny.updated(model=at_width(model, rung.width))
+
+        def train(climb, rung):
+            points = []
+            for budget in climb.ladder.budgets:
+                tokens, found = loss(rung, budget)
+                points.append({**rung._asdict(), "budget": budget, "seconds": budget})
+                points[-1] |= {"tokens": round(tokens), "steps": tokens / 1500, "dev_loss": found}
+                points[-1] |= {"dev_bleu": None, "devices": "1 x cpu", "decoding_speed": tokens}
+            ladder.write_json(epath.Path(tmp_path / rung.name / "points.json"), points)
+            return rung
+
+        monkeypatch.setattr(ladder.Climb, "_train", train)
+        start = load_config("tiny", ["model.expert_hidden=32", "train.optimizer.warmup_steps=5"])
+        return gshard_moe.scale(start, tmp_path, BUDGETS, target, **options), loss
+
+    return scale
+
+
+def test_the_ladder_widens_until_each_best_size_is_inside(pretend, caplog):
+    result, loss = pretend(0.4, speed=0.2)
+    assert "take 0:01:14 of training steps, for 8 runs" in caplog.text
+    for family, experts in ("dense", 1), ("experts", 8):
+        widths = {x["width"] for x in result["points"] if x["experts"] == experts}
+        assert len(widths) > 3
+        assert all(min(widths) < x[family]["width"] < max(widths) for x in result["budgets"])
+    target = result["target"]
+    assert target["multiplier"]["interval"][0] > 1 and target["recommended"]["experts"] > 1
+    for name in "recommended", "dense":
+        config, own = load_config(target[name]["config"]), target[name]
+        rung = ladder.Rung(config.model.num_experts, config.model.width)
+        assert (*rung, config.train.time) == (own["experts"], own["width"], "16s")
+        assert own["loss"]["value"] == pytest.approx(loss(rung, 16)[1], rel=0.02)
+    assert result["notes"] == []
+
+
+def test_it_says_when_dense_is_better(pretend):
+    result, _ = pretend(0, speed=0.2)
+    assert result["target"]["multiplier"]["value"] < 1
+    assert load_config(result["target"]["recommended"]["config"]).model.num_experts == 1
+    assert "Dense is the better choice" in result["notes"][0]
+
+
+def test_other_chips_need_no_training_and_may_be_too_much_for_the_corpus(pretend, tmp_path):
+    pretend(0.4, speed=0.2)
+    done = in_process("scale", f"--workdir={tmp_path}", "--target=48h", "--topology=h100:8")
+    assert "The corpus is the limit" in done.stdout and "too far beyond" in done.stdout
+    assert "Ladder" not in done.stderr
+    config = load_config(tmp_path / "recommended.48h.h100-8.yaml")
+    assert gshard_moe.plan(config, "h100:8")["fits"]
+    assert (config.train.length, config.data.batch_rows) == ("40 epochs", 8 * 32)
+
+
+@pytest.mark.parametrize("preset", ["tiny", "multi30k", "opus100", "qwen3_30b_a3b"])
+def test_every_width_keeps_the_shape(preset):
+    config = load_config(preset)
+    model = config.model
+    for width in ladder.Ladder(config, config, [], []).widths(1):
+        other, growth = at_width(model, width), width / model.width
+        assert other.attention.width == pytest.approx(growth * model.attention.width, abs=4)
+        assert other.expert_width == pytest.approx(growth * model.expert_width, abs=8)
+        assert growth < 1 or 0.6 < other.attention.head_size / model.attention.head_size < 1.6
+
+
+SMALL = settings(
+    "model={width: 16, hidden: 16, heads: 1, encoder_layers: 1, decoder_layers: 1, moe_every: 1}",
+    "train={eval_sentences: 4, optimizer: {warmup_steps: 2}}",
+    "decode={max_length: 3, beam_size: 1}",
+)
+FLAGS = ["--config=tiny", "--budgets=0.2s,0.4s", "--num_experts=4", *SMALL]
+
+
+@pytest.fixture(scope="module")
+def scaled(tmp_path_factory):
+    """On a real Dask cluster, and with one width each, as compiling takes most of the time."""
+    folder, cluster = tmp_path_factory.mktemp("scale"), Cluster(tmp_path_factory.mktemp("dask"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ladder.Ladder, "widths", lambda *_: [16])
+        try:
+            cluster.add_worker()
+            flags = f"--workdir={folder}", f"--scheduler={cluster.address}", "--json"
+            yield folder, json.loads(in_process("scale", *FLAGS, *flags).stdout)
+        finally:
+            cluster.close()
+
+
+@pytest.mark.slow
+def test_one_run_serves_all_budgets(scaled):
+    folder, result = scaled
+    short, long = (x for x in result["points"] if x["experts"] == 4)
+    run = Record.open(folder / "e4-w16")
+    assert 0 < run.starts[1].from_step < short["steps"] < long["steps"] == run.config.train.steps
+    assert long["dev_loss"] == run.metrics()[-1]["dev_loss"] and long["decoding_speed"] > 0
+    assert len({path.read_bytes() for path in folder.glob("*/sentencepiece.model")}) == 1
+    rows = list(csv.DictReader((folder / "tables/ladder.csv").read_text().splitlines()))
+    assert sorted(int(x["tokens"]) for x in rows) == sorted(x["tokens"] for x in result["points"])
+
+
+@pytest.mark.slow
+def test_it_resumes_and_takes_a_longer_budget(scaled, tmp_path):
+    folder = shutil.copytree(scaled[0], tmp_path / "moved")
+    before = contents(folder / "dense-w16")
+    (path := folder / "e4-w16/points.json").write_text(json.dumps(json.loads(path.read_text())[:1]))
+    result = gshard_moe.scale(None, folder)
+    assert contents(folder / "dense-w16") == before
+    assert [x["dev_loss"] for x in result["points"]] == [x["dev_loss"] for x in scaled[1]["points"]]
+    result = gshard_moe.scale(None, folder, ["0.2s", "0.4s", "1s"])
+    assert [x["budget"] for x in result["points"]] == [0.2, 0.4, 1] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--budgets=2m", "two or more times"),
+        ("--budgets=2,4", "Bad --budgets"),
+        ("--budgets=0.1s,0.4s", "already past 0.1s"),
+        ("--target=soon", "Bad --target"),
+        ("--topology=h101:8", "Unknown chip"),
+        ("--set=model.dropout=0.3", "other values of model.dropout"),
+        ("--dense=tiny", "without experts"),
+    ],
+)
+def test_mistakes_change_nothing(scaled, refusal, flag, words):
+    before = contents(scaled[0])
+    assert words in refusal("scale", f"--workdir={scaled[0]}", *FLAGS, flag)
+    assert contents(scaled[0]) == before
+
+
+def test_a_new_ladder_needs_budgets_and_a_dev_set(tmp_path):
+    with pytest.raises(UserError, match="needs a --config and --budgets"):
+        gshard_moe.scale(load_config("tiny"), tmp_path)
+    with pytest.raises(UserError, match=r"Set data\.dev"):
+        gshard_moe.scale(load_config("tiny", ["data.dev=null"]), tmp_path, BUDGETS)
+    assert not contents(tmp_path)
