@@ -24,6 +24,7 @@ OVERRIDES = (
     "data.vocab={size: 4000, target_size: 2000}",
     "train={steps: 640, label_smoothing: 0.15, checkpoint_every: 580, eval_every: 0}",
     "train.optimizer={learning_rate: 0.025, warmup_steps: 1, weight_decay: 0.15, clip_norm: 0.1}",
+    "train.optimizer={base_width: 64}",
     "decode={beam_size: 5, length_penalty: 1.1, no_repeat_ngram: 3}",
 )
 GOAL = 38.0

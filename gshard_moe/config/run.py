@@ -60,6 +60,7 @@ class OptimizerConfig(Section):
     name: Annotated[Literal["adamw", "adafactor", "muon"], Fixed.OPTIMIZER] = "adamw"
     learning_rate: PositiveFloat = 0.001
     base_width: PositiveInt | None = None
+    embedding_rate: PositiveFloat = 1.0
     expert_rate: PositiveFloat = 1.0
     schedule: Literal["rsqrt", "flat_rsqrt", "linear", "cosine", "wsd", "constant"] = "rsqrt"
     warmup_steps: NonNegativeInt = 1000

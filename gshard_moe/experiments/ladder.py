@@ -32,6 +32,7 @@ from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.storage.writes import write_json
 from gshard_moe.training.callbacks import Callback
 from gshard_moe.training.inputs import find_texts
+from gshard_moe.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -211,11 +212,14 @@ class Climb(NamedTuple):
     def _measure(self, path: epath.Path, step: int) -> Point:
         record = Record.open(path, shared=True)
         lines, scores = on_leader(lambda: (record.metrics(), record.checkpoints.scores(step)))
+        if not scores:  # as it was killed while validating
+            with Trainer(record.config, path, mesh=self.mesh) as trainer:
+                scores = trainer.validate()
         is_last = record.config.train.seconds == self.ladder.budgets[-1]
         return {
             "steps": step,
             "seconds": sum(seconds_between(lines)),
-            "tokens": lines[-1]["tokens_seen"],
+            "tokens": round(lines[-1]["tokens_seen"]),
             "dev_loss": scores["dev_loss"],
             "dev_bleu": scores.get("dev_bleu"),
             "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
@@ -238,8 +242,8 @@ class Climb(NamedTuple):
 def passed_budgets(ladder: Ladder, folder: epath.Path) -> Iterator[tuple[Rung, float]]:
     """The budgets that a run has gone beyond without a point, and cannot return to."""
     for rung, points in read_points(ladder, folder).items():
-        reached = Record.open(folder / rung.name, shared=True).config.train.seconds or 0
-        known = {point["budget"] for point in points}
+        record, known = Record.find(folder / rung.name, shared=True), {x["budget"] for x in points}
+        reached = (record and record.config.train.seconds) or 0
         yield from ((rung, x) for x in ladder.budgets if x < reached and x not in known)
 
 

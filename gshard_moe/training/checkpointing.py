@@ -65,14 +65,15 @@ class Checkpointing:
         self._monitor = LossMonitor(self._vocab_size, step if found else None, progress["doubt"])
         return step, found
 
-    def set_aside_early_decay(self) -> None:
-        """Call it before the first step, which an extended run takes from before its decay."""
+    def set_aside_early_decay(self) -> bool:
+        """Whether there is one, as the run is extended. Call it before the first step."""
 
         def set_aside() -> list[str]:
             return [self.writer.set_aside(s, "decayed").name for s in reversed(self._superseded)]
 
         if aside := on_leader(set_aside):
             log.info("Extending the run from before its decay. Kept: %s", ", ".join(aside))
+        return bool(aside)
 
     def watch(self, step: int, metrics: Mapping[str, float]) -> None:
         rows, seen = self._config.data.batch_rows, self.seen

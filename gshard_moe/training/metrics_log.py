@@ -26,13 +26,15 @@ class MetricsLog:
     For a bucket the files grow in a local folder, and are uploaded whole now and then.
     """
 
-    def __init__(self, folder: epath.Path, step: int) -> None:
+    def __init__(self, folder: epath.Path, step: int, is_extended: bool = False) -> None:
+        """A run that `is_extended` has gone back to before its decay, and lost nothing."""
         self._folder = folder
         self._staging = tempfile.TemporaryDirectory() if paths.is_remote(folder) else None
         self._local = paths.as_path(self._staging.name) if self._staging else folder
         self._flushed = time.monotonic()
         self._last: dict[str, Any] = {}
-        writes.write_file(self._local / METRICS, b"".join(map(encode, _kept_lines(folder, step))))
+        kept = _kept_lines(folder, step, logging.INFO if is_extended else logging.WARNING)
+        writes.write_file(self._local / METRICS, b"".join(map(encode, kept)))
         (self._local / EVENTS).mkdir(exist_ok=True)
         name = f"{EVENTS}/events.out.tfevents.{int(time.time())}.{step}"
         self._events = EventFile(self._local / name, step + 1)
@@ -72,7 +74,7 @@ class MetricsLog:
             self._staging.cleanup()
 
 
-def _kept_lines(folder: epath.Path, step: int) -> list[dict[str, Any]]:
+def _kept_lines(folder: epath.Path, step: int, level: int) -> list[dict[str, Any]]:
     """The sound lines up to `step`. The others are copied to a file of their own."""
     lines = json_lines.parse(folder / METRICS, is_metrics_line)
     sound = json_lines.sound_lines(folder / METRICS, lines)
@@ -80,7 +82,8 @@ def _kept_lines(folder: epath.Path, step: int) -> list[dict[str, Any]]:
     if others:
         json_lines.append(folder / DISCARDED, others)
     if (last := max((line["step"] for line in sound), default=0)) > step:
-        log.warning(
+        log.log(
+            level,
             "The run had reached step %d, and goes on from step %d. The later metrics are kept "
             "in %s.",
             *(last, step, folder / DISCARDED),

@@ -73,6 +73,7 @@ class Optimizer:
             if grad is None:  # frozen
                 return w, moments
             rule = self._rule(axes)
+            factor *= self.config.embedding_rate if "vocab" in axes else 1
             own_rate = rate * factor * (self.config.expert_rate if "expert" in axes else 1)
             is_vector = w.ndim == rule.stacked + 1  # a norm's scale or a bias, which do not decay
             decay = 0 if is_vector else self.config.weight_decay / factor

@@ -276,7 +276,7 @@ class Trainer:
         """Compiles and records the start on first use, so opening a finished run writes nothing."""
         program, seen = self._program, self._saving.seen
         update = program.compile(self._frozen)
-        self._saving.set_aside_early_decay()
+        is_extended = self._saving.set_aside_early_decay()
         train, metrics_log = self.config.train, None
         if is_leader():
             config = self.config.updated(train=train.updated(**self._schedule.settings()))
@@ -294,7 +294,7 @@ class Trainer:
                 processes=jax.process_count(),
                 collectives=count_collectives(update.as_text() or ""),
             )
-            metrics_log = MetricsLog(self.path, self.step)
+            metrics_log = MetricsLog(self.path, self.step, is_extended)
             self._cleanup.callback(metrics_log.close)
         on_all()
         if self.step:

@@ -98,6 +98,14 @@ def test_every_width_keeps_the_shape(preset):
         assert growth < 1 or 0.6 < other.attention.head_size / model.attention.head_size < 1.6
 
 
+def test_a_new_ladder_needs_budgets_and_a_dev_set(tmp_path):
+    with pytest.raises(UserError, match="needs a --config and --budgets"):
+        gshard_moe.scale(load_config("tiny"), tmp_path)
+    with pytest.raises(UserError, match=r"Set data\.dev"):
+        gshard_moe.scale(load_config("tiny", ["data.dev=null"]), tmp_path, BUDGETS)
+    assert not contents(tmp_path)
+
+
 SMALL = settings(
     "model={width: 16, hidden: 16, heads: 1, encoder_layers: 1, decoder_layers: 1, moe_every: 1}",
     "train={eval_sentences: 4, optimizer: {warmup_steps: 2}}",
@@ -137,9 +145,11 @@ def test_it_resumes_and_takes_a_longer_budget(scaled, tmp_path):
     folder = shutil.copytree(scaled[0], tmp_path / "moved")
     before = contents(folder / "dense-w16")
     (path := folder / "e4-w16/points.json").write_text(json.dumps(json.loads(path.read_text())[:1]))
+    (folder / f"e4-w16/checkpoints/{scaled[1]['points'][-1]['steps']}/scores.json").unlink()
     result = gshard_moe.scale(None, folder)
     assert contents(folder / "dense-w16") == before
-    assert [x["dev_loss"] for x in result["points"]] == [x["dev_loss"] for x in scaled[1]["points"]]
+    found, first = ([x["dev_loss"] for x in own["points"]] for own in (result, scaled[1]))
+    assert found == pytest.approx(first)
     result = gshard_moe.scale(None, folder, ["0.2s", "0.4s", "1s"])
     assert [x["budget"] for x in result["points"]] == [0.2, 0.4, 1] * 2
 
@@ -161,11 +171,3 @@ def test_mistakes_change_nothing(scaled, refusal, flag, words):
     before = contents(scaled[0])
     assert words in refusal("scale", f"--workdir={scaled[0]}", *FLAGS, flag)
     assert contents(scaled[0]) == before
-
-
-def test_a_new_ladder_needs_budgets_and_a_dev_set(tmp_path):
-    with pytest.raises(UserError, match="needs a --config and --budgets"):
-        gshard_moe.scale(load_config("tiny"), tmp_path)
-    with pytest.raises(UserError, match=r"Set data\.dev"):
-        gshard_moe.scale(load_config("tiny", ["data.dev=null"]), tmp_path, BUDGETS)
-    assert not contents(tmp_path)

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from gshard_moe.experiments import scaling_law
 from gshard_moe.experiments.frontiers import Frontiers, Models
 from gshard_moe.experiments.ladder import Rung
 from gshard_moe.experiments.scaling_law import Fit, Law, Runs, Text, fit_law
@@ -35,17 +36,17 @@ def test_without_noise_the_law_is_found():
     assert found == pytest.approx((0.45, 0.3, 0.3, 1.4), rel=0.15) and error < 0.001
 
 
-def test_predictions_beyond_the_runs_are_close_and_their_intervals_hold_the_truth():
-    hits, targets = [], [(1e6, 1, 1e8), (5e5, 32, 2e8)]
-    for seed in range(5):
-        fit = fit_law(*drawn(0.004, seed), TEXT)
-        for target in targets:
-            truth, runs = true_loss(*target), Runs(*target)
-            assert fit.law.loss(runs, TEXT) == pytest.approx(truth, rel=0.015)
-            low, high = np.percentile([x.loss(runs, TEXT) for x in fit.resampled], [2.5, 97.5])
-            assert high - low < 0.03 * truth
-            hits.append(low < truth < high)
-    assert sum(hits) >= 8
+def test_predictions_are_close_and_the_bootstrap_knows_their_error(monkeypatch):
+    beyond = Runs(np.array([1e6, 5e5]), np.array([1, 32]), np.array([1e8, 2e8]))
+    truth_2 = np.array([true_loss(*run) for run in zip(*beyond, strict=True)])
+    resampled = fit_law(*drawn(0.004, 0), TEXT).resampled
+    spread_2 = np.std([law.loss(beyond, TEXT) for law in resampled], 0)
+
+    monkeypatch.setattr(scaling_law, "_RESAMPLES", 0)
+    laws = [fit_law(*drawn(0.004, seed), TEXT).law for seed in range(40)]
+    error_N2 = np.array([law.loss(beyond, TEXT) for law in laws]) - truth_2
+    assert np.abs(error_N2 / truth_2).max() < 0.015
+    assert spread_2 == pytest.approx(np.sqrt(np.mean(error_N2**2, 0)), rel=0.35)
 
 
 def test_multipliers_where_experts_only_save_tokens():

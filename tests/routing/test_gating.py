@@ -186,3 +186,11 @@ def test_a_bias_is_added_to_each_sigmoid_and_the_balance_loss_takes_their_shares
     routing = topk_gating(logits, 1, k=1, score="sigmoid", bias=[0.11, 0, 0])
     assert (routing.expert.item(), routing.weight.item()) == (0, pytest.approx(0.8))
     assert routing.aux_loss == pytest.approx(3 * 0.8 / 2.2)
+
+
+@pytest.mark.parametrize(("over", "expected"), [("group", 2), ("batch", 1)])
+def test_groups_may_specialise_if_only_the_batch_is_balanced(over, expected):
+    pair_GSE = np.array([[[30, 30, 0, 0], [0, 0, 0, 90]], [[0, 0, 30, 30], [0, 0, 0, 90]]])
+    padding_GS = np.array([[False, True]] * 2)
+    routing = topk_gating(pair_GSE, 2, k=2, padding=padding_GS, balance_over=over)
+    assert routing.stats.balance_loss == pytest.approx(expected)

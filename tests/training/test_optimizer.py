@@ -53,12 +53,13 @@ def test_adamw_with_clipping():
     assert_trees_close(ours(clip_norm=2, weight_decay=0.3), expected)
 
 
-def test_experts_may_have_a_rate_of_their_own():
-    config = OptimizerConfig(expert_rate=0.25, clip_norm=None)
-    optimizer = Optimizer(config, {"dense": (None, "mlp"), "expert": ("expert", "mlp")})
+def test_experts_and_embeddings_may_have_rates_of_their_own():
+    config = OptimizerConfig(expert_rate=0.25, embedding_rate=2, clip_norm=None)
+    axes = {"dense": (None, "mlp"), "expert": ("expert", "mlp"), "table": ("vocab", None)}
+    optimizer = Optimizer(config, axes)
     ones = dict.fromkeys(optimizer.axes, jnp.ones((2, 3)))
     weights, _ = optimizer.update(ones, optimizer.init(ones), ones, 1, 0.4, 1)
-    assert_trees_close(weights, {"dense": 0.6, "expert": 0.9})
+    assert_trees_close(weights, {"dense": 0.6, "expert": 0.9, "table": 0.2})
 
 
 def test_experts_may_have_fewer_of_muons_iterations():
