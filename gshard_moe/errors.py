@@ -8,6 +8,10 @@ class UserError(ValueError):
     """A mistake in the input. The message names the cause and the remedy; commands exit 2."""
 
 
+class TooLarge(UserError):
+    """A model that does not fit the devices' memory."""
+
+
 class RunError(RuntimeError):
     """A failure that is no bug, such as a diverged run; commands exit 1."""
 

@@ -71,7 +71,7 @@ def of_epochs(epochs: Mapping[str, float]) -> Iterator[str]:
         lower = "" if len(many) == len(epochs) else "lower data.temperature, "
         yield (
             f"The run repeats {first_few(many, 4)} so often that the text may be learnt by heart. "
-            f"Shorten the run, {lower}add text, or stop early with train.patience."
+            f"Shorten the run, {lower}or add text."
         )
 
 

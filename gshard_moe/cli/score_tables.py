@@ -171,7 +171,7 @@ def comparison_tables(comparison: Scores) -> dict[str, Table]:
         [row(name, [run["directions"][name] for run in others]) for name in by_size(others[0])],
         [row(f"mean, {label}", entries) for label, entries in means.items()],
     ]
-    columns = [x for letter in list(runs)[1:] for x in (letter, "gain", INTERVAL)]
+    columns = [x for letter in list(runs)[1:] for x in (letter, f"gain of {letter}", INTERVAL)]
     title = f"BLEU on the {comparison['name']} set"
     gains = Table(title, ["direction", "A", *columns], sections)
     return {"gains": gains, "means": _means("run", runs)}

@@ -18,7 +18,7 @@ from jax.experimental import multihost_utils
 
 from gshard_moe.cluster.deadline import deadline
 from gshard_moe.cluster.launchers import find_launch
-from gshard_moe.errors import Damaged, RunError, UserError
+from gshard_moe.errors import Damaged, RunError, TooLarge, UserError
 from gshard_moe.storage.cache import json_digest
 
 _JOIN_SECONDS = 300
@@ -26,7 +26,7 @@ _JOIN_SECONDS = 300
 # A process that is silent for this long counts as dead, and the others exit.
 _HEARTBEAT_SECONDS = 30
 _FOREVER_MS = 365 * 86_400_000
-_ERRORS = {error.__name__: error for error in (UserError, RunError, Damaged)}
+_ERRORS = {error.__name__: error for error in (UserError, TooLarge, RunError, Damaged)}
 
 _rounds: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 _sigterm_check = itertools.count()

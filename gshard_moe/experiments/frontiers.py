@@ -25,19 +25,20 @@ class Models(NamedTuple):
     flops_M: np.ndarray
     seconds_M: np.ndarray
     decoding_speed_M: np.ndarray  # NaN if it is unknown
+    step_tokens: float = 1
 
     @classmethod
     def timed(
-        cls, ladder: Ladder, vocab: VocabSizes, step_seconds: Mapping[Rung, float], filled: float
+        cls, ladder: Ladder, vocab: VocabSizes, step_seconds: Mapping[Rung, float], tokens: float
     ) -> Self:
-        """`step_seconds` is for the ladder's batch, whose rows hold `filled` real tokens each."""
+        """`step_seconds` is for the ladder's batch, which holds so many real `tokens`."""
         configs = [ladder.config(rung, 1) for rung in step_seconds]
-        tokens_M = filled * np.array([config.data.batch_rows for config in configs])
         return cls(
             rungs=list(step_seconds),
             size_M=np.array([active_size(config.model) for config in configs], float),
-            flops_M=np.array([step_flops(config, vocab) for config in configs], float) / tokens_M,
-            seconds_M=np.array([*step_seconds.values()]) / tokens_M,
+            flops_M=np.array([step_flops(config, vocab) for config in configs], float) / tokens,
+            seconds_M=np.array([*step_seconds.values()]) / tokens,
+            step_tokens=tokens,
             decoding_speed_M=np.full(len(configs), np.nan),
         )
 
@@ -48,7 +49,7 @@ class Models(NamedTuple):
 
 
 def near_the_ladder(
-    ladder: Ladder, vocab: VocabSizes, points: Sequence[Point], is_sparse: bool, filled: float
+    ladder: Ladder, vocab: VocabSizes, points: Sequence[Point], is_sparse: bool
 ) -> Models:
     """One family on the ladder's machine. The speed of a size that was not trained is fitted."""
     own = [point for point in points if (point["experts"] > 1) == is_sparse]
@@ -73,7 +74,8 @@ def near_the_ladder(
         return {rung: measured.get(rung, float(cost_3 @ work(rung))) for rung in rungs}
 
     step_seconds = fitted({rung: x["seconds"] / x["steps"] for rung, x in last.items()})
-    models = Models.timed(ladder, vocab, step_seconds, filled)
+    tokens = sum(x["tokens"] for x in own) / sum(x["steps"] for x in own)
+    models = Models.timed(ladder, vocab, step_seconds, tokens)
     if not all(point["decoding_speed"] for point in last.values()):
         return models
     pace = fitted({rung: 1 / point["decoding_speed"] for rung, point in last.items()})

@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 from etils import epath
 
 from gshard_moe.cluster.processes import on_leader
@@ -24,13 +23,14 @@ from gshard_moe.config.run import ENDLESS
 from gshard_moe.data.tokenizers import imported
 from gshard_moe.data.workers import Workspace
 from gshard_moe.decoding import Translator
-from gshard_moe.errors import UserError
+from gshard_moe.errors import TooLarge, UserError
 from gshard_moe.experiments.arms import Arm, train_arm
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.runs.record import Record, seconds_between
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.storage.writes import write_json
 from gshard_moe.training.callbacks import Callback
+from gshard_moe.training.divergence import Diverged
 from gshard_moe.training.inputs import find_texts
 from gshard_moe.training.trainer import Trainer
 
@@ -100,7 +100,7 @@ class Ladder(NamedTuple):
         dense, sparse = self._around_best(1, points), self._around_best(main, points)
         if not all(self.is_complete(points.get(rung, ())) for rung in sparse):
             return [*dense, *sparse]
-        best = min(sparse, key=lambda rung: points[rung][-1]["dev_loss"])
+        best = min(sparse, key=lambda rung: points[rung][-1].get("dev_loss", math.inf))
         return [*dense, *sparse, *(Rung(n, best.width) for n in self.counts if n != main)]
 
     def is_complete(self, points: Sequence[Point]) -> bool:
@@ -116,7 +116,7 @@ class Ladder(NamedTuple):
             if not all(self.is_complete(points.get(rung, ())) for rung in rungs):
                 return rungs
             best = {
-                column.index(min(rungs, key=lambda rung: points[rung][i]["dev_loss"]))
+                column.index(min(rungs, key=lambda rung: points[rung][i].get("dev_loss", math.inf)))
                 for i in range(len(self.budgets))
             }
             if low not in best and high not in best:
@@ -204,8 +204,17 @@ class Climb(NamedTuple):
                 arm = self.ladder.arm(rung, budget)
                 if self.before_run:
                     self.before_run(arm.config)
-                step = train_arm(arm, self.folder, self.mesh, vocabulary, self.callbacks)
-                points.append({**rung._asdict(), "budget": budget, **self._measure(path, step)})
+                try:
+                    step = train_arm(arm, self.folder, self.mesh, vocabulary, self.callbacks)
+                    found = {budget: self._measure(path, step)}
+                except (Diverged, TooLarge) as error:
+                    model = self.ladder.family(rung.experts).model
+                    if rung == (model.num_experts, model.width):  # the user's own size
+                        raise
+                    why = "It diverged." if isinstance(error, Diverged) else "It lacks memory."
+                    log.warning("%s: %s The ladder goes on without it.", path, why)
+                    found = {x: {"failure": why} for x in self.ladder.budgets if x >= budget}
+                points += [{**rung._asdict(), "budget": x, **own} for x, own in found.items()]
                 on_leader(functools.partial(write_json, path / _POINTS, points))
         return rung
 
@@ -222,7 +231,7 @@ class Climb(NamedTuple):
             "tokens": round(lines[-1]["tokens_seen"]),
             "dev_loss": scores["dev_loss"],
             "dev_bleu": scores.get("dev_bleu"),
-            "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+            "devices": "{count} x {kind}".format(**record.history()[-1]["devices"]),
             "decoding_speed": self._decoding_speed(record) if is_last else None,
         }
 

@@ -28,24 +28,25 @@ def recommend(
     seconds: float,
     topology: Topology | None,
     vocab: VocabSizes,
-    filled: float,
 ) -> tuple[dict[str, Any], dict[str, Config]]:
     """What the result says of the target, and the `recommended` and the best `dense` config."""
     if topology:
         dense, sparse = (
-            Models.timed(ladder, vocab, _step_seconds(ladder, counts, topology), filled)
-            for counts in ([1], ladder.counts)
+            Models.timed(ladder, vocab, _step_seconds(ladder, own, topology), own.step_tokens)
+            for own in (frontiers.dense, frontiers.sparse)
         )
         frontiers = frontiers._replace(dense=dense, sparse=sparse)
     best_dense = _best(frontiers, frontiers.dense, seconds)
     best_sparse = _best(frontiers, frontiers.sparse, seconds)
     gains = frontiers.gains(seconds)
+    if best_dense["is_cut_short"] or best_sparse["is_cut_short"]:  # so time is not what limits them
+        gains = dict.fromkeys(gains)
     has_won = best_sparse["loss"]["value"] < (1 - _TIE) * best_dense["loss"]["value"]
     chosen = {"recommended": dict(best_sparse if has_won else best_dense), "dense": best_dense}
 
     def config(entry: dict[str, Any]) -> Config:
         found = ladder.config(Rung(entry["experts"], entry["width"]), seconds)
-        if entry["seconds"] < 0.99 * seconds:
+        if entry["is_cut_short"]:
             found = found.with_values({"train.time": None, "train.epochs": _MOST_EPOCHS})
         return _spread(found, topology) if topology else found
 
@@ -55,7 +56,7 @@ def recommend(
         **chosen,
         "experts": best_sparse,
         **gains,
-        "notes": list(_notes(frontiers, points, chosen["recommended"], gains, seconds, topology)),
+        "notes": list(_notes(frontiers, points, chosen["recommended"], gains, topology)),
     }
     return advice, {name: config(entry) for name, entry in chosen.items()}
 
@@ -65,10 +66,10 @@ def _spread(config: Config, topology: Topology) -> Config:
     return config.with_values({"data.batch_rows": config.data.batch_rows * topology.devices})
 
 
-def _step_seconds(ladder: Ladder, counts: Sequence[int], topology: Topology) -> dict[Rung, float]:
+def _step_seconds(ladder: Ladder, tried: Models, topology: Topology) -> dict[Rung, float]:
     """The time for one batch of the ladder's size, for each model that fits in memory."""
     found = {}
-    for experts in counts:
+    for experts in sorted({rung.experts for rung in tried.rungs}):
         for width in ladder.widths(experts, _LEVELS):
             config = _spread(ladder.config(Rung(experts, width), 1), topology)
             size, seconds = estimated_step(config, topology, topology.mesh(config))
@@ -82,7 +83,8 @@ def _step_seconds(ladder: Ladder, counts: Sequence[int], topology: Topology) -> 
 
 def _best(frontiers: Frontiers, models: Models, seconds: float) -> dict[str, Any]:
     text = frontiers.text
-    tokens_M = np.minimum(seconds / models.seconds_M, _MOST_EPOCHS * text.tokens_D.sum())
+    most_tokens = _MOST_EPOCHS * text.tokens_D.sum()
+    tokens_M = np.minimum(seconds / models.seconds_M, most_tokens)
     loss_M = models.losses(frontiers.fit.law, text, tokens_M)
     is_tied_M = loss_M <= (1 + _TIE) * loss_M.min()
     i = min(np.flatnonzero(is_tied_M).tolist(), key=lambda i: (models.size_M[i], loss_M[i]))
@@ -92,6 +94,7 @@ def _best(frontiers: Frontiers, models: Models, seconds: float) -> dict[str, Any
         "tokens": round(tokens_M[i]),
         "epochs": float(tokens_M[i] / text.tokens_D.sum()),
         "seconds": float(tokens_M[i] * models.seconds_M[i]),
+        "is_cut_short": bool(tokens_M[i] == most_tokens),
         "loss": frontiers.estimate(lambda law: models.losses(law, text, tokens_M)[i]),
     }
 
@@ -101,15 +104,14 @@ def _notes(
     points: Sequence[Point],
     chosen: dict[str, Any],
     gains: dict[str, Any],
-    seconds: float,
     topology: Topology | None,
 ) -> Iterator[str]:
     if chosen["experts"] == 1:
         yield "Dense is the better choice for this target: experts would gain nothing."
-    elif gains["multiplier"]["interval"][0] <= 1:
+    elif gains["multiplier"] and gains["multiplier"]["interval"][0] <= 1:
         yield "Experts are ahead, but not clearly: the multiplier's interval includes 1."
     worth = frontiers.text.worth(chosen["tokens"], frontiers.fit.law.repeats) / chosen["tokens"]
-    is_cut_short = chosen["seconds"] < 0.99 * seconds
+    is_cut_short = chosen["is_cut_short"]
     if worth < _LEAST_WORTH or is_cut_short:
         ending = " Its config stops there, before the time is up." * is_cut_short
         yield (

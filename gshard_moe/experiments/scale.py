@@ -16,7 +16,7 @@ from gshard_moe.config.run import ENDLESS, require_config
 from gshard_moe.data.prepared.folder import with_prepared
 from gshard_moe.data.tokenizers import imported
 from gshard_moe.data.workers import workspace
-from gshard_moe.errors import UserError
+from gshard_moe.errors import RunError, UserError
 from gshard_moe.experiments import arms
 from gshard_moe.experiments.frontiers import Frontiers, near_the_ladder
 from gshard_moe.experiments.ladder import (
@@ -42,8 +42,14 @@ from gshard_moe.storage.writes import write_file, write_json
 from gshard_moe.training.callbacks import Callback
 from gshard_moe.training.inputs import find_texts, find_vocabulary
 
-_STORED = "sparse", "dense", "budgets", "counts", "target", "text"
+_FAMILIES = "sparse", "dense"
+_STORED = *_FAMILIES, "budgets", "counts", "target", "text"
 _DEFAULT_EXPERTS = 8
+_FREE_KEYS = (  # which change neither a rung's speed nor its score
+    *("model.num_experts", "train.steps", "train.time", "train.epochs", "train.patience"),
+    *("train.eval_every", "train.log_every", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("data.test", "data.prepared"),
+)
 _CURVE_POINTS = 40
 _POOR_FIT = 0.02
 
@@ -73,23 +79,24 @@ def scale(
     if Record.find(folder, shared=True):
         raise UserError(f"{folder} holds one run, not a ladder. Choose another --workdir.")
     stored = on_leader(lambda: _read(folder))
+    if config and budgets and not on_leader(lambda: any(folder.glob("*/checkpoints/*"))):
+        stored = {}  # nothing has been trained, so the settings may still change
     ladder = _ladder(stored, config, dense, budgets, num_experts)
     _require_same_ladder(ladder, stored, folder)
     seconds = seconds or stored.get("target") or ladder.sparse.train.seconds or ladder.budgets[-1]
-    stored |= {"budgets": ladder.budgets, "counts": ladder.counts, "target": seconds}
-
-    if missing_rungs(ladder, folder):
-        with arms.each_warning_once():
-            vocabulary, stored["text"] = _prepare(ladder, folder, mesh)
+    must_train, text = bool(missing_rungs(ladder, folder)), stored.get("text")
+    settings = {"budgets": ladder.budgets, "counts": ladder.counts, "target": seconds}
+    settings |= {name: getattr(ladder, name).model_dump(mode="json") for name in _FAMILIES}
+    with arms.each_warning_once():
+        if must_train or not text:
+            vocabulary, text = _prepare(ladder, folder, mesh)
+        on_leader(lambda: write_json(folder / LADDER, settings | {"text": text}))
+        if must_train:
+            watchers = ((), None) if scheduler else (callbacks, before_run)
             with workspace(Store(str(folder)), scheduler) as space:
-                configs = {"sparse": ladder.sparse, "dense": ladder.dense}
-                stored |= {name: own.model_dump(mode="json") for name, own in configs.items()}
-                on_leader(lambda: write_json(folder / LADDER, stored))
-                watchers = ((), None) if scheduler else (callbacks, before_run)
                 Climb(ladder, folder, vocabulary, mesh, *watchers).to_the_end(space)
-    on_leader(lambda: write_json(folder / LADDER, stored))
 
-    result, configs = _analyse(ladder, folder, stored["text"], seconds, chips)
+    result, configs = _analyse(ladder, folder, text, seconds, chips)
     for name, own in configs.items():
         entry = result["target"][name]
         place = f".{chips}".replace(":", "-") if chips else ""
@@ -128,48 +135,63 @@ def _ladder(
 ) -> Ladder:
     if not (stored or (config and budgets)):
         raise UserError("A new ladder needs a --config and --budgets, such as 2m,4m,8m.")
-    seconds = sorted({_seconds(text, "--budgets") for text in budgets}) or stored["budgets"]
+    seconds = sorted({*stored.get("budgets", ()), *(_seconds(x, "--budgets") for x in budgets)})
     if len(seconds) < 2:
         raise UserError("--budgets lists two or more times, as in 2m,4m,8m.")
-    if config is None:
-        config, dense = Config.of(stored["sparse"]), dense or Config.of(stored["dense"])
+    config = config or Config.of(stored["sparse"])
     require_config(config)
     config = with_prepared(config, has_vocabulary=False)
-    dense = with_prepared(dense, has_vocabulary=False) if dense else None
-    if dense and dense.model.num_experts > 1:
-        raise UserError("--dense names a config without experts. Set its model.num_experts to 1.")
-    if dense and not (arms.share_vocabulary(config, dense) and dense.data.dev == config.data.dev):
-        raise UserError("--dense needs the same text and vocabulary, or no losses would compare.")
+    sparse = config if config.model.num_experts > 1 else _with_experts(config)
+    own, counts = sparse.model.num_experts, {*num_experts} - {1}
+    usual = [n for n in (own // 2, own, 2 * own) if n >= max(sparse.model.routing.top_k, 2)]
+    if counts and own not in counts:
+        middle = sorted(counts)[len(counts) // 2]
+        sparse = sparse.updated(model=sparse.model.updated(num_experts=middle))
+    counts = {sparse.model.num_experts, *(counts or stored.get("counts") or usual)}
 
-    own = config.model.num_experts if config.model.num_experts > 1 else _DEFAULT_EXPERTS
-    usual = [n for n in (own // 2, own, 2 * own) if n >= max(config.model.routing.top_k, 2)]
-    counts = sorted(set(num_experts) - {1}) or stored.get("counts") or usual
-    main = own if own in counts else counts[len(counts) // 2]
-    sparse = config.updated(model=config.model.updated(num_experts=main))
-    if not dense:
-        dense = config if config.model.num_experts == 1 else arms.dense_baseline(config)
-    return Ladder(sparse, dense, seconds, counts)
+    if dense:
+        dense = _as_rival(with_prepared(dense, has_vocabulary=False), sparse)
+    elif stored:
+        dense = Config.of(stored["dense"])
+    else:
+        dense = arms.dense_baseline(sparse)
+    return Ladder(sparse, dense, seconds, sorted(counts))
+
+
+def _with_experts(config: Config) -> Config:
+    """A dense config, with experts of the same FLOPs."""
+    model = config.model
+    sparse = model.updated(
+        num_experts=max(_DEFAULT_EXPERTS, 2 * model.routing.top_k),
+        expert_hidden=max(model.expert_width // (model.routing.top_k + model.shared_experts), 1),
+        moe_every=min(model.moe_every, max(model.encoder_layers, model.decoder_layers)),
+    )
+    return config.updated(model=sparse)
+
+
+def _as_rival(dense: Config, sparse: Config) -> Config:
+    """`dense`, to be scored in the same way as `sparse`."""
+    if dense.model.num_experts > 1:
+        raise UserError("--dense names a config without experts. Set its model.num_experts to 1.")
+    if not (arms.share_vocabulary(sparse, dense) and dense.data.dev == sparse.data.dev):
+        raise UserError("--dense needs the same text and vocabulary, or no losses would compare.")
+    train = dense.train.updated(eval_sentences=sparse.train.eval_sentences)
+    return dense.updated(train=train, decode=sparse.decode)
 
 
 def _require_same_ladder(ladder: Ladder, stored: Mapping[str, Any], folder: epath.Path) -> None:
-    for name in ("sparse", "dense") if stored else ():
+    for name in _FAMILIES if stored else ():
         changes = changed_keys(Config.of(stored[name]), getattr(ladder, name))
-        if changed := [key for key in changes if _shapes_the_ladder(key)]:
+        if changed := [key for key in changes if not key.startswith(_FREE_KEYS)]:
             raise UserError(
                 f"The ladder in {folder} has other values of {', '.join(changed)}. Keep those, "
                 "or choose another --workdir."
             )
-    for rung, budget in passed_budgets(ladder, folder):
+    if passed := next(passed_budgets(ladder, folder), None):
         raise UserError(
-            f"{folder / rung.name} is already past {format_duration(budget)}. Add only longer "
-            "--budgets, or choose another --workdir."
+            f"{folder / passed[0].name} is already past {format_duration(passed[1])}. Add only "
+            "longer --budgets, or choose another --workdir."
         )
-
-
-def _shapes_the_ladder(key: str) -> bool:
-    set_by_ladder = "model.num_experts", "train.steps", "train.time", "train.epochs"
-    is_scoring = key in ("data.dev", "train.eval_sentences") or key.startswith("decode.")
-    return is_scoring or not (key in set_by_ladder or key.startswith(arms.HARMLESS_KEYS))
 
 
 def _prepare(ladder: Ladder, folder: epath.Path, mesh: MeshSizes) -> tuple[dict[str, str], Any]:
@@ -207,31 +229,38 @@ def _analyse(
     target: float,
     topology: Topology | None,
 ) -> tuple[dict[str, Any], dict[str, Config]]:
-    by_rung = {r: x for r, x in read_points(ladder, folder).items() if ladder.is_complete(x)}
-    points = [point for rung in sorted(by_rung) for point in by_rung[rung]]
+    by_rung = read_points(ladder, folder)
+    found = [
+        x for rung in sorted(by_rung) if ladder.is_complete(by_rung[rung]) for x in by_rung[rung]
+    ]
+    points = [point for point in found if "failure" not in point]
+    failures = {Rung(x["experts"], x["width"]).name: x["failure"] for x in found if "failure" in x}
+    failed = [f"{name} is left out, wholly or in part. {why}" for name, why in failures.items()]
+    reached = {(point["experts"] > 1, point["budget"]) for point in points}
+    if len(reached) < 2 * len(ladder.budgets):
+        raise RunError(f"Too many runs of the ladder have failed. {failed[0]}")
     text = Text(np.array(sizes["tokens"]), np.array(sizes["shares"]))
-    vocab, rows = VocabSizes(*sizes["vocabulary"]), 0
+    vocab = VocabSizes(*sizes["vocabulary"])
     for point in points:
         config = ladder.config(Rung(point["experts"], point["width"]), point["budget"])
         point["size"] = active_size(config.model)
-        rows += point["steps"] * config.data.batch_rows
 
     def column(key: str) -> np.ndarray:
         return np.array([point[key] for point in points], float)
 
-    runs, filled = Runs(*map(column, Runs._fields)), column("tokens").sum() / rows
+    runs = Runs(*map(column, Runs._fields))
     fit = fit_law(runs, column("dev_loss"), text)
     for point, loss in zip(points, fit.law.loss(runs, text).tolist(), strict=True):
         point["fitted_loss"] = loss
-    families = (near_the_ladder(ladder, vocab, points, own, filled) for own in (False, True))
+    families = (near_the_ladder(ladder, vocab, points, own) for own in (False, True))
     frontiers = Frontiers(fit, text, *families)
-    advice, configs = recommend(ladder, frontiers, points, target, topology, vocab, filled)
+    advice, configs = recommend(ladder, frontiers, points, target, topology, vocab)
     longest = ladder.budgets[-1] if topology else max(ladder.budgets[-1], target)
     seconds_T = np.geomspace(ladder.budgets[0], longest, _CURVE_POINTS)
     result = {
         "budgets": [_at_budget(frontiers, points, budget) for budget in ladder.budgets],
         "target": advice,
-        "notes": [*advice.pop("notes"), *_doubts(ladder, points, fit.error)],
+        "notes": [*advice.pop("notes"), *failed, *_doubts(ladder, points, fit.error)],
         "law": fit.law._asdict(),
         "fit_error": fit.error,
         "points": points,

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 from jax.sharding import Mesh
 
-from gshard_moe.errors import UserError
+from gshard_moe.errors import TooLarge
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -15,7 +15,7 @@ _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 def require_memory(mesh: Mesh, size: float, what: str, remedy: str) -> None:
     """Refuses `what` if it needs `size` bytes on each device, and they are not there."""
     if size > (free := memory_at_hand(mesh)):
-        raise UserError(
+        raise TooLarge(
             f"{what} needs about {format_bytes(size)} on each device, and "
             f"{format_bytes(free)} is at hand. {remedy}"
         )

@@ -133,7 +133,7 @@ def exchange_chunks() -> int:
 
 def unrolled_layers() -> int:
     """Up to this many periods run without a scan, which copies all that each one saves."""
-    return 2 if _is_native(jnp.float32) else 1
+    return 4 if _is_native(jnp.float32) else 1
 
 
 def compiler_options(dtype: str, deterministic: bool = False) -> Options:

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from etils import epath
@@ -40,15 +40,20 @@ def write_tables(folder: epath.Path, tables: Mapping[str, Table]) -> None:
 
 
 def as_csv(table: Table) -> str:
-    """An interval takes two columns."""
-    text = io.StringIO()
-    rows = [row for section in table.sections for row in section]
-    heading = [f"{c}, low to {c}, high" if c.endswith(INTERVAL) else c for c in table.columns]
-    for row in heading, *rows:
-        cells: list[str] = []
+    """An interval takes two columns, which are named after the one before it."""
+
+    def split(row: Sequence[str]) -> Iterator[str]:
         for column, cell in zip(table.columns, row, strict=True):
-            cells += cell.partition(" to ")[::2] if column.endswith(INTERVAL) else [cell]
-        csv.writer(text).writerow(map(_for_spreadsheet, cells))
+            yield from cell.partition(" to ")[::2] if column == INTERVAL else [cell]
+
+    heading: list[str] = []
+    for column in table.columns:
+        heading += (
+            [f"{heading[-1]} {x}" for x in ("low", "high")] if column == INTERVAL else [column]
+        )
+    rows = (split(row) for section in table.sections for row in section)
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_for_spreadsheet, row) for row in (heading, *rows))
     return text.getvalue()
 
 

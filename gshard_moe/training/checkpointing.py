@@ -13,7 +13,7 @@ from gshard_moe import migration
 from gshard_moe.cluster.processes import is_leader, on_leader
 from gshard_moe.config import Config
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
-from gshard_moe.errors import RunError, UserError
+from gshard_moe.errors import UserError
 from gshard_moe.runs.checkpoints import DECAYS_TO, CheckpointWriter
 from gshard_moe.runs.record import CHECKPOINTS, Record, note_saved, note_steps, seconds_between
 from gshard_moe.runs.resolve import RATE
@@ -84,17 +84,16 @@ class Checkpointing:
 
     def save(self, step: int, state: State, seconds: float) -> None:
         """`watch` must have had this step. `seconds` is the time in steps since the run began."""
-        train, schedule = self._config.train, self.schedule
+        schedule = self.schedule
         progress: dict[str, Any] = {
             "seen": self.seen._asdict(),
             "doubt": self._monitor.doubt,
             "previous": self.saved_step,
+            "budget": schedule.note() | {"seconds": seconds},
         }
         if step > schedule.decay_start:
             progress[DECAYS_TO] = schedule.last_step
-        if train.time:
-            progress["budget"] = schedule.note() | {"seconds": seconds}
-        if train.time and is_leader():
+        if self._config.train.time and is_leader():
             note_steps(self._path, schedule.settings())
         self.writer.save(step, self._vocabulary.digest, progress, **state._asdict())
         self.saved_step = step
@@ -114,7 +113,7 @@ class Checkpointing:
                 *(monitor.level, monitor.latest, monitor.last_sound),
             )
 
-    def retreat(self, error: Diverged) -> RunError:
+    def retreat(self, error: Diverged) -> Diverged:
         """Makes the last sound checkpoint the newest, and says how to go on from it."""
         self.writer.wait()
         steps, newest = on_leader(self.writer.steps), self._monitor.last_sound or 0
@@ -130,7 +129,7 @@ class Checkpointing:
         if sound is None:
             state, aim = "There is no sound checkpoint", "start again"
         moved = f", and later ones are kept as {', '.join(aside)}" if aside else ""
-        return RunError(
+        return Diverged(
             f"{error} {state}{moved}. To {aim} with a lower learning rate, run: gshard-moe train "
             f"--workdir={shlex.quote(str(self._path))} --set {RATE}={self._safer_rate():g}"
         )
@@ -167,7 +166,7 @@ class Checkpointing:
             return {"seen": {}, "doubt": {}, "budget": {"seconds": 0.0}}
         first = record.starts[0] if record.starts else record
         lines = [line for line in record.metrics() if line["step"] <= step]
-        logged = {"budget": {"seconds": sum(seconds_between(lines))}}
+        logged = {"budget": {"seconds": sum(seconds_between(lines))}}  # for earlier releases
         return logged | migration.progress(
             self.writer.progress(step),
             self.writer.steps(),

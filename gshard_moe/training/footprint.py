@@ -101,8 +101,9 @@ def checkpoint_bytes(program: TrainStep) -> int:
 
 
 def workdir_bytes(program: TrainStep) -> int:
-    """The checkpoints that are kept, the best one, one that is being written, and LoRA's first."""
-    count = program.config.train.keep_checkpoints + 2
+    """The newest checkpoints, the best, one being written, one before a decay, and LoRA's first."""
+    train = program.config.train
+    count = train.keep_checkpoints + 2 + (train.optimizer.schedule == "wsd")
     return count * checkpoint_bytes(program) + _bytes(program.base_shapes)
 
 

@@ -50,10 +50,12 @@ class Schedule:
         self._marks: list[tuple[int, float]] = []  # steps, and the seconds up to them
         self.next_check: int | None = None
         # From each of these steps on, the last step that the run aimed at.
-        self.plans = [(first, last) for first, last in noted.get("plans", [(1, ENDLESS)])]
+        self.plans = [(1, ENDLESS)]
         if train.seconds:
-            if step and noted.get("time") != train.time:
-                self._plan(step, noted["seconds"], noted["seconds"] / step)
+            if noted.get("seconds"):
+                self.plans = [(first, last) for first, last in noted.get("plans", self.plans)]
+                if noted.get("time") != train.time:
+                    self._plan(step, noted["seconds"], noted["seconds"] / step)
             self.next_check = step + 1
         elif train.epochs:
             self.plans = [(1, step + steps_for(train.epochs - noted["epochs"], epoch_steps))]

@@ -5,14 +5,15 @@ import json
 import shutil
 
 import pytest
-from etils import epath
 
 import gshard_moe
 from gshard_moe import UserError, load_config
-from gshard_moe.experiments import ladder
+from gshard_moe.experiments import ladder, scaling_law
+from gshard_moe.experiments.arms import dense_baseline
 from gshard_moe.experiments.ladder import at_width
 from gshard_moe.models.sizes import active_size
 from gshard_moe.runs.record import Record
+from gshard_moe.training.divergence import Diverged
 from tests.commands import settings
 from tests.preparation.test_cluster import Cluster
 from tests.stored import contents, in_process
@@ -20,41 +21,42 @@ from tests.stored import contents, in_process
 BUDGETS = ["2s", "4s", "8s"]
 
 
+START = "model.expert_hidden=32", "train.optimizer.warmup_steps=5"
+
+
 @pytest.fixture
 def pretend(tmp_path, monkeypatch):
-    """Runs `scale` on a machine and a law that are made up. The analysis is the real one."""
+    """Runs `scale` on a machine and a law that are made up. All but training is real."""
 
-    def scale(expert_power, target="16s", speed=1, **options):
-        def loss(rung, budget):
-            size = active_size(config(rung).model)
-            tokens = speed * budget * 2e9 / (size + 2e4) / (1.1 if rung.experts > 1 else 1)
-            of_size = 0.1 * (size * rung.experts**expert_power / 1e6) ** -0.4
+    def scale(expert_power, diverges_at=None, **options):
+        def loss(model, seconds):
+            size = active_size(model)
+            tokens = seconds * 4e8 / (size + 2e4) / (1.1 if model.num_experts > 1 else 1)
+            of_size = 0.1 * (size * model.num_experts**expert_power / 1e6) ** -0.4
             return tokens, 1 + of_size + 0.03 * (tokens / 1e8) ** -0.5
 
-        def config(rung):
-            tiny = load_config("tiny", ["model.expert_hidden=32"])
-            model = tiny.model if rung.experts > 1 else tiny.model.dense()
-            return tiny.updated(model=at_width(model, rung.width))
+        def train(arm, *_):
+            if arm.name == diverges_at:
+                raise Diverged("Training diverged.")
+            return arm.config
 
-        def train(climb, rung):
-            points = []
-            for budget in climb.ladder.budgets:
-                tokens, found = loss(rung, budget)
-                points.append({**rung._asdict(), "budget": budget, "seconds": budget})
-                points[-1] |= {"tokens": round(tokens), "steps": tokens / 1500, "dev_loss": found}
-                points[-1] |= {"dev_bleu": None, "devices": "1 x cpu", "decoding_speed": tokens}
-            ladder.write_json(epath.Path(tmp_path / rung.name / "points.json"), points)
-            return rung
+        def measure(climb, path, config):
+            tokens, found = loss(config.model, config.train.seconds)
+            counts = {"tokens": round(tokens), "steps": tokens / 1500, "decoding_speed": tokens}
+            others = {"seconds": config.train.seconds, "dev_bleu": None, "devices": "1 x cpu"}
+            return {"dev_loss": found, **counts, **others}
 
-        monkeypatch.setattr(ladder.Climb, "_train", train)
-        start = load_config("tiny", ["model.expert_hidden=32", "train.optimizer.warmup_steps=5"])
-        return gshard_moe.scale(start, tmp_path, BUDGETS, target, **options), loss
+        monkeypatch.setattr(scaling_law, "_RESAMPLES", 20)
+        monkeypatch.setattr(ladder, "train_arm", train)
+        monkeypatch.setattr(ladder.Climb, "_measure", measure)
+        options = {"config": load_config("tiny", START), "workdir": tmp_path} | options
+        return gshard_moe.scale(budgets=BUDGETS, target="16s", **options), loss
 
     return scale
 
 
 def test_the_ladder_widens_until_each_best_size_is_inside(pretend, caplog):
-    result, loss = pretend(0.4, speed=0.2)
+    result, loss = pretend(0.4)
     assert "take 0:01:14 of training steps, for 8 runs" in caplog.text
     for family, experts in ("dense", 1), ("experts", 8):
         widths = {x["width"] for x in result["points"] if x["experts"] == experts}
@@ -66,22 +68,44 @@ def test_the_ladder_widens_until_each_best_size_is_inside(pretend, caplog):
         config, own = load_config(target[name]["config"]), target[name]
         rung = ladder.Rung(config.model.num_experts, config.model.width)
         assert (*rung, config.train.time) == (own["experts"], own["width"], "16s")
-        assert own["loss"]["value"] == pytest.approx(loss(rung, 16)[1], rel=0.02)
+        assert own["loss"]["value"] == pytest.approx(loss(config.model, 16)[1], rel=0.02)
     assert result["notes"] == []
 
 
 def test_it_says_when_dense_is_better(pretend):
-    result, _ = pretend(0, speed=0.2)
+    result, _ = pretend(0)
     assert result["target"]["multiplier"]["value"] < 1
     assert load_config(result["target"]["recommended"]["config"]).model.num_experts == 1
     assert "Dense is the better choice" in result["notes"][0]
 
 
+def test_the_shape_of_the_rivals_batch_is_no_gain(pretend, tmp_path):
+    dense = dense_baseline(load_config("tiny", [*START, "data={row_length: 64, batch_rows: 16}"]))
+    usual, other = pretend(0)[0], pretend(0, dense=dense, workdir=tmp_path / "other")[0]
+    assert other["target"]["multiplier"]["value"] == pytest.approx(
+        usual["target"]["multiplier"]["value"], rel=0.02
+    )
+
+
+def test_a_size_that_diverges_is_left_out_and_lost_settings_are_written_again(pretend, tmp_path):
+    result, _ = pretend(0.4, diverges_at="e8-w48")
+    assert result["notes"] == ["e8-w48 is left out, wholly or in part. It diverged."]
+    (tmp_path / "ladder.json").unlink()
+    assert pretend(0.4)[0] == result
+
+
+def test_a_dense_config_gets_experts_of_its_flops(pretend):
+    config = load_config("tiny", ["model={num_experts: 1, encoder_layers: 1, decoder_layers: 1}"])
+    points = pretend(0.4, config=config)[0]["points"]
+    assert {x["size"] for x in points if x["width"] == 32} == {active_size(config.model)}
+
+
 def test_other_chips_need_no_training_and_may_be_too_much_for_the_corpus(pretend, tmp_path):
-    pretend(0.4, speed=0.2)
+    pretend(0.4)
     done = in_process("scale", f"--workdir={tmp_path}", "--target=48h", "--topology=h100:8")
     assert "The corpus is the limit" in done.stdout and "too far beyond" in done.stdout
     assert "Ladder" not in done.stderr
+    assert json.loads((tmp_path / "scale.json").read_text())["target"]["multiplier"] is None
     config = load_config(tmp_path / "recommended.48h.h100-8.yaml")
     assert gshard_moe.plan(config, "h100:8")["fits"]
     assert (config.train.length, config.data.batch_rows) == ("40 epochs", 8 * 32)
@@ -101,6 +125,8 @@ def test_every_width_keeps_the_shape(preset):
 def test_a_new_ladder_needs_budgets_and_a_dev_set(tmp_path):
     with pytest.raises(UserError, match="needs a --config and --budgets"):
         gshard_moe.scale(load_config("tiny"), tmp_path)
+    with pytest.raises(UserError, match="two or more times"):
+        gshard_moe.scale(load_config("tiny"), tmp_path, ["2m"])
     with pytest.raises(UserError, match=r"Set data\.dev"):
         gshard_moe.scale(load_config("tiny", ["data.dev=null"]), tmp_path, BUDGETS)
     assert not contents(tmp_path)
@@ -150,7 +176,7 @@ def test_it_resumes_and_takes_a_longer_budget(scaled, tmp_path):
     assert contents(folder / "dense-w16") == before
     found, first = ([x["dev_loss"] for x in own["points"]] for own in (result, scaled[1]))
     assert found == pytest.approx(first)
-    result = gshard_moe.scale(None, folder, ["0.2s", "0.4s", "1s"])
+    result = gshard_moe.scale(None, folder, ["1s"])
     assert [x["budget"] for x in result["points"]] == [0.2, 0.4, 1] * 2
 
 
@@ -158,7 +184,6 @@ def test_it_resumes_and_takes_a_longer_budget(scaled, tmp_path):
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
-        ("--budgets=2m", "two or more times"),
         ("--budgets=2,4", "Bad --budgets"),
         ("--budgets=0.1s,0.4s", "already past 0.1s"),
         ("--target=soon", "Bad --target"),

@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from gshard_moe.runs.model import TrainedModel
 from tests.commands import metrics
+from tests.experiments.test_scale import pretend  # noqa: F401
 from tests.stored import call, in_process, store
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -122,3 +123,12 @@ def test_a_sweeps_folder_has_a_page(show, trained, tmp_path, capsys, label):
     assert "de-en\t1.00\t8.00\t+7.00 (+6.00 to +8.00)" in page.inner_text("table.direction")
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_a_ladders_page_plots_the_frontiers(show, pretend, tmp_path):  # noqa: F811
+    result, _ = pretend(0.4, workdir=(folder := tmp_path / "<b>&amp;"))
+    call("report", f"--workdir={folder}")
+    page = show(folder)
+    assert page.inner_text("h1") == folder.name and page.locator("img").count() == 2
+    assert f"width {result['target']['recommended']['width']} with" in page.inner_text(".headline")
+    assert page.locator(".ladder tbody tr").count() == len(result["points"])

@@ -8,7 +8,7 @@ TABLE = Table("Gains\nof all", ["setting", "steps", INTERVAL], [ROWS[:1], ROWS[1
 
 def test_csv_has_plain_numbers_and_no_formula():
     assert list(csv.reader(as_csv(TABLE).splitlines())) == [
-        ["setting", "steps", "95% interval, low", "95% interval, high"],
+        ["setting", "steps", "steps low", "steps high"],
         ["'=A1", "1234", "-0.5", "+1.5"],
         [ROWS[1][0], "-2.0", "", ""],
     ]

@@ -65,6 +65,14 @@ def test_time_counts_only_steps_across_a_resume_and_repeats_exactly(tmp_path, cl
     assert_same_run(run, tmp_path / "again")
 
 
+def test_time_counts_steps_that_another_budget_took_and_never_logged(tmp_path, clock):
+    with Trainer(small(), tmp_path) as own:
+        for _ in range(5):
+            own.start_step()
+        own.save()
+    assert gshard_moe.train(small("train.time=9s"), tmp_path) == 9
+
+
 def test_epochs_are_passes_also_if_the_batch_changes(tmp_path):
     gshard_moe.train(small("train.epochs=0.3"), tmp_path, lambda step, _: step == 4)
     last = gshard_moe.train(small("train.epochs=0.3", "data.batch_rows=16"), tmp_path)
