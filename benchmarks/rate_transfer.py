@@ -6,6 +6,7 @@ loss rises on both sides. The best rate is the lowest point of a parabola throug
 
 import argparse
 import functools
+import logging
 import math
 import sys
 import tempfile
@@ -55,6 +56,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     text = parser.parse_args().text.absolute()
     keep_freed_memory()
+    logging.disable(logging.WARNING)  # each run would repeat them
     ratios, rates = {}, {}
     for optimizer in "adamw", "muon":
         rates[optimizer] = narrow = best_rate(text, optimizer, NARROW, True, 2**-6)

@@ -108,3 +108,13 @@ def test_old_messages_are_deleted_as_a_stream_may_never_end():
 )
 def test_bad_cluster_flags(refusal, flags, words, tmp_path):
     assert words in refusal(*train(tmp_path, 1), *flags)
+
+
+@pytest.mark.slow
+def test_all_agree_on_the_last_step_of_a_budget_of_time(launch, tmp_path):
+    flags = [flag for flag in train(tmp_path, 1) if not flag.startswith("--steps")]
+    timed = "--set=train={time: 2s, checkpoint_every: 9999, optimizer: {schedule: wsd}}"
+    finish(launch(*flags, timed, count=2))
+    last = metrics(tmp_path)[-1]
+    assert last["step"] == last["last_step"] > 2
+    assert (tmp_path / f"checkpoints/{last['step']}").exists()

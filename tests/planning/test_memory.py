@@ -7,10 +7,14 @@ from gshard_moe.config.loading import presets
 
 # A preset, a number of H100s, and the MiB on each that `plan --compile` gave with JAX 0.12.1.
 H100 = [
+    ("base", 1, 31545),
+    ("big", 8, 34274),
     ("gpt_300m", 8, 8020),
     ("gspmd/dense_1t", 2048, 6809),
     ("mesh_tf/lm1b", 512, 4950),
     ("mesh_tf/wmt14_enfr", 512, 5245),
+    ("mix32", 1, 701),
+    ("mix32_dense", 1, 559),
     ("multi30k", 1, 169),
     ("multi30k_decoder", 1, 238),
     ("multi30k_lm", 1, 124),
