@@ -41,7 +41,7 @@ def test_chunks_are_kept_too(monkeypatch, mesh, more):
     overrides = MODEL, *more
     expected, whole = step(mesh, *overrides)
     monkeypatch.setattr(choice, "exchange_chunks", lambda: 2)
-    monkeypatch.setattr(exchange, "_FEWEST_SLOTS", 0)
+    monkeypatch.setattr(exchange, "FEWEST_SLOTS", 0)
     uncached = step.__wrapped__
     found, collectives = uncached(mesh, *overrides, "model.remat=exchanges")
     small.assert_trees_close(found, expected, 2e-6)
