@@ -68,7 +68,9 @@ def _show_verdict(summary: dict[str, Any]) -> None:
     if slices := list(filter(None, summary["smallest_slices"].values())):
         print(f"The smallest slices that it fits as it is, by estimates: {', '.join(slices)}.")
     if steps := summary["steps"]:
-        print(f"At peak rates, {steps:,} steps take {summary['estimated_hours']:,.1f} hours.")
+        print(
+            f"At peak rates, {steps:,} steps take {summary['estimated_hours']:,.1f} hours.", end=" "
+        )
     print(
         f"A checkpoint holds {_size(summary['checkpoint_bytes'])}, and the workdir up to "
         f"{_size(summary['workdir_bytes'])}."

@@ -22,7 +22,7 @@ from gshard_moe.kernels.update import global_norm
 from gshard_moe.layers.adapters import adapter_outline, initial_adapters, merged, with_adapters
 from gshard_moe.layers.noise import hash_key, row_keys
 from gshard_moe.layers.weights import split_weights, weight_axes
-from gshard_moe.models import VocabSizes, abstract_model, build_model
+from gshard_moe.models import Model, VocabSizes, abstract_model, build_model
 from gshard_moe.models.sizes import parameters
 from gshard_moe.routing import RouterStats
 from gshard_moe.runs.reduced import stored_shapes
@@ -64,8 +64,8 @@ class _Abstract(NamedTuple):
 
 
 @functools.lru_cache(16)  # `plan` tries hundreds of meshes
-def _abstract(config: ModelConfig, vocab: VocabSizes, train: TrainConfig) -> _Abstract:
-    model, lora = abstract_model(config, vocab), train.lora
+def _abstract(model: Model, config: ModelConfig, train: TrainConfig) -> _Abstract:
+    lora = train.lora
     (graph, weights), axes = split_weights(model), weight_axes(model)
     own, own_axes = adapter_outline(weights, axes, lora) if lora.rank else (weights, axes)
     trained = trained_mask(own, own_axes, train.freeze)
@@ -92,7 +92,7 @@ class TrainStep:
             self.config = config = config.updated(model=choice.with_dtype(config.model))
         self.placement = placement = Placement(mesh, config.sharding)
         train = config.train
-        abstract = _abstract(config.model, vocab, train)
+        abstract = _abstract(abstract_model(config.model, vocab), config.model, train)
         self.graph, self.optimizer, self._axes = abstract.graph, abstract.optimizer, abstract.axes
         self.parameters = parameters(abstract.weights)
         self.state_shapes = State(*map(placement.place, abstract.state, abstract.state_axes))

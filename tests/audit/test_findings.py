@@ -32,7 +32,8 @@ FAULTS = {
 def config(tmp_path):
     def config(**data):
         data = {"directions": ["de-en"], "dev": None, "test": None, "row_length": 128} | data
-        (path := tmp_path / "my.yaml").write_text(json.dumps({"extends": "tiny", "data": data}))
+        tree = {"extends": "tiny", "data": data, "train": {"steps": 1}}  # as the text is short
+        (path := tmp_path / "my.yaml").write_text(json.dumps(tree))
         return path
 
     return config

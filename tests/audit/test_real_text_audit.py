@@ -41,7 +41,7 @@ def corpus(write, tmp_path):
             if sides:
                 write(f"{split}.{language}", text(sides[0])), write(f"{split}.en", text(sides[1]))
                 data[split] = f"{split}.{{lang}}"
-        config = {"extends": "tiny", "data": data | {"row_length": 128}}
+        config = {"extends": "tiny", "data": data | {"row_length": 128}, "train": {"steps": 1}}
         (path := tmp_path / "my.yaml").write_text(json.dumps(config))
         return gshard_moe.load_config(path)
 

@@ -50,7 +50,7 @@ def test_a_released_run_moves_to_a_prepared_folder():
         expected = training_rows(run.config, run.vocabulary).load(np.arange(50))
         shutil.rmtree("text")
         with gshard_moe.Trainer(run.config_with([PREPARED]), "adamw") as trainer:
-            np.testing.assert_equal(trainer._rows().load(np.arange(50)), expected)
+            np.testing.assert_equal(trainer._rows(trainer.last_step).load(np.arange(50)), expected)
 
 
 def test_a_config_may_leave_all_of_the_data_to_the_folder():

@@ -168,7 +168,7 @@ def test_a_run_that_never_saved_starts_again_and_keeps_its_metrics(tmp_path, cap
         trainer.log(trainer.train_step())
     before = (tmp_path / "metrics.jsonl").read_text()
     gshard_moe.train(small(SPARE), tmp_path)
-    assert "no checkpoint after step 0" in caplog.text
+    assert "goes on from step 0" in caplog.text
     assert (tmp_path / "metrics.discarded.jsonl").read_text() == before
 
 
