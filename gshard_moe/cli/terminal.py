@@ -64,6 +64,8 @@ def show_logs() -> None:
     logger.setLevel(logging.INFO)
     for name in "absl", "asyncio", "concurrent.futures":
         logging.getLogger(name).addFilter(_without_traceback)
+    # Once Orbax has raised one failed read, asyncio would print pages for each of the others.
+    logging.getLogger("asyncio").addFilter(lambda x: "never retrieved" not in x.getMessage())
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs each error that it raises
 
 
