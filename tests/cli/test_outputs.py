@@ -15,7 +15,8 @@ LINES = ["vor 12 Tagen", "", "3 Meter", "vor 12 Tagen. " * 12]
 
 
 @pytest.mark.slow
-def test_a_failed_translation_leaves_the_earlier_file(trained, tmp_path):
+def test_a_failed_translation_leaves_the_earlier_file(trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # or the limit would cut a .pyc short
     (output := tmp_path / "out").write_text("earlier\n")
     program = argv("translate", f"--workdir={trained}", f"--output={output}")
     limited = ["prlimit", "--fsize=4096", *program]

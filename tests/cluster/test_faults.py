@@ -54,7 +54,8 @@ def test_a_killed_and_interrupted_run_ends_bit_identical(launch, unbroken, tmp_p
     assert all(path.name.isdecimal() for path in (tmp_path / "checkpoints").iterdir())
 
 
-def test_a_full_disk_is_explained_and_the_run_resumes(launch, unbroken, tmp_path):
+def test_a_full_disk_is_explained_and_the_run_resumes(launch, unbroken, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # or the limit would cut a .pyc short
     run = shutil.copytree(unbroken, tmp_path / "run")
     (run / "metrics.jsonl").write_text("")
     [process] = launch(*train(run, STEPS + 50))
