@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # from Linux on x86-64
 
 
 def keep_freed_memory() -> None:
@@ -26,11 +27,23 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-@functools.cache
 def multiplies_bfloat16() -> bool:
     """Whether the processor has bfloat16 instructions, as Zen 4 and Sapphire Rapids do."""
+    return _has("avx512_bf16")
+
+
+@functools.cache
+def may_use_amx() -> bool:
+    """Asks Linux to let this process use Intel's matrix unit."""
+    if not _has("amx_bf16"):
+        return False
+    return ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA) == 0
+
+
+@functools.cache
+def _has(feature: str) -> bool:
     info = Path("/proc/cpuinfo")
-    return info.exists() and "avx512_bf16" in info.read_text()
+    return info.exists() and feature in info.read_text()
 
 
 def fastest_dtype() -> str:

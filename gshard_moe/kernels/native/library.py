@@ -20,6 +20,7 @@ import jaxlib
 import numpy as np
 
 from gshard_moe.errors import RunError
+from gshard_moe.hardware.cpu import may_use_amx
 from gshard_moe.storage.cache import cached
 
 log = logging.getLogger(__name__)
@@ -150,6 +151,7 @@ def _build(part: str) -> Path:
     program, *chosen = shlex.split(os.environ.get("CXX") or "c++")
     processor = [] if any(flag.startswith("-march=") for flag in chosen) else ["-march=native"]
     flags = [*chosen, *processor, *_FLAGS, f"-DPART_{part}"]
+    flags += ["-DAMX"] if may_use_amx() else []
 
     def compiler(*arguments: str | Path) -> str:
         command = [program, *flags, *arguments]

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "words.h"
+#include "amx.h"
 
 // A tile's sums fill the registers: 24 of 32, or 12 of 16.
 constexpr int kTileRows = 6;
@@ -15,9 +15,12 @@ constexpr Index kBlockDepth = 512;        // words
 constexpr Index kBlockWords = 512 * 256;  // of the right operand, which stays in the L2 cache
 constexpr Index kNearStride = 128;        // rows further apart than this evict each other
 
+template <class T>
+constexpr Index kTileHeight = kUsesAmx<T> ? kAmxSize : kTileRows;
+
 // A tile of a result, in the cache.
 struct Sums {
-  const float* data;  // [kTileRows,kTileColumns]
+  const float* data;  // [rows,kTileColumns]
   Index row, column, rows, columns;
 
   // Calls `take(row, column, vector, how many columns are left)` along the tile's row `r`.
@@ -47,7 +50,7 @@ using Finish = std::function<void(const Sums&)>;
 struct Tile {
   Matrix<float> a, b;  // words
   Index depth;
-  float* sums;  // [kTileRows,kTileColumns]
+  float* sums;  // [kTileHeight,kTileColumns]
   bool add;
   Fetch fetch;
 };
@@ -73,16 +76,23 @@ constexpr auto tile_functions(std::integer_sequence<int, I...>) {
 
 template <class T>
 void run_tile(const Tile& tile, Index rows, Index columns) {
-  using Word = std::conditional_t<std::is_same_v<T, float>, float, Bfloat16Pair>;
-  static constexpr auto functions =
-      tile_functions<Word>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
-  functions[(rows - 1) * kTileVectors + (columns - 1) / kLanes](tile);
+  if constexpr (kUsesAmx<T>) {
+    for (Index j = 0; j < columns; j += kAmxSize) {
+      multiply_amx(tile.a, tile.b.from(0, j), tile.depth, tile.sums + j, kTileColumns, tile.add,
+                   tile.fetch);
+    }
+  } else {
+    using Word = std::conditional_t<std::is_same_v<T, float>, float, Bfloat16Pair>;
+    static constexpr auto functions =
+        tile_functions<Word>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+    functions[(rows - 1) * kTileVectors + (columns - 1) / kLanes](tile);
+  }
 }
 
 // Packs `b` as one panel for each tile's columns: [panel, word, kTileColumns].
 template <class T, class Stored>
 void pack_right(Matrix<Stored> b, Index columns, Index depth, float* packed) {
-  Index words = ceil_div(depth, kPerWord<T>);
+  Index words = padded_words<T>(depth);
   auto place = [&](Index word, Index column) {
     return packed + (column / kTileColumns * words + word) * kTileColumns + column % kTileColumns;
   };
@@ -119,11 +129,16 @@ Matrix<float> left_block(Matrix<T> a, Index rows, Index depth) {
   bool has_words = kPerWord<T> == 1
                        ? a.column_stride <= kNearStride
                        : a.column_stride == 1 && a.row_stride % 2 == 0 && depth % 2 == 0;
+  if (kUsesAmx<T>) {  // which reads whole tiles, by rows
+    has_words &= a.column_stride == 1 && rows % kAmxSize == 0;
+    has_words &= depth == padded_words<T>(depth) * kPerWord<T>;
+  }
   if (has_words) {
     return {reinterpret_cast<const float*>(a.data), a.row_stride / kPerWord<T>, a.column_stride};
   }
   constexpr Index stride = kBlockDepth + kLanes;
   thread_local Scratch scratch;
+  if (kUsesAmx<T> && a.column_stride != 1) return by_rows(a, rows, depth, scratch);
   float* packed = scratch.floats(kBlockRows * stride);
   Index words = ceil_div(depth, kPerWord<T>);
   if (a.column_stride == 1) {
@@ -148,10 +163,10 @@ template <class T>
 Fetch left_fetch(Matrix<T> a, Index row) {
   auto bytes = [](Matrix<T> m) { return reinterpret_cast<const char*>(m.data); };
   if (a.column_stride == 1) {  // the tile after the next, if the rows adjoin
-    return {bytes(a.from(row + 2 * kTileRows, 0)), kTileRows * sizeof(float)};
+    return {bytes(a.from(row + 2 * kTileHeight<T>, 0)), kTileHeight<T> * sizeof(float)};
   }
   // A line of each column of the next block.
-  Index number = row / kTileRows;
+  Index number = row / kTileHeight<T>;
   Index line = std::min(number / kPerWord<T>, kBlockRows * Index{sizeof(T)} / kLine);
   Index pace = a.column_stride * sizeof(float);
   return {bytes(a.from(kBlockRows, number % kPerWord<T>)) + line * kLine, pace};
@@ -176,22 +191,23 @@ Index block_columns(Matrix<T> a, Index columns, Index depth) {
 // Gives each tile of a b to `finish`.
 template <class T, class Stored>
 void multiply(Matrix<T> a, Matrix<Stored> b, Sizes sizes, const Finish& finish) {
-  constexpr Index kTileSize = kTileRows * kTileColumns;
+  constexpr Index kHeight = kTileHeight<T>, kTileSize = kHeight * kTileColumns;
+  if constexpr (kUsesAmx<T>) configure_amx();
   thread_local Scratch scratch[2];
   auto [rows, columns, depth] = sizes;
   Index width = block_columns(a, columns, depth), step = block_depth(a, depth);
   Index steps = std::max<Index>(ceil_div(depth, step), 1);
-  bool in_place = kPerWord<T> == 1 && b.column_stride == 1 && columns % kLanes == 0 &&
-                  b.row_stride <= kNearStride;
+  bool in_place = kPerWord<T> == 1 && !kUsesAmx<T> && b.column_stride == 1 &&
+                  columns % kLanes == 0 && b.row_stride <= kNearStride;
   float* packed = in_place ? nullptr : scratch[0].floats(width * step);
   // Tiles wait here for the next block of the sum. If there is none, they all take one place.
-  float* tiles = scratch[1].floats(steps > 1 ? round_up(rows, kTileRows) * width : kTileSize);
+  float* tiles = scratch[1].floats(steps > 1 ? round_up(rows, kHeight) * width : kTileSize);
 
   for (Index j = 0; j < columns; j += width) {
     Index own_columns = std::min(width, columns - j);
     for (Index s = 0; s < steps; ++s) {
       Index k = s * step, own_depth = std::min(depth - k, step);
-      Index words = ceil_div(own_depth, kPerWord<T>);
+      Index words = padded_words<T>(own_depth);
       if (!in_place) pack_right<T>(b.from(k, j), own_columns, own_depth, packed);
       auto right = in_place ? reinterpret_cast<const float*>(b.from(k, j).data) : packed;
       Index panel_stride = in_place ? 1 : words, b_stride = in_place ? b.row_stride : kTileColumns;
@@ -200,9 +216,9 @@ void multiply(Matrix<T> a, Matrix<Stored> b, Sizes sizes, const Finish& finish) 
       for (Index i = 0; i < rows; i += kBlockRows) {
         Index own_rows = std::min(kBlockRows, rows - i);
         Matrix<float> left = left_block(a.from(i, k), own_rows, own_depth);
-        for (Index r = 0; r < own_rows; r += kTileRows) {
+        for (Index r = 0; r < own_rows; r += kHeight) {
           Fetch fetch = left_fetch(a.from(i, k), r);
-          Index tile_rows = std::min<Index>(kTileRows, own_rows - r);
+          Index tile_rows = std::min(kHeight, own_rows - r);
           for (Index p = 0; p < own_columns; p += kTileColumns) {
             Index tile_columns = std::min(kTileColumns, own_columns - p);
             Matrix<float> panel{right + p * panel_stride, b_stride};

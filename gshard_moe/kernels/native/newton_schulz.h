@@ -32,6 +32,8 @@ void multiply_words(Threads threads, Matrix<float> a, Matrix<float> b, Sizes siz
     sizes.depth = ceil_div(depth, kPerWord<T>);
     return multiply_all<Word, Word>(threads, {{typed(a), typed(b), sizes, written(c, C)}});
   }
+  thread_local Scratch scratch;
+  if (kUsesAmx<T> && a.column_stride != 1) a = by_rows(a, R, padded_words<T>(depth), scratch);
   for (Index j = 0; j < C; j += kUnit) {
     Index first = is_symmetric ? j : 0;
     auto keep = [=](Index i, Index, Floats sum, Floats next) INLINE {

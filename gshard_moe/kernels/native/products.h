@@ -50,7 +50,7 @@ void multiply_all(Threads threads, const std::vector<Product<T, Stored>>& produc
   for (const auto& p : products) {
     auto [rows, columns, depth] = p.sizes;
     if (rows == 0) continue;
-    Index tall = round_up(ceil_div(rows, ceil_div(rows, height)), kLanes);
+    Index tall = round_up(ceil_div(rows, ceil_div(rows, height)), kUsesAmx<T> ? kAmxSize : kLanes);
     Index wide = block_columns(p.a, columns, depth);
     for (Index i = 0; i < rows; i += tall) {
       for (Index j = 0; j < columns; j += wide) {

@@ -4,7 +4,7 @@
 // A matrix is given as a function from a row's number to its elements, so it may be gathered.
 #pragma once
 
-#include "words.h"
+#include "amx.h"
 
 constexpr Index kUnit = 2 * kLanes;  // whole tiles each way, and whole vectors of words
 
@@ -22,7 +22,7 @@ auto rows_of(Stored* data, Index stride) {
 template <class T, class Rows>
 Matrix<float> along(Rows row, Index rows, Index depth, Scratch& scratch, Index padded = 0) {
   Index stride = padded_stride(ceil_div(depth, kPerWord<T>), kLanes);
-  padded = std::max(padded, round_up(rows, 8));
+  padded = std::max(padded, round_up(rows, kUsesAmx<T> ? kAmxSize : 8));
   float* words = scratch.floats(padded * stride);
   for (Index i = 0; i < rows; ++i) {
     auto from = row(i);
@@ -38,7 +38,8 @@ Matrix<float> along(Rows row, Index rows, Index depth, Scratch& scratch, Index p
 template <class T, Index Unit = kUnit, class Rows>
 Matrix<float> across(Rows row, Index rows, Index columns, Scratch& scratch, Index padded = 0) {
   Index stride = padded_stride(columns, Unit), whole = round_up(columns, Unit);
-  Index size = ceil_div(std::max(rows, padded), kPerWord<T>) * stride;
+  padded = std::max(rows, padded);
+  Index size = (Unit == kUnit ? padded_words<T>(padded) : ceil_div(padded, kPerWord<T>)) * stride;
   float *words = scratch.floats(size), *to = words;
   for (Index i = 0; i < rows; i += kPerWord<T>, to += stride) {
     auto first = row(i);
@@ -106,13 +107,25 @@ class Ahead {
 template <class T, class Finish>
 __attribute__((noinline)) void multiply_small(Matrix<float> a, Matrix<float> b, Sizes sizes,
                                               Ahead& ahead, const Finish finish) {
-  constexpr int kRows = kRegisters / 4;
-  Index words = ceil_div(sizes.depth, kPerWord<T>);
+  constexpr int kRows = kUsesAmx<T> ? kAmxSize : kRegisters / 4;
+  Index words = padded_words<T>(sizes.depth);
+  if constexpr (kUsesAmx<T>) {
+    thread_local Scratch scratch;
+    if (a.column_stride != 1) a = by_rows(a, sizes.rows, words, scratch);
+    configure_amx();
+  }
   for (Index j = 0; j < sizes.columns; j += kUnit) {
     for (Index i = 0; i < sizes.rows; i += kRows) {
-      Floats sums[kRows][2] = {};
-      add_products<T>(sums, a.from(i, 0), b.from(0, j), words, ahead.take(words));
-      unrolled<kRows>([&](int r) INLINE { finish(i + r, j, sums[r][0], sums[r][1]); });
+      if constexpr (kUsesAmx<T>) {
+        Floats sums[kRows][2];
+        auto* place = reinterpret_cast<float*>(sums);
+        multiply_amx(a.from(i, 0), b.from(0, j), words, place, kUnit, false, ahead.take(words));
+        for (int r = 0; r < kRows; ++r) finish(i + r, j, sums[r][0], sums[r][1]);
+      } else {
+        Floats sums[kRows][2] = {};
+        add_products<T>(sums, a.from(i, 0), b.from(0, j), words, ahead.take(words));
+        unrolled<kRows>([&](int r) INLINE { finish(i + r, j, sums[r][0], sums[r][1]); });
+      }
     }
   }
 }
