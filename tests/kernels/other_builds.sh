@@ -29,7 +29,7 @@ for build in "${@:2}"; do
     asan)
         # It must be loaded before Python, and libstdc++ before it looks for `throw`.
         runtime="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
-        CXX='env -u LD_PRELOAD g++ -fsanitize=address' LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 \
+        CXX='env -u LD_PRELOAD g++ -fsanitize=address' LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0:hard_rss_limit_mb=5000 \
             "$python" "${tests[@]}" --capture=sys
         ;;
     avx2) CXX='c++ -march=haswell' "$python" "${tests[@]}" ;;
