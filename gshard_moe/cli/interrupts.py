@@ -58,8 +58,10 @@ def _is_importing(frame: FrameType | None) -> bool:
 def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
     if isinstance(event.exc_value, KeyboardInterrupt):
         _exit_now()
-    # After a failed write, TensorStore's other writes end with nobody left to tell.
-    if str(event.exc_value) != "Event loop is closed":
+    # After a failed read or write, Orbax's other ones end with nobody left to tell.
+    coroutine = getattr(event.object, "cr_code", None)
+    is_from_orbax = coroutine and "orbax" in coroutine.co_filename
+    if not is_from_orbax and str(event.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(event)
 
 

@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich import box, progress
 from rich.console import Console
@@ -65,15 +65,8 @@ def show_logs() -> None:
     for name in "absl", "asyncio", "concurrent.futures":
         logging.getLogger(name).addFilter(_without_traceback)
     # Orbax raises its first failed read and abandons the others, each of which would print pages.
-    sys.unraisablehook = _unless_from_orbax
     logging.getLogger("asyncio").addFilter(lambda x: "never retrieved" not in x.getMessage())
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs each error that it raises
-
-
-def _unless_from_orbax(failure: Any) -> None:
-    code = getattr(failure.object, "cr_code", None)  # of a coroutine
-    if not (code and "orbax" in code.co_filename):
-        sys.__unraisablehook__(failure)
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:

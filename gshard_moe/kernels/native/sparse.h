@@ -8,7 +8,7 @@
 
 constexpr int kSparseVectors = 8;
 constexpr Index kSparsePanels = kSparseVectors / kTileVectors;
-constexpr Index kSparseDepth = std::min(512 / kLanes, 64);  // of a block, which then has 16 kB at most
+constexpr Index kSparseDepth = std::min(512 / kLanes, 64);  // so that a block has 16 kB at most
 
 // A row's part of a block.
 struct SparseRun {
