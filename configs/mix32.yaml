@@ -6,10 +6,10 @@ model:
   width: 128
   hidden: 384
   heads: 4
-  encoder_layers: 3
+  encoder_layers: 4
   decoder_layers: 2
   num_experts: 32
-  expert_hidden: 192
+  expert_hidden: 96
   moe_every: 1
   tie_output: false
   dropout: 0
@@ -17,7 +17,7 @@ model:
 data:
   directions: [xx-en]
   vocab: {size: 32000, target_size: 4000, sample_sentences: 400000}
-  temperature: 3
+  temperature: 5
   row_length: 128
   batch_rows: 32
 train:
