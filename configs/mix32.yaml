@@ -17,7 +17,7 @@ model:
 data:
   directions: [xx-en]
   vocab: {size: 32000, target_size: 4000, sample_sentences: 400000}
-  temperature: 5
+  temperature: 10
   row_length: 128
   batch_rows: 32
 train:
