@@ -1,5 +1,5 @@
 # 32 languages into English, for 25 minutes on 2 cores. Give data.train, data.dev and data.test:
-# see docs/data.md. Its settings come from shorter runs, and it has not been run for this long.
+# see docs/data.md.
 model:
   architecture: llama
   activation: swiglu

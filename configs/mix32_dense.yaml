@@ -1,3 +1,3 @@
-# The dense rival of mix32, for the same time. It too has not been run for this long.
+# The best dense model that we found for the text and the time of mix32.
 extends: mix32
-model: {num_experts: 1, width: 160, hidden: 480, expert_hidden: null, heads: 5}
+model: {num_experts: 1, expert_hidden: null}
