@@ -14,7 +14,7 @@ H100 = [
     ("mesh_tf/lm1b", 512, 4950),
     ("mesh_tf/wmt14_enfr", 512, 5245),
     ("mix32", 1, 619),
-    ("mix32_dense", 1, 622),
+    ("mix32_dense", 1, 514),
     ("multi30k", 1, 169),
     ("multi30k_decoder", 1, 238),
     ("multi30k_lm", 1, 124),
