@@ -1,7 +1,7 @@
 """A ladder of widths, dense and with experts, each trained for a few budgets of time.
 
 Each width is one run with the schedule `wsd`. It is extended from one budget to the next, so only
-the decays are trained twice.
+the decays are trained twice. The best run is then repeated with the config's own schedule.
 """
 
 import datetime
@@ -21,6 +21,7 @@ from gshard_moe.config import Config, ModelConfig
 from gshard_moe.config.parsing import format_duration
 from gshard_moe.config.run import ENDLESS
 from gshard_moe.data.tokenizers import imported
+from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.data.workers import Workspace
 from gshard_moe.decoding import Translator
 from gshard_moe.errors import TooLarge, UserError
@@ -37,6 +38,7 @@ from gshard_moe.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 _POINTS = "points.json"
+_REPEAT = "own_schedule_loss"  # in the point that was repeated. None if the repeat diverged
 _WIDTH_UNIT = 8
 _MOST_LEVELS = 6  # above or below the config's width, which is a factor of 8
 
@@ -59,6 +61,10 @@ class Ladder(NamedTuple):
     dense: Config
     budgets: Sequence[float]  # in seconds, rising
     counts: Sequence[int]  # of experts, rising. Only that of `sparse` is trained at all widths
+
+    @property
+    def own_schedule(self) -> str:
+        return self.sparse.train.optimizer.schedule
 
     def family(self, experts: int) -> Config:
         return self.sparse if experts > 1 else self.dense
@@ -86,6 +92,20 @@ class Ladder(NamedTuple):
         values = {"train.eval_every": ENDLESS, "train.patience": None}
         return Arm(rung.name, rung.name, self.config(rung, seconds).with_values(values))
 
+    def repeat(self, rung: Rung, steps: int) -> Arm:
+        """It reads the same batches as the rung did in the longest budget."""
+        budget = self.budgets[-1]
+        name = f"{rung.name}-{self.own_schedule}-{format_duration(budget)}"
+        values = {"train.time": None, "train.steps": steps, "train.eval_every": steps}
+        values |= {"train.optimizer.schedule": self.own_schedule}
+        return Arm(name, name, self.arm(rung, budget).config.with_values(values))
+
+    def schedule_ratio(self, points: Sequence[Point]) -> float:
+        """The dev loss with the config's own schedule, over that with `wsd`."""
+        last = (point for point in points if point["budget"] == self.budgets[-1])
+        best = min(last, key=_loss)
+        return (best.get(_REPEAT) or best["dev_loss"]) / best["dev_loss"]
+
     def seconds(self, rung: Rung, points: Sequence[Point]) -> float:
         """Of the training that a rung with these `points` still needs."""
         steady = 1 - self.family(rung.experts).train.optimizer.decay_share
@@ -100,7 +120,7 @@ class Ladder(NamedTuple):
         dense, sparse = self._around_best(1, points), self._around_best(main, points)
         if not all(self.is_complete(points.get(rung, ())) for rung in sparse):
             return [*dense, *sparse]
-        best = min(sparse, key=lambda rung: points[rung][-1].get("dev_loss", math.inf))
+        best = min(sparse, key=lambda rung: _loss(points[rung][-1]))
         return [*dense, *sparse, *(Rung(n, best.width) for n in self.counts if n != main)]
 
     def is_complete(self, points: Sequence[Point]) -> bool:
@@ -116,12 +136,16 @@ class Ladder(NamedTuple):
             if not all(self.is_complete(points.get(rung, ())) for rung in rungs):
                 return rungs
             best = {
-                column.index(min(rungs, key=lambda rung: points[rung][i].get("dev_loss", math.inf)))
+                column.index(min(rungs, key=lambda rung: _loss(points[rung][i])))
                 for i in range(len(self.budgets))
             }
             if low not in best and high not in best:
                 return rungs
             low, high = low - (low in best), high + (high in best)
+
+
+def _loss(point: Point) -> float:
+    return float(point.get("dev_loss", math.inf))
 
 
 def at_width(model: ModelConfig, width: int) -> ModelConfig:
@@ -159,8 +183,14 @@ def read_points(ladder: Ladder, folder: epath.Path) -> dict[Rung, list[Point]]:
 
 
 def missing_rungs(ladder: Ladder, folder: epath.Path) -> list[Rung]:
+    """Those that lack a budget; or else the best one, if it has yet to be repeated."""
     points = read_points(ladder, folder)
-    return [rung for rung in ladder.rungs(points) if not ladder.is_complete(points.get(rung, ()))]
+    if found := [x for x in ladder.rungs(points) if not ladder.is_complete(points.get(x, ()))]:
+        return found
+    last = {rung: own[-1] for rung, own in sorted(points.items()) if ladder.is_complete(own)}
+    best = min(last, key=lambda rung: _loss(last[rung]))
+    is_done = ladder.own_schedule == "wsd" or {_REPEAT, "failure"} & set(last[best])
+    return [] if is_done else [best]
 
 
 class Climb(NamedTuple):
@@ -186,6 +216,7 @@ class Climb(NamedTuple):
         further = ladder.seconds(Rung(ladder.counts[0], 0), ())
         unplaced = set(ladder.counts) - {rung.experts for rung in ladder.rungs(points)}
         seconds += [further] * len(unplaced)
+        seconds = [*filter(None, seconds), *ladder.budgets[-1:] * (ladder.own_schedule != "wsd")]
         log.info(
             "The ladder will take %s of training steps, for %d runs. If it has to be widened, "
             "each further run takes %s. Compiling and validating come on top.",
@@ -196,17 +227,15 @@ class Climb(NamedTuple):
         path = self.folder / rung.name
         vocabulary = imported.from_json(self.vocabulary)
         with _device:
+            if self.ladder.is_complete(points := on_leader(functools.partial(_read, path))):
+                points[-1][_REPEAT] = self._repeat(rung, points[-1]["steps"], vocabulary)
+                on_leader(functools.partial(write_json, path / _POINTS, points))
             for budget in self.ladder.budgets:
                 points = on_leader(functools.partial(_read, path))
                 if budget in (point["budget"] for point in points):
                     continue
-                log.info("Ladder: %s for %s", path, format_duration(budget))
-                arm = self.ladder.arm(rung, budget)
-                if self.before_run:
-                    self.before_run(arm.config)
                 try:
-                    step = train_arm(arm, self.folder, self.mesh, vocabulary, self.callbacks)
-                    found = {budget: self._measure(path, step)}
+                    found = {budget: self._run(self.ladder.arm(rung, budget), vocabulary)}
                 except (Diverged, TooLarge) as error:
                     model = self.ladder.family(rung.experts).model
                     if rung == (model.num_experts, model.width):  # the user's own size
@@ -217,6 +246,20 @@ class Climb(NamedTuple):
                 points += [{**rung._asdict(), "budget": x, **own} for x, own in found.items()]
                 on_leader(functools.partial(write_json, path / _POINTS, points))
         return rung
+
+    def _repeat(self, rung: Rung, steps: int, vocabulary: Vocabulary) -> float | None:
+        try:
+            return _loss(self._run(self.ladder.repeat(rung, steps), vocabulary))
+        except Diverged:
+            return None
+
+    def _run(self, arm: Arm, vocabulary: Vocabulary) -> Point:
+        path = self.folder / arm.name
+        log.info("Ladder: %s for %s", path, arm.config.train.length)
+        if self.before_run:
+            self.before_run(arm.config)
+        step = train_arm(arm, self.folder, self.mesh, vocabulary, self.callbacks)
+        return self._measure(path, step)
 
     def _measure(self, path: epath.Path, step: int) -> Point:
         record = Record.open(path, shared=True)

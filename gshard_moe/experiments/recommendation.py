@@ -36,8 +36,10 @@ def recommend(
             for own in (frontiers.dense, frontiers.sparse)
         )
         frontiers = frontiers._replace(dense=dense, sparse=sparse)
-    best_dense = _best(frontiers, frontiers.dense, seconds)
-    best_sparse = _best(frontiers, frontiers.sparse, seconds)
+    ratio = min(ladder.schedule_ratio(points), 1)
+    schedule = ladder.own_schedule if ratio < 1 else "wsd"
+    best_dense = _best(frontiers, frontiers.dense, seconds, ratio)
+    best_sparse = _best(frontiers, frontiers.sparse, seconds, ratio)
     gains = frontiers.gains(seconds)
     if best_dense["is_cut_short"] or best_sparse["is_cut_short"]:  # so time is not what limits them
         gains = dict.fromkeys(gains)
@@ -46,6 +48,7 @@ def recommend(
 
     def config(entry: dict[str, Any]) -> Config:
         found = ladder.config(Rung(entry["experts"], entry["width"]), seconds)
+        found = found.with_values({"train.optimizer.schedule": schedule})
         if entry["is_cut_short"]:
             found = found.with_values({"train.time": None, "train.epochs": _MOST_EPOCHS})
         return _spread(found, topology) if topology else found
@@ -53,6 +56,8 @@ def recommend(
     advice = {
         "seconds": seconds,
         "topology": topology and str(topology),
+        "schedule": schedule,
+        "schedule_ratio": ratio,
         **chosen,
         "experts": best_sparse,
         **gains,
@@ -81,7 +86,8 @@ def _step_seconds(ladder: Ladder, tried: Models, topology: Topology) -> dict[Run
     return found
 
 
-def _best(frontiers: Frontiers, models: Models, seconds: float) -> dict[str, Any]:
+def _best(frontiers: Frontiers, models: Models, seconds: float, ratio: float) -> dict[str, Any]:
+    """The law is for `wsd`, and the chosen schedule's loss is `ratio` times that."""
     text = frontiers.text
     most_tokens = _MOST_EPOCHS * text.tokens_D.sum()
     tokens_M = np.minimum(seconds / models.seconds_M, most_tokens)
@@ -95,7 +101,7 @@ def _best(frontiers: Frontiers, models: Models, seconds: float) -> dict[str, Any
         "epochs": float(tokens_M[i] / text.tokens_D.sum()),
         "seconds": float(tokens_M[i] * models.seconds_M[i]),
         "is_cut_short": bool(tokens_M[i] == most_tokens),
-        "loss": frontiers.estimate(lambda law: models.losses(law, text, tokens_M)[i]),
+        "loss": frontiers.estimate(lambda law: ratio * models.losses(law, text, tokens_M)[i]),
     }
 
 

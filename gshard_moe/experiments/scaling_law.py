@@ -1,7 +1,8 @@
 """Dev loss as a function of a model's size, its experts and the tokens that it has read.
 
-    loss = floor + size_cost / size ** size_power + token_cost / tokens ** token_power
+    loss = floor + (size_cost / size ** size_power + token_cost / tokens ** token_power) ** coupling
 
+With a coupling below 1, a larger model gains more from further tokens (Kaplan et al. 2020).
 Experts multiply the size, with returns that level off (Clark et al. 2022), and may change the cost
 of too few tokens (Ludziejewski et al. 2025). Repeated tokens count for less each time, as do
 parameters beyond what the corpus can use (Muennighoff et al. 2023).
@@ -48,6 +49,7 @@ class Law(NamedTuple):
     most_experts: float  # that any number of them is worth
     repeats: float  # the epochs that all repeats of a text are worth together
     tokens_per_parameter: float  # beyond which parameters are as repeats
+    coupling: float = 1.0
 
     def loss(self, runs: Runs, text: Text) -> np.ndarray:
         experts = runs.experts * self.most_experts / (runs.experts + self.most_experts - 1)
@@ -56,15 +58,16 @@ class Law(NamedTuple):
         tokens = text.worth(runs.tokens, self.repeats)
         of_size = self.size_cost * (size / 1e6) ** -self.size_power
         of_tokens = self.token_cost * (tokens / 1e8) ** -self.token_power
-        return self.floor + of_size + of_tokens * experts**self.expert_token_power
+        of_tokens = of_tokens * experts**self.expert_token_power
+        return self.floor + (of_size + of_tokens) ** self.coupling
 
 
-_PARAMETER_REPEATS = 5.3  # Muennighoff et al.'s, as are the priors of the last two below
+_PARAMETER_REPEATS = 5.3  # Muennighoff et al.'s, as are the priors of 15 and 20 below
 
-# A short ladder cannot settle ten numbers, so each has a weak prior: a centre and a deviation.
+# A short ladder cannot settle eleven numbers, so each has a weak prior: a centre and a deviation.
 # The deviation is of the logarithm, but for the experts' powers, which may be negative.
-_CENTRE = Law(1.0, 0.5, 0.35, 0.5, 0.4, 0.2, 0.0, 128.0, 15.0, 20.0)
-_SPREAD = Law(1.0, 2.0, 0.5, 2.0, 0.5, 0.3, 0.1, 0.7, 0.7, 1.5)
+_CENTRE = Law(1.0, 0.5, 0.35, 0.5, 0.4, 0.2, 0.0, 128.0, 15.0, 20.0, 1.0)
+_SPREAD = Law(1.0, 2.0, 0.5, 2.0, 0.5, 0.3, 0.1, 0.7, 0.7, 1.5, 0.7)
 _IS_LOG_P = np.array([not name.startswith("expert_") for name in Law._fields])
 
 

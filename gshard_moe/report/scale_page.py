@@ -47,7 +47,8 @@ def scale_tables(result: Mapping[str, Any]) -> dict[str, Table]:
     target, budgets = result["target"], result["budgets"]
     time = format_duration(target["seconds"])
     gains = {key: form for key, form in _GAINS.items() if budgets[0][key]}
-    sizes = ["experts", "width"]
+    sizes, saved = ["experts", "width"], 1 - target["schedule_ratio"]
+    saving = f", whose loss was {saved:.1%} below that of the ladder's wsd" if saved else ""
 
     def size(entry: Mapping[str, Any]) -> list[str]:
         return [str(entry["experts"]) if entry["experts"] > 1 else "dense", str(entry["width"])]
@@ -83,7 +84,7 @@ def scale_tables(result: Mapping[str, Any]) -> dict[str, Table]:
             ],
         ),
         "target": Table(
-            f"Predictions for {time}",
+            f"Predictions for {time}, with the schedule {target['schedule']}{saving}",
             [*sizes, "tokens", "epochs", "dev loss", INTERVAL],
             [[predicted(target["dense"]), predicted(target["experts"])]],
         ),

@@ -28,7 +28,7 @@ START = "model.expert_hidden=32", "train.optimizer.warmup_steps=5"
 def pretend(tmp_path, monkeypatch):
     """Runs `scale` on a machine and a law that are made up. All but training is real."""
 
-    def scale(expert_power, diverges_at=None, **options):
+    def scale(expert_power, diverges_at=None, own_ratio=1, **options):
         def loss(model, seconds):
             size = active_size(model)
             tokens = seconds * 4e8 / (size + 2e4) / (1.1 if model.num_experts > 1 else 1)
@@ -41,8 +41,12 @@ def pretend(tmp_path, monkeypatch):
             return arm.config
 
         def measure(climb, path, config):
-            tokens, found = loss(config.model, config.train.seconds)
-            counts = {"tokens": round(tokens), "steps": tokens / 1500, "decoding_speed": tokens}
+            tokens, found = loss(config.model, config.train.seconds or 8)
+            steps = round(tokens / 1500)
+            if config.train.optimizer.schedule != "wsd":
+                assert config.train.length == f"{steps} steps"
+                found *= own_ratio
+            counts = {"tokens": round(tokens), "steps": steps, "decoding_speed": tokens}
             others = {"seconds": config.train.seconds, "dev_bleu": None, "devices": "1 x cpu"}
             return {"dev_loss": found, **counts, **others}
 
@@ -57,7 +61,7 @@ def pretend(tmp_path, monkeypatch):
 
 def test_the_ladder_widens_until_each_best_size_is_inside(pretend, caplog):
     result, loss = pretend(0.4)
-    assert "take 0:01:14 of training steps, for 8 runs" in caplog.text
+    assert "take 0:01:22 of training steps, for 9 runs" in caplog.text
     for family, experts in ("dense", 1), ("experts", 8):
         widths = {x["width"] for x in result["points"] if x["experts"] == experts}
         assert len(widths) > 3
@@ -70,6 +74,17 @@ def test_the_ladder_widens_until_each_best_size_is_inside(pretend, caplog):
         assert (*rung, config.train.time) == (own["experts"], own["width"], "16s")
         assert own["loss"]["value"] == pytest.approx(loss(config.model, 16)[1], rel=0.02)
     assert result["notes"] == []
+
+
+@pytest.mark.parametrize(("own_ratio", "schedule"), [(0.9, "cosine"), (1.1, "wsd")])
+def test_the_better_schedule_is_recommended_and_predicted(pretend, own_ratio, schedule):
+    config = load_config("tiny", [*START, "train.optimizer.schedule=cosine"])
+    result, loss = pretend(0.4, own_ratio=own_ratio, config=config)
+    for own in result["target"]["recommended"], result["target"]["dense"]:
+        found = load_config(own["config"])
+        assert found.train.optimizer.schedule == schedule
+        expected = min(own_ratio, 1) * loss(found.model, 16)[1]
+        assert own["loss"]["value"] == pytest.approx(expected, rel=0.02)
 
 
 def test_it_says_when_dense_is_better(pretend):
@@ -162,6 +177,10 @@ def test_one_run_serves_all_budgets(scaled):
     assert 0 < run.starts[1].from_step < short["steps"] < long["steps"] == run.config.train.steps
     assert long["dev_loss"] == run.metrics()[-1]["dev_loss"] and long["decoding_speed"] > 0
     assert len({path.read_bytes() for path in folder.glob("*/sentencepiece.model")}) == 1
+    [best] = (x for x in result["points"] if "own_schedule_loss" in x)
+    [repeat] = (Record.open(path).metrics()[-1] for path in folder.glob("*-w16-*-0.4s"))
+    assert (repeat["step"], repeat["tokens_seen"]) == (best["steps"], best["tokens"])
+    assert repeat["dev_loss"] == best["own_schedule_loss"] != best["dev_loss"]
     rows = list(csv.DictReader((folder / "tables/ladder.csv").read_text().splitlines()))
     assert sorted(int(x["tokens"]) for x in rows) == sorted(x["tokens"] for x in result["points"])
 
