@@ -4,6 +4,7 @@ Each width is one run with the schedule `wsd`. It is extended from one budget to
 the decays are trained twice. The best run is then repeated with the config's own schedule.
 """
 
+import contextlib
 import datetime
 import functools
 import json
@@ -21,7 +22,6 @@ from gshard_moe.config import Config, ModelConfig
 from gshard_moe.config.parsing import format_duration
 from gshard_moe.config.run import ENDLESS
 from gshard_moe.data.tokenizers import imported
-from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.data.workers import Workspace
 from gshard_moe.decoding import Translator
 from gshard_moe.errors import TooLarge, UserError
@@ -38,7 +38,6 @@ from gshard_moe.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 _POINTS = "points.json"
-_REPEAT = "own_schedule_loss"  # in the point that was repeated. None if the repeat diverged
 _WIDTH_UNIT = 8
 _MOST_LEVELS = 6  # above or below the config's width, which is a factor of 8
 
@@ -65,6 +64,11 @@ class Ladder(NamedTuple):
     @property
     def own_schedule(self) -> str:
         return self.sparse.train.optimizer.schedule
+
+    @property
+    def repeat_key(self) -> str:
+        """Of the loss in the point that was repeated. It is None if the repeat diverged."""
+        return f"{self.own_schedule}_loss"
 
     def family(self, experts: int) -> Config:
         return self.sparse if experts > 1 else self.dense
@@ -94,17 +98,20 @@ class Ladder(NamedTuple):
 
     def repeat(self, rung: Rung, steps: int) -> Arm:
         """It reads the same batches as the rung did in the longest budget."""
-        budget = self.budgets[-1]
-        name = f"{rung.name}-{self.own_schedule}-{format_duration(budget)}"
-        values = {"train.time": None, "train.steps": steps, "train.eval_every": steps}
-        values |= {"train.optimizer.schedule": self.own_schedule}
-        return Arm(name, name, self.arm(rung, budget).config.with_values(values))
+        name = f"{rung.name}-{self.own_schedule}-{steps}"
+        values = {
+            "train.time": None,
+            "train.steps": steps,
+            "train.eval_every": steps,
+            "train.optimizer.schedule": self.own_schedule,
+        }
+        return Arm(name, name, self.arm(rung, self.budgets[-1]).config.with_values(values))
 
     def schedule_ratio(self, points: Sequence[Point]) -> float:
         """The dev loss with the config's own schedule, over that with `wsd`."""
         last = (point for point in points if point["budget"] == self.budgets[-1])
         best = min(last, key=_loss)
-        return (best.get(_REPEAT) or best["dev_loss"]) / best["dev_loss"]
+        return (best.get(self.repeat_key) or best["dev_loss"]) / best["dev_loss"]
 
     def seconds(self, rung: Rung, points: Sequence[Point]) -> float:
         """Of the training that a rung with these `points` still needs."""
@@ -183,14 +190,17 @@ def read_points(ladder: Ladder, folder: epath.Path) -> dict[Rung, list[Point]]:
 
 
 def missing_rungs(ladder: Ladder, folder: epath.Path) -> list[Rung]:
-    """Those that lack a budget; or else the best one, if it has yet to be repeated."""
     points = read_points(ladder, folder)
-    if found := [x for x in ladder.rungs(points) if not ladder.is_complete(points.get(x, ()))]:
-        return found
-    last = {rung: own[-1] for rung, own in sorted(points.items()) if ladder.is_complete(own)}
+    return [rung for rung in ladder.rungs(points) if not ladder.is_complete(points.get(rung, ()))]
+
+
+def missing_repeat(ladder: Ladder, folder: epath.Path) -> Rung | None:
+    """The best rung of a finished ladder, if it has yet to be repeated."""
+    points = sorted(read_points(ladder, folder).items())
+    last = {rung: own[-1] for rung, own in points if ladder.is_complete(own)}
     best = min(last, key=lambda rung: _loss(last[rung]))
-    is_done = ladder.own_schedule == "wsd" or {_REPEAT, "failure"} & set(last[best])
-    return [] if is_done else [best]
+    is_done = ladder.own_schedule == "wsd" or {ladder.repeat_key, "failure"} & set(last[best])
+    return None if is_done else best
 
 
 class Climb(NamedTuple):
@@ -208,6 +218,8 @@ class Climb(NamedTuple):
         while rungs := missing_rungs(self.ladder, self.folder):
             for rung in space.map(self._train, rungs, is_heavy=False):
                 log.info("Ladder: %s is done", rung.name)
+        if best := missing_repeat(self.ladder, self.folder):
+            list(space.map(self._repeat, [best], is_heavy=False))
 
     def _announce(self) -> None:
         ladder, points = self.ladder, read_points(self.ladder, self.folder)
@@ -216,7 +228,7 @@ class Climb(NamedTuple):
         further = ladder.seconds(Rung(ladder.counts[0], 0), ())
         unplaced = set(ladder.counts) - {rung.experts for rung in ladder.rungs(points)}
         seconds += [further] * len(unplaced)
-        seconds = [*filter(None, seconds), *ladder.budgets[-1:] * (ladder.own_schedule != "wsd")]
+        seconds += [] if ladder.own_schedule == "wsd" else [ladder.budgets[-1]]
         log.info(
             "The ladder will take %s of training steps, for %d runs. If it has to be widened, "
             "each further run takes %s. Compiling and validating come on top.",
@@ -225,17 +237,13 @@ class Climb(NamedTuple):
 
     def _train(self, rung: Rung) -> Rung:
         path = self.folder / rung.name
-        vocabulary = imported.from_json(self.vocabulary)
         with _device:
-            if self.ladder.is_complete(points := on_leader(functools.partial(_read, path))):
-                points[-1][_REPEAT] = self._repeat(rung, points[-1]["steps"], vocabulary)
-                on_leader(functools.partial(write_json, path / _POINTS, points))
             for budget in self.ladder.budgets:
                 points = on_leader(functools.partial(_read, path))
                 if budget in (point["budget"] for point in points):
                     continue
                 try:
-                    found = {budget: self._run(self.ladder.arm(rung, budget), vocabulary)}
+                    found = {budget: self._run(self.ladder.arm(rung, budget))}
                 except (Diverged, TooLarge) as error:
                     model = self.ladder.family(rung.experts).model
                     if rung == (model.num_experts, model.width):  # the user's own size
@@ -247,14 +255,17 @@ class Climb(NamedTuple):
                 on_leader(functools.partial(write_json, path / _POINTS, points))
         return rung
 
-    def _repeat(self, rung: Rung, steps: int, vocabulary: Vocabulary) -> float | None:
-        try:
-            return _loss(self._run(self.ladder.repeat(rung, steps), vocabulary))
-        except Diverged:
-            return None
+    def _repeat(self, rung: Rung) -> None:
+        ladder, path = self.ladder, self.folder / rung.name
+        points = on_leader(lambda: _read(path))
+        [point] = (own for own in points if own["budget"] == ladder.budgets[-1])
+        point[ladder.repeat_key] = None
+        with _device, contextlib.suppress(Diverged):
+            point[ladder.repeat_key] = _loss(self._run(ladder.repeat(rung, point["steps"])))
+        on_leader(lambda: write_json(path / _POINTS, points))
 
-    def _run(self, arm: Arm, vocabulary: Vocabulary) -> Point:
-        path = self.folder / arm.name
+    def _run(self, arm: Arm) -> Point:
+        path, vocabulary = self.folder / arm.name, imported.from_json(self.vocabulary)
         log.info("Ladder: %s for %s", path, arm.config.train.length)
         if self.before_run:
             self.before_run(arm.config)

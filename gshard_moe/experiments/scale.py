@@ -22,6 +22,7 @@ from gshard_moe.experiments.ladder import (
     Climb,
     Ladder,
     Rung,
+    missing_repeat,
     missing_rungs,
     passed_budgets,
     read_points,
@@ -78,7 +79,8 @@ def scale(
     ladder = _ladder(stored, config, dense, budgets, num_experts)
     _require_same_ladder(ladder, stored, folder)
     seconds = seconds or stored.get("target") or ladder.sparse.train.seconds or ladder.budgets[-1]
-    must_train, text = bool(missing_rungs(ladder, folder)), stored.get("text")
+    must_train = bool(missing_rungs(ladder, folder) or missing_repeat(ladder, folder))
+    text = stored.get("text")
     settings = {"budgets": ladder.budgets, "counts": ladder.counts, "target": seconds}
     settings |= {name: getattr(ladder, name).model_dump(mode="json") for name in _FAMILIES}
     with arms.each_warning_once():

@@ -41,11 +41,11 @@ def pretend(tmp_path, monkeypatch):
             return arm.config
 
         def measure(climb, path, config):
-            tokens, found = loss(config.model, config.train.seconds or 8)
-            steps = round(tokens / 1500)
             if config.train.optimizer.schedule != "wsd":
-                assert config.train.length == f"{steps} steps"
-                found *= own_ratio
+                seconds = config.train.steps * 1500 / loss(config.model, 1)[0]
+                return {"dev_loss": own_ratio * loss(config.model, round(seconds))[1]}
+            tokens, found = loss(config.model, config.train.seconds)
+            steps = round(tokens / 1500)
             counts = {"tokens": round(tokens), "steps": steps, "decoding_speed": tokens}
             others = {"seconds": config.train.seconds, "dev_bleu": None, "devices": "1 x cpu"}
             return {"dev_loss": found, **counts, **others}
@@ -107,6 +107,13 @@ def test_a_size_that_diverges_is_left_out_and_lost_settings_are_written_again(pr
     assert result["notes"] == ["e8-w48 is left out, wholly or in part. It diverged."]
     (tmp_path / "ladder.json").unlink()
     assert pretend(0.4)[0] == result
+
+
+def test_a_ladder_whose_settings_were_lost_may_take_fewer_budgets(pretend, tmp_path):
+    pretend(0.4)
+    (tmp_path / "ladder.json").unlink()
+    result = gshard_moe.scale(load_config("tiny", START), tmp_path, BUDGETS[:2])
+    assert [x["budget"] for x in result["points"] if "rsqrt_loss" in x] == [4]
 
 
 def test_a_dense_config_gets_experts_of_its_flops(pretend):
@@ -177,10 +184,10 @@ def test_one_run_serves_all_budgets(scaled):
     assert 0 < run.starts[1].from_step < short["steps"] < long["steps"] == run.config.train.steps
     assert long["dev_loss"] == run.metrics()[-1]["dev_loss"] and long["decoding_speed"] > 0
     assert len({path.read_bytes() for path in folder.glob("*/sentencepiece.model")}) == 1
-    [best] = (x for x in result["points"] if "own_schedule_loss" in x)
-    [repeat] = (Record.open(path).metrics()[-1] for path in folder.glob("*-w16-*-0.4s"))
+    [best] = (x for x in result["points"] if "rsqrt_loss" in x)
+    [repeat] = (Record.open(path).metrics()[-1] for path in folder.glob("*-w16-rsqrt-*"))
     assert (repeat["step"], repeat["tokens_seen"]) == (best["steps"], best["tokens"])
-    assert repeat["dev_loss"] == best["own_schedule_loss"] != best["dev_loss"]
+    assert repeat["dev_loss"] == best["rsqrt_loss"] != best["dev_loss"]
     rows = list(csv.DictReader((folder / "tables/ladder.csv").read_text().splitlines()))
     assert sorted(int(x["tokens"]) for x in rows) == sorted(x["tokens"] for x in result["points"])
 
