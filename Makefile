@@ -24,7 +24,7 @@ test-jax: $(VENV)/installed-dev
 		tests/test_plugins.py \
 		tests/cluster/test_processes.py::test_a_signal_to_one_saves_all_and_a_death_ends_all \
 		tests/cluster/test_launchers.py::test_pods_keep_compiled_programs_only_if_all_will_find_them \
-		tests/evaluation/test_scores.py::test_mecab_is_used_or_asked_for \
+		tests/metrics/test_scores.py::test_mecab_is_used_or_asked_for \
 		tests/planning/test_tpu_presets.py::test_fused_attention_is_a_kernel_that_one_must_ask_for \
 		tests/training/test_layouts.py::test_own_rules_for_each_part_without_a_capacity \
 		'tests/released/test_runs.py::test_on_one_device[c5eb914-muon-decode]' \

@@ -11,9 +11,10 @@ PAGE = Path(__file__).with_name("api.md")
 # Functions come first. A class names the members to show, and its own name is its constructor.
 _NAMES = {
     "gshard_moe": """
-        load_config load_run_config train evaluate watch compare translate_file score_files
+        load_config load_run_config train evaluate watch compare translate_file score_files serve
         check clean prepare run_sweep scale distill resize import_model export write_report
         report_data plan diagnose load_plugin register_router register_objective register_reader
+        register_metric
         Translator:load,translate,nbest,score
         Generator:load,generate
         Trainer:Trainer,train_step,start_step,metrics,log,save,validate,close

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gshard_moe.experiments.distill import distill
     from gshard_moe.experiments.scale import scale
     from gshard_moe.experiments.sweep import run_sweep
+    from gshard_moe.metrics.registry import register_metric
     from gshard_moe.planning.plan import plan
     from gshard_moe.plugins import load_plugin
     from gshard_moe.preparation.clean import clean
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from gshard_moe.routing.router import register_router
     from gshard_moe.runs.model import TrainedModel
     from gshard_moe.runs.resolve import load_run_config
+    from gshard_moe.serving.server import serve
     from gshard_moe.training.loop import train
     from gshard_moe.training.objective import register_objective
     from gshard_moe.training.trainer import Trainer
@@ -54,6 +56,7 @@ __all__ = [
     "load_run_config",
     "plan",
     "prepare",
+    "register_metric",
     "register_objective",
     "register_reader",
     "register_router",
@@ -62,6 +65,7 @@ __all__ = [
     "run_sweep",
     "scale",
     "score_files",
+    "serve",
     "train",
     "translate_file",
     "watch",
@@ -91,6 +95,7 @@ _MODULES = {
     "load_run_config": "runs.resolve",
     "plan": "planning.plan",
     "prepare": "preparation.prepare",
+    "register_metric": "metrics.registry",
     "register_objective": "training.objective",
     "register_reader": "data.formats.readers",
     "register_router": "routing.router",
@@ -99,6 +104,7 @@ _MODULES = {
     "run_sweep": "experiments.sweep",
     "scale": "experiments.scale",
     "score_files": "decoding.files",
+    "serve": "serving.server",
     "train": "training.loop",
     "translate_file": "decoding.files",
     "watch": "evaluation.watch",

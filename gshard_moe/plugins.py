@@ -1,4 +1,4 @@
-"""Routers, objectives and readers by name, and loading the code that registers a user's own.
+"""Routers, objectives, readers and metrics by name, and loading the code that registers more.
 
 Configs and run folders only name parts. Code comes from an import, a file or an entry point.
 """
@@ -60,10 +60,10 @@ class Registry(Generic[Part]):
         return name in self._parts
 
     def __getitem__(self, name: str) -> Part:
-        self._require(name)
+        self.require(name)
         return self._parts[name]
 
-    def _require(self, name: str) -> None:
+    def require(self, name: str) -> None:
         if name not in self:
             raise UserError(
                 f"The {self._kind} '{name}' is not registered. If it is a plug-in, give "
@@ -72,7 +72,7 @@ class Registry(Generic[Part]):
 
     def version(self, name: str) -> str:
         """Changes with the file or the notebook cell that defines a part, for keys of the cache."""
-        self._require(name)
+        self.require(name)
         return self._versions[name]
 
     def call(self, name: str, *arguments: Any, options: Mapping[str, Any]) -> Any:

@@ -64,6 +64,7 @@ SLOWEST_FIRST = (
     "tests/doctor/",
     "tests/planning/",
     "tests/training/",
+    "tests/serving/",
     "tests/cli/",
     "tests/convert/",
     "tests/models/",

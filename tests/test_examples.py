@@ -129,9 +129,10 @@ def test_the_reader_feeds_check(tmp_path, capsys, refusal, monkeypatch):
 
 
 @pytest.mark.slow
-def test_mlflow_gets_every_logged_step(tmp_path):
+def test_the_released_callback_for_mlflow_gets_every_logged_step(tmp_path):
     offline = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db"}
-    program = [sys.executable, EXAMPLES / "mlflow_tracking.py", "tiny", "run", "train.steps=20"]
+    example = Path(__file__).parent / "released/ffb4b15/examples/mlflow_tracking.py"
+    program = [sys.executable, example, "tiny", "run", "train.steps=20"]
     subprocess.run(program, cwd=tmp_path, env=as_for_users() | offline, check=True, timeout=600)
     with contextlib.closing(sqlite3.connect(tmp_path / "mlflow.db")) as store:
         query = "SELECT step, value FROM metrics WHERE key = 'loss' ORDER BY step"

@@ -30,6 +30,18 @@ def is_known(language: str) -> bool:
     return bool(language) and has_usual_script and _label(language) in _identifier().labels
 
 
+def known_languages() -> list[str]:
+    return sorted(set(_identifier().labels) - {_NO_LANGUAGE})
+
+
+def probabilities(text: str, languages: Sequence[str]) -> dict[str, float]:
+    """Given that the text is in one of these. All are alike if the identifier cannot tell."""
+    ranked = dict(_identifier().rank(text[:_MOST_CHARACTERS]))
+    found = {language: ranked.get(_label(language), 0) + 1e-30 for language in languages}
+    total = sum(found.values())
+    return {language: probability / total for language, probability in found.items()}
+
+
 def is_long_enough(text: str) -> bool:
     return len(text[:_MOST_CHARACTERS].encode()) >= _LEAST_BYTES
 

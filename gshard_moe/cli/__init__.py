@@ -23,6 +23,7 @@ COMMANDS = (
     "eval",
     "compare",
     "translate",
+    "serve",
     "score",
     "plan",
     "doctor",

@@ -18,6 +18,7 @@ def define(values: flags.Flags) -> None:
     flags.define_decoding(values)
     flags.text(values, "step", "latest, best, all or a number.", "latest")
     flags.switch(values, "watch", "Score each checkpoint as it is saved, until training finishes.")
+    flags.define_additions(values)
     flags.define_scoring(values)
 
 
@@ -25,10 +26,13 @@ def run(values: flags.Flags) -> None:
     workdir = flags.required(values, "workdir")
     if values.watch and values["step"].present and values.step != "all":
         raise UserError("--watch scores every checkpoint. Leave out --step.")
+    if values.watch and values.ensemble:
+        raise UserError("--watch follows one run. Leave out --ensemble.")
     options = {
         "mesh": values.mesh,
         "overrides": flags.overrides(values),
         "spbleu_model": values.spbleu_model,
+        "glossary": values.glossary,
     }
     with running_jax(values):
         from gshard_moe.cli import score_tables
@@ -36,7 +40,9 @@ def run(values: flags.Flags) -> None:
         if values.watch:
             checkpoints = gshard_moe.watch(workdir, values.split, **options)
             return score_tables.follow(checkpoints, values.json)
-        found = gshard_moe.evaluate(workdir, values.split, values.step, **options)
+        found = gshard_moe.evaluate(
+            workdir, values.split, values.step, ensemble=values.ensemble, **options
+        )
         if values.json:
             return print(json.dumps(found, indent=2))
         if values.step == "all":

@@ -28,7 +28,7 @@ _CONFIG_KEYS = {
 # These set the key of `decode` with the same name.
 _DECODE_FLAGS = (
     *("precision", "split_sentences", "keep_symbols", "no_repeat_ngram", "repetition_penalty"),
-    *("temperature", "top_k", "top_p", "seed", "verbatim"),
+    *("temperature", "top_k", "top_p", "seed", "verbatim", "mbr", "mbr_metric"),
 )
 
 
@@ -73,7 +73,7 @@ def define_changes(values: Flags) -> None:
     """The flags that every command has."""
     help = "KEY=VALUE: overrides a key of the config. May be repeated."
     flags.DEFINE_multi_string("set", [], help, flag_values=values)
-    help = "A Python file that registers routers, objectives or readers. May be repeated."
+    help = "A Python file that registers routers, objectives, readers or metrics. May be repeated."
     flags.DEFINE_multi_string("plugin", [], help, flag_values=values)
 
 
@@ -115,9 +115,21 @@ def define_decoding(values: Flags) -> None:
     number(values, "batch_size", "Sentences decoded at once. It does not change the result.")
     real(values, "length_penalty", "Larger values favour longer outputs.")
     number(values, "max_length", "Most tokens in an output; by default twice the input's, plus 16.")
+    define_mbr(values)
     define_precision(values)
     define_changes(values)
     define_devices(values)
+
+
+def define_mbr(values: Flags) -> None:
+    number(values, "mbr", "Draw this many samples, and keep the one that agrees best.", least=2)
+    text(values, "mbr_metric", "The metric by which they agree. By default, chrf.")
+
+
+def define_additions(values: Flags) -> None:
+    text(values, "glossary", "A table of terms to use, with the languages in its header.")
+    help = "Another run with the same vocabulary, to decode together with. May be repeated."
+    flags.DEFINE_multi_string("ensemble", [], help, flag_values=values)
 
 
 def define_sampling(values: Flags) -> None:
@@ -181,12 +193,14 @@ def required(values: Flags, name: str) -> str:
     return str(values[name].value)
 
 
-def overrides(values: Flags) -> list[str]:
+def overrides(values: Flags, decoding: Sequence[str] = _DECODE_FLAGS) -> list[str]:
     """`--set`, and the flags that stand for one key in it."""
     numbers = (name for name in _CONFIG_KEYS if name in values)
     given = [name for name in numbers if isinstance(values[name].value, int | float)]
     changes = [*values.set, *(f"{_CONFIG_KEYS[name]}={values[name].value}" for name in given)]
-    given = [name for name in _DECODE_FLAGS if name in values and values[name].present]
+    given = [name for name in decoding if name in values and values[name].present]
+    if "mbr_metric" in values and values.mbr_metric and not values.mbr:
+        raise UserError("--mbr_metric chooses among samples. Give their number as --mbr.")
     return changes + [f"decode.{name}={values[name].value}" for name in given]
 
 

@@ -8,8 +8,15 @@ from typing import Any
 from gshard_moe.cli.terminal import GrowingTable, print_table, print_tables, printable
 from gshard_moe.errors import first_few
 from gshard_moe.evaluation.compare import letters
-from gshard_moe.evaluation.metrics import cells
-from gshard_moe.evaluation.summary import by_size, common_means, overall, shown_means, shown_tiers
+from gshard_moe.evaluation.summary import (
+    by_size,
+    cells,
+    common_means,
+    gain_rows,
+    overall,
+    shown_means,
+    shown_tiers,
+)
 from gshard_moe.report.tables import INTERVAL, Table
 
 Scores = Mapping[str, Any]
@@ -174,12 +181,19 @@ def comparison_tables(comparison: Scores) -> dict[str, Table]:
     columns = [x for letter in list(runs)[1:] for x in (letter, f"gain of {letter}", INTERVAL)]
     title = f"BLEU on the {comparison['name']} set"
     gains = Table(title, ["direction", "A", *columns], sections)
-    return {"gains": gains, "means": _means("run", runs)}
+    return {"gains": gains, "means": _means("run", runs), "metrics": _gains("run", runs)}
 
 
 def _means(heading: str, runs: Mapping[str, Scores]) -> Table:
     rows = [{heading: name, **cells(overall(run))} for name, run in runs.items()]
-    return Table("Means over all directions", list(rows[0]), [[list(x.values()) for x in rows]])
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    filled = [[row.get(column, "") for column in columns] for row in rows]
+    return Table("Means over all directions", columns, [filled])
+
+
+def _gains(heading: str, runs: Mapping[str, Scores]) -> Table:
+    columns = ["metric", heading, "mean", "gain", INTERVAL]
+    return Table("Gains by metric", columns, [gain_rows(runs)], left=2)
 
 
 def sweep_tables(summary: Scores) -> dict[str, Table]:
@@ -212,6 +226,7 @@ def sweep_tables(summary: Scores) -> dict[str, Table]:
     return {
         "runs": Table("Runs", columns, [rows]),
         "means": _means(heading, dict(zip(names, runs, strict=True))),
+        "metrics": _gains(heading, dict(zip(names, runs, strict=True))),
         "directions": gains("By direction", directions),
         "gains": gains("Mean over directions", common_means(runs)),
     }

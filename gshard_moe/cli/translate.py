@@ -15,7 +15,10 @@ import gshard_moe
 from gshard_moe.cli import flags
 from gshard_moe.cli.devices import running_jax
 
-_OPTIONS = ("step", "target_lang", "source_lang", "tag", "pivot", "nbest", "routes", "mesh")
+_OPTIONS = (
+    *("step", "target_lang", "source_lang", "tag", "pivot", "nbest", "routes"),
+    *("glossary", "ensemble", "mesh"),
+)
 
 
 def define(values: flags.Flags) -> None:
@@ -24,6 +27,7 @@ def define(values: flags.Flags) -> None:
     flags.text(values, "input", "A text file. By default, standard input.")
     flags.text(values, "output", "Where to write. By default, standard output.")
     flags.define_direction(values)
+    flags.define_additions(values)
     flags.text(values, "pivot", "A language to translate through, such as en.")
     flags.number(values, "nbest", "Print this many translations, as LINE <tab> SCORE <tab> TEXT.")
     flags.text(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -29,6 +29,8 @@ Precision = Literal["float32", "bfloat16", "int8"]
 GROUP_SIZE, PROMPT = "model.routing.group_size", "data.prompt"
 BUDGETS = "steps", "time", "epochs"  # of `train`. With a later one, the run fills in its steps
 ENDLESS = 2**31 - 1  # steps, for a run whose last one is not known yet
+
+_SAMPLING = "temperature", "top_k", "top_p", "mbr"
 
 Duration = Annotated[str, BeforeValidator(lambda text: format_duration(parse_duration(text)))]
 Part = Literal["embeddings", "encoder", "decoder", "routers", "all_but_experts"]
@@ -91,6 +93,9 @@ class TrainConfig(Section):
     label_smoothing: Fraction = 0.1
     optimizer: OptimizerConfig = OptimizerConfig()
     deterministic: bool = False
+    trackers: Annotated[
+        tuple[Literal["mlflow", "wandb"], ...], BeforeValidator(as_list), AfterValidator(_distinct)
+    ] = ()
     log_every: PositiveInt = 100
     checkpoint_every: PositiveInt = 1000
     keep_checkpoints: PositiveInt = 3
@@ -145,6 +150,8 @@ class DecodeConfig(Section):
     top_k: PositiveInt | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    mbr: Annotated[int, Field(ge=2, le=1024)] | None = None
+    mbr_metric: str = "chrf"
     split_sentences: bool = True
     keep_symbols: bool = True
     verbatim: bool = False
@@ -152,13 +159,24 @@ class DecodeConfig(Section):
     @property
     def samples(self) -> bool:
         """Whether sampling takes the place of beam search."""
-        return (self.temperature, self.top_k, self.top_p) != (None, None, None)
+        return any(getattr(self, key) is not None for key in _SAMPLING)
+
+    def searching(self, **changes: Any) -> Self:
+        """These settings with beam search."""
+        return self.updated(**dict.fromkeys(_SAMPLING), **changes)
 
 
 class EvalConfig(Section):
     tokenizers: dict[str, Literal["13a", "intl", "char", "zh", "ja-mecab", "ko-mecab", "none"]] = (
         Field(default_factory=dict)
     )
+    metrics: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    best: str = "bleu"
+
+    def computed(self, usual: Sequence[str] = ()) -> list[str]:
+        """BLEU, the metrics that are listed or else the `usual` ones, and that of `best`."""
+        names = dict.fromkeys(["bleu", *(self.metrics or usual), self.best])
+        return [name for name in names if name != "loss"]
 
 
 class Config(Section):

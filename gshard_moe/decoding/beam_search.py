@@ -1,6 +1,6 @@
 """One step of beam search, for sentences that are each at their own position.
 
-Letters in names: B sentences, K beams, T steps, C candidates.
+Letters in names: B sentences, K beams, T steps, C candidates, N terms of F forms.
 """
 
 from typing import NamedTuple
@@ -8,12 +8,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+FORMS = 2  # of a term: within a sentence, and at its start
+
 
 class Candidates(NamedTuple):
     """Each beam's likeliest next tokens. K + 1 are enough, as only one can be the end mark."""
 
     logprob_BKC: jax.Array
     token_BKC: jax.Array
+    # In a search for terms: what ranks them in place of their probability, and how far they got.
+    priority_BKC: jax.Array | None = None
+    progress_BKCNF: jax.Array | None = None
 
 
 class Hypotheses(NamedTuple):
@@ -31,6 +36,7 @@ class Search(NamedTuple):
     ancestor_BKT: jax.Array  # the beam that computes each position, or -1 after this one
     logprob_BK: jax.Array
     finished: Hypotheses
+    progress_BKNF: jax.Array
 
     @property
     def live_BK(self) -> jax.Array:
@@ -46,7 +52,7 @@ def length_penalty(length: jax.Array, alpha: jax.Array | float) -> jax.Array:
     return ((5 + length) / 6) ** alpha
 
 
-def start(token_B: jax.Array, beams: int, steps: int, keep: int) -> Search:
+def start(token_B: jax.Array, beams: int, steps: int, keep: int, terms: int = 0) -> Search:
     """A search for the `keep` best outputs of under `steps` tokens, with one live beam."""
     B, K = len(token_B), beams
     return Search(
@@ -60,23 +66,32 @@ def start(token_B: jax.Array, beams: int, steps: int, keep: int) -> Search:
             jnp.zeros((B, keep), jnp.int32),
             jnp.full((B, keep), -jnp.inf, jnp.float32),
         ),
+        progress_BKNF=jnp.zeros((B, K, terms, FORMS), jnp.int32),
     )
 
 
 def advance(
-    search: Search, next: Candidates, limit_B: jax.Array, *, end: int, alpha: jax.Array | float
+    search: Search,
+    next: Candidates,
+    limit_B: jax.Array,
+    keep_B: jax.Array,
+    *,
+    end: int,
+    alpha: jax.Array | float,
 ) -> Search:
     """At position `limit_B`, the only candidate must be `end`.
 
-    A beam lives for as long as it could still enter its sentence's result. So that result depends
-    on no other sentence, and the best hypothesis does not depend on how many are kept.
+    A beam lives for as long as it could still enter its sentence's best `keep_B`. So the result
+    depends on no other sentence, and the best hypothesis does not depend on how many are kept.
     """
     (B, K, C), t_B1 = next.token_BKC.shape, search.position_B[:, None]
     total_BKC = search.logprob_BK[..., None] + next.logprob_BKC
     total_BKC = jnp.where(search.live_BK[..., None], total_BKC, -jnp.inf)
 
     # Twice K candidates: at most K of them end, so K can always go on.
-    total_BC, flat_BC = jax.lax.top_k(total_BKC.reshape(B, K * C), min(2 * K, K * C))
+    priority_BKC = total_BKC if next.priority_BKC is None else next.priority_BKC
+    priority_BC, flat_BC = jax.lax.top_k(priority_BKC.reshape(B, K * C), min(2 * K, K * C))
+    total_BC = _pick(total_BKC.reshape(B, K * C), flat_BC)
     parent_BC, word_BC = flat_BC // C, _pick(next.token_BKC.reshape(B, K * C), flat_BC)
     ends_BC = word_BC == end
 
@@ -91,10 +106,16 @@ def advance(
     _, best_BK = jax.lax.top_k(both.score_BK, search.finished.score_BK.shape[1])
     finished = jax.tree.map(lambda x: _pick(x, best_BK), both)
 
-    logprob_BK, kept_BK = jax.lax.top_k(jnp.where(ends_BC, -jnp.inf, total_BC), K)
+    _, kept_BK = jax.lax.top_k(jnp.where(ends_BC, -jnp.inf, priority_BC), K)
+    logprob_BK = _pick(jnp.where(ends_BC, -jnp.inf, total_BC), kept_BK)
     parent_BK, word_BK = _pick(parent_BC, kept_BK), _pick(word_BC, kept_BK)
     # A log-probability only falls, and the longest output divides it by the most.
     bound_BK = logprob_BK / length_penalty(limit_B[:, None] + 1, alpha)
+    worst_B1 = _pick(finished.score_BK, keep_B[:, None] - 1)
+    progress_BKNF = search.progress_BKNF
+    if next.progress_BKCNF is not None:
+        progress_BCNF = next.progress_BKCNF.reshape(B, K * C, -1, FORMS)
+        progress_BKNF = _pick(progress_BCNF, _pick(flat_BC, kept_BK))
     offset_B1T = jnp.arange(search.token_BKT.shape[2]) - t_B1[..., None]
     return Search(
         position_B=jnp.minimum(search.position_B + 1, limit_B),
@@ -105,8 +126,9 @@ def advance(
         ancestor_BKT=jnp.where(
             offset_B1T == 1, jnp.arange(K)[:, None], _pick(search.ancestor_BKT, parent_BK)
         ),
-        logprob_BK=jnp.where(bound_BK > finished.score_BK[:, -1:], logprob_BK, -jnp.inf),
+        logprob_BK=jnp.where(bound_BK > worst_B1, logprob_BK, -jnp.inf),
         finished=finished,
+        progress_BKNF=progress_BKNF,
     )
 
 

@@ -21,6 +21,7 @@ class Rules(NamedTuple):
     is_tag_B: jax.Array  # whether that only names the language, and so adds nothing to the score
     stream_B3: jax.Array  # the numbers that fix a sentence's draws
     read_B: jax.Array | int = 0  # tokens of a prompt before the search, which number the draws too
+    wanted_BKW: jax.Array | None = None  # tokens that are candidates however unlikely, or -1
 
 
 def candidates(
@@ -40,6 +41,9 @@ def candidates(
     elif decode.samples:
         options = jnp.where(rules.allowed_V, logits_BKV, -jnp.inf), jnp.arange(V)[None, None]
         logit_BKC, token_BKC = _drawn(*options, search, rules, decode)
+    if rules.wanted_BKW is not None:
+        token_BKC = jnp.where(logit_BKC > -jnp.inf, token_BKC, -1)
+        logit_BKC, token_BKC = _distinct(logits_BKV, jnp.dstack([token_BKC, rules.wanted_BKW]))
 
     given_B11 = jnp.maximum(rules.given_B, 0)[:, None, None]
     given_BK1 = jnp.take_along_axis(logits_BKV, given_B11, 2) - normaliser_BK1
@@ -49,6 +53,15 @@ def candidates(
         jnp.where(is_free_B11, logit_BKC - normaliser_BK1, given_BKC),
         jnp.where(is_free_B11, token_BKC, given_B11),
     )
+
+
+def _distinct(logits_BKV: jax.Array, token_BKC: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """These tokens' logits, which are -inf for a repeat and for -1."""
+    is_earlier_CC = jnp.tri(token_BKC.shape[2], k=-1, dtype=bool)
+    is_repeat_BKC = ((token_BKC[..., None] == token_BKC[:, :, None]) & is_earlier_CC).any(3)
+    is_void_BKC, token_BKC = is_repeat_BKC | (token_BKC < 0), jnp.maximum(token_BKC, 0)
+    logit_BKC = jnp.take_along_axis(logits_BKV, token_BKC, 2)
+    return jnp.where(is_void_BKC, -jnp.inf, logit_BKC), token_BKC
 
 
 def _drawn(

@@ -37,6 +37,8 @@ def translate_file(
     pivot: str | None = None,
     nbest: int | None = None,
     routes: PathName | None = None,
+    glossary: PathName | None = None,
+    ensemble: Sequence[PathName] = (),
     mesh: MeshSizes = None,
     overrides: Sequence[str] = (),
 ) -> None:
@@ -46,15 +48,20 @@ def translate_file(
     """
     source = TextInput(os.fspath(input) if input else None, "--input")
     names = [os.fspath(output) if output else None, *([os.fspath(routes)] if routes else [])]
-    total = on_leader(lambda: _check_files(source, names))
+    total = on_leader(lambda: _check_files(source, names, glossary))
     request = {"target_lang": target_lang, "source_lang": source_lang, "tag": tag, "pivot": pivot}
-    require_same("flags", [request, nbest, bool(routes)])
-    translator = Translator.load(workdir, step, mesh=mesh, overrides=overrides)
+    require_same("flags", [request, nbest, bool(routes), bool(glossary), len(ensemble)])
+    translator = Translator.load(
+        workdir, step, mesh=mesh, overrides=overrides, ensemble=ensemble, glossary=glossary
+    )
 
     def texts(window: Window, first: int) -> list[str]:
         return _texts(translator, window, nbest, bool(routes), first_line=first, **request)
 
     texts([], 1)  # refuses bad flags before any line is awaited
+    if translator.glossary:
+        translator.glossary.require_any([translator.direction(source_lang, target_lang)])
+    additions = {"glossary": None, "ensemble": None} | translator.additions()
     with contextlib.ExitStack() as stack:
         results: Results
         windows: Iterator[Window]
@@ -63,7 +70,7 @@ def translate_file(
             nonlocal results, windows
             results = Results(names, stack)
             windows = source.windows(_WINDOW_CHARACTERS * translator.decode.batch_size)
-            windows = results.remaining(windows, _settings(translator, nbest, request))
+            windows = results.remaining(windows, _settings(translator, nbest, request | additions))
             return results.lines
 
         done = on_leader(start)
@@ -166,10 +173,14 @@ def _settings(translator: Translator, nbest: int | None, request: dict[str, Any]
     }
 
 
-def _check_files(source: TextInput, names: Sequence[str | None]) -> int | None:
+def _check_files(
+    source: TextInput, names: Sequence[str | None], glossary: PathName | None = None
+) -> int | None:
     """Returns the number of input lines, if it can be known."""
     total = source.check()
     taken = {_identity(source.given and local_path(source.given), 0): f"the input, {source.name}"}
+    if glossary:
+        taken[_identity(local_path(os.fspath(glossary)), 0)] = "the glossary"
     for role, name in zip(("output", "routes"), names, strict=False):
         if name:
             require_outside_runs(name)

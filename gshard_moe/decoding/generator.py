@@ -50,7 +50,7 @@ class Generator:
         `options` override keys of the config's `decode`, such as `temperature`, `top_p`, `seed`
         and `max_length`.
         """
-        decode = self.model.config.decode.updated(**options)
+        decode = self.model.config.decode.updated(**options).updated(mbr=None)
         if not decode.samples:
             decode = decode.updated(temperature=1.0)
         if samples < 1:

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import math
+import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,16 +11,22 @@ from typing import Any, NamedTuple
 from gshard_moe.config import DecodeConfig, Direction
 from gshard_moe.data.languages import base_language
 from gshard_moe.decoding.engine import Engine
+from gshard_moe.decoding.mbr import by_agreement
 from gshard_moe.decoding.scoring import Pair
-from gshard_moe.decoding.slots import Output, Request
+from gshard_moe.decoding.slots import Output, Request, Terms
 from gshard_moe.errors import UserError
+from gshard_moe.metrics.scores import Bleu
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.text.lines import LineSteps, Setting
 from gshard_moe.text.sentences import has_letters
 from gshard_moe.text.spelling import Spelling
 from gshard_moe.text.steps import Query, Translation, Translations, together
+from gshard_moe.text.terms import Term, TermIndex, forms, is_spaced
 
 _RETRY_BEAMS = 4
+_MBR_TOP_K = 10  # unless the user says how to sample
+_BY_WORDS = "bleu", "ter"
+_ANCHOR = "1"  # a word that no piece joins to the next
 
 
 class Task(NamedTuple):
@@ -27,6 +35,7 @@ class Task(NamedTuple):
     keep: int  # translations of each line
     tag: str | None
     first_line: int  # its number
+    terms: TermIndex
 
 
 class Reading(NamedTuple):
@@ -50,9 +59,8 @@ class Line(NamedTuple):
 
 
 class LineTranslator:
-    def __init__(self, model: TrainedModel) -> None:
-        self._model, self._vocabulary = model, model.vocabulary
-        self._engine = Engine(model)
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._model, self._vocabulary = engine, engine.model, engine.model.vocabulary
         self._spelling = Spelling(self._encode, self._has)
 
     def __call__(
@@ -88,6 +96,7 @@ class LineTranslator:
             room=room,
             sources=source_languages(self._model, direction),
             target=base_language(direction.target),
+            terms=task.terms,
         )
 
     def _framing(self, task: Task) -> int:
@@ -110,19 +119,53 @@ class LineTranslator:
             requests.append(Request(source, task.direction, forced, stream, framing))
             asked[query.line] += 1
 
-        outputs = self._engine(requests, decode, task.keep)
+        outputs = self._engine(requests, first_pass(decode), decode.mbr or task.keep)
         found = list(map(self._translations, texts, requests, outputs))
-        if decode.verbatim:
-            return found
-        found = [_filled(own) for own in found]
+        if not decode.verbatim:
+            found = list(map(_filled, found))
+        if decode.mbr:
+            found = list(map(functools.partial(self._agreeing, task), texts, found))
+
         # The likeliest output can be none at all. Then the next best serves, or else the source.
         blank = [i for i, own in enumerate(found) if not own]
-        search = decode.updated(beam_size=_RETRY_BEAMS, temperature=None, top_k=None, top_p=None)
-        again = self._engine([requests[i] for i in blank], search, _RETRY_BEAMS)
+        again = self._engine([requests[i] for i in blank], second_pass(decode), _RETRY_BEAMS)
         for i, own in zip(blank, again, strict=True):
             others = _filled(self._translations(texts[i], requests[i], own))
-            found[i] = others[: task.keep] or [Translation(texts[i])]
-        return found
+            found[i] = others or [Translation(texts[i])]
+        return [own[: task.keep] for own in self._with_terms(found, queries, requests, decode)]
+
+    def _agreeing(self, task: Task, source: str, samples: Translations) -> Translations:
+        metric, tokenizers = task.decode.mbr_metric, self._model.config.eval.tokenizers
+        texts = [sample.text for sample in samples] if metric in _BY_WORDS else []
+        bleu = Bleu(task.direction.target, tokenizers, texts, by_sentence=True)
+        return samples and by_agreement(source, samples, metric, bleu)
+
+    def _with_terms(
+        self,
+        found: Sequence[Translations],
+        queries: Sequence[Query],
+        requests: Sequence[Request],
+        decode: DecodeConfig,
+    ) -> list[Translations]:
+        """Drops the translations that lack a term. If the best does, a second search is made."""
+        kept = [
+            [one for one in own if all(term.is_in(one.text) for term in query.terms)]
+            for own, query in zip(found, queries, strict=True)
+        ]
+        failed = [
+            i
+            for i, own in enumerate(kept)
+            if not (own and (decode.samples or own[0] is found[i][0]))
+        ]
+        asked = [requests[i]._replace(terms=self._term_ids(queries[i].terms)) for i in failed]
+        outputs = self._engine(asked, second_pass(decode))
+        for i, request, own in zip(failed, asked, outputs, strict=True):
+            [best] = self._translations(queries[i].text, request, own)
+            for term, ids in zip(queries[i].terms, request.terms, strict=True):
+                best = best.with_text(self._respelled(best.text, term, ids))
+            others = [one for one in kept[i] if one.text != best.text and one.score <= best.score]
+            kept[i] = [best, *others] if math.isfinite(best.score) else kept[i] or found[i]
+        return kept
 
     def _translations(self, text: str, request: Request, outputs: Sequence[Output]) -> Translations:
         found = []
@@ -131,6 +174,27 @@ class LineTranslator:
             pair = request.source, [*ids, self._vocabulary.ends[1]]
             found.append(Translation(target, score, (Reading(text, target, pair, is_cut),)))
         return found
+
+    def _term_ids(self, terms: Sequence[Term]) -> Terms:
+        """The tokens of each term's forms: after another word, and at the start."""
+
+        def ids(target: str) -> list[list[int]]:
+            within, first = forms(target)
+            texts = [_ANCHOR, _ANCHOR + " " * is_spaced(within) + within, first]
+            anchor, joined, start = self._vocabulary.target_ids(self._vocabulary.normalized(texts))
+            return [joined[len(anchor) :], start]
+
+        return [ids(term.targets[0]) for term in terms]
+
+    def _respelled(self, text: str, term: Term, ids: Sequence[Sequence[int]]) -> str:
+        """Repairs a term with a character that the vocabulary lacks, as T5's lacks Ö."""
+        if term.is_in(text):
+            return text
+        for form, own in zip(forms(term.targets[0]), ids, strict=True):
+            damaged = self._vocabulary.decode_target(own)
+            if damaged and (found := re.search(rf"(?<!\w){re.escape(damaged)}", text)):
+                return f"{text[: found.start()]}{form}{text[found.end() :]}"
+        return text
 
     def _encode(self, text: str) -> list[int]:
         return self._vocabulary.source.ragged([text]).token_T.tolist()
@@ -175,6 +239,16 @@ def source_languages(model: TrainedModel, direction: Direction) -> set[str]:
     """The languages that a line may be in, as `split_sentences` takes them."""
     trained = (d.source for d in model.directions if d.target == direction.target)
     return set(map(base_language, [direction.source] if direction.source else trained))
+
+
+def first_pass(decode: DecodeConfig) -> DecodeConfig:
+    """The settings with which the engine is asked."""
+    own = decode.updated(mbr=None)
+    return own.updated(top_k=_MBR_TOP_K) if decode.mbr and not own.samples else own
+
+
+def second_pass(decode: DecodeConfig) -> DecodeConfig:
+    return decode.searching(beam_size=max(decode.beam_size, _RETRY_BEAMS))
 
 
 def _filled(translations: Translations) -> Translations:

@@ -1,21 +1,23 @@
 """The compiled part of the engine: it lets sentences into their slots, and decodes them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gshard_moe.config import DecodeConfig
-from gshard_moe.decoding import beam_search
+from gshard_moe.decoding import beam_search, constraints
 from gshard_moe.decoding.beam_search import Candidates, Hypotheses, Search
 from gshard_moe.decoding.candidates import Rules, candidates
 from gshard_moe.decoding.slots import Arrivals, Shape, Tasks
+from gshard_moe.decoding.weights import Prepared
 from gshard_moe.kernels.cache import Prompts, View
 from gshard_moe.kernels.decoding import cache_dtype, for_rows
 from gshard_moe.kernels.masks import SHARED, Segments
 from gshard_moe.layers.block import BlockCache, Context
 from gshard_moe.layers.cached_stack import CachedStack
-from gshard_moe.models import Model, Seq2Seq
+from gshard_moe.models import Seq2Seq
 from gshard_moe.routing import Languages
 from gshard_moe.sharding import constrain
 
@@ -24,47 +26,51 @@ class State(NamedTuple):
     """What stays on the devices between calls."""
 
     search: Search
-    caches: list[BlockCache]
+    caches: list[list[BlockCache]]  # of each model
     clock: jax.Array
 
 
-def empty(decoder: CachedStack, shape: Shape, precision: str) -> State:
-    search = beam_search.start(jnp.zeros(shape.slots, int), shape.beams, shape.steps, shape.keep)
+def empty(decoders: Sequence[CachedStack], shape: Shape, precision: str) -> State:
+    search = _start(jnp.zeros(shape.slots, int), shape)
     search = search._replace(logprob_BK=jnp.full_like(search.logprob_BK, -jnp.inf))
-    places = shape.steps * shape.beams
-    caches = decoder.empty_cache(shape.slots, places, shape.length, cache_dtype(precision))
+    sizes = shape.slots, shape.steps * shape.beams, shape.length
+    caches = [decoder.empty_cache(*sizes, cache_dtype(precision)) for decoder in decoders]
     return State(_by_slot(search), caches, jnp.int32(0))
 
 
 def run(
     state: State,
-    model: Model,
-    decoder: CachedStack,
+    models: Sequence[Prepared],
     writable_V: jax.Array,
     closing_V: jax.Array | None,
     arrivals: Arrivals,
     tasks: Tasks,
     wanted: jax.Array,
+    most_steps: jax.Array,
     *,
     shape: Shape,
     decode: DecodeConfig,
     end: int,
 ) -> tuple[State, tuple[jax.Array, Hypotheses]]:
     """Decodes until `wanted` slots are free. Also returns which are, and what each has found."""
-    has_encoder = isinstance(model, Seq2Seq)
+    has_encoder = isinstance(models[0][0], Seq2Seq)
     real_BL = jnp.arange(shape.length) < tasks.length_B[:, None]
     prompts = None if has_encoder else Prompts(real_BL, arrivals.shared)
-    sinusoid_TM = model.embedding.first_positions(shape.length + shape.steps)
+    sinusoids = [model.embedding.first_positions(shape.length + shape.steps) for model, _ in models]
 
-    def step(state: State) -> State:
-        search, caches, clock = state
+    def predict(i: int, state: State) -> tuple[jax.Array, list[BlockCache]]:
+        (model, decoder), (search, caches, clock) = models[i], state
         embedding, stack = for_rows((model.embedding, decoder), search.live_BK)
         view = View(search.ancestor_BKT, search.live_BK, search.position_B, clock, None, prompts)
-        languages = Languages(*tasks.language_B2.T[..., None])
-        x_BKM = embedding.add(search.last_BK, sinusoid_TM[view.place_B, None])
-        y_BKM, caches = stack(x_BKM, caches, view, real_BL if has_encoder else None, languages)
-        logits_BKV = embedding.logits(y_BKM)
+        languages = Languages(*tasks.language_BA2[:, i].T[..., None])
+        x_BKM = embedding.add(search.last_BK, sinusoids[i][view.place_B, None])
+        y_BKM, own = stack(x_BKM, caches[i], view, real_BL if has_encoder else None, languages)
+        return embedding.logits(y_BKM), own
 
+    def step(counted: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+        count, state = counted
+        logits, caches = zip(*(predict(i, state) for i in range(len(models))), strict=True)
+        logits_BKV, search = _mixed(logits), state.search
         rules = Rules(
             allowed_V=jnp.pad(writable_V, (0, logits_BKV.shape[2] - len(writable_V))),
             given_B=jnp.take_along_axis(tasks.given_BT, search.position_B[:, None], 1)[:, 0],
@@ -72,48 +78,76 @@ def run(
             stream_B3=tasks.stream_B3,
             read_B=0 if has_encoder else tasks.length_B,
         )
+        if shape.terms:
+            is_first_B = search.position_B == tasks.tags_B
+            wanted_BKW = constraints.wanted_tokens(tasks.term_BNFU, search, is_first_B)
+            rules = rules._replace(wanted_BKW=wanted_BKW)
         found = candidates(logits_BKV, search, rules, decode)
         if closing_V is not None:
             is_chosen_B1 = search.position_B[:, None] > 0
             found = _ended(found, closing_V[search.last_BK] & is_chosen_B1, end)
-        alpha = decode.length_penalty
-        search = beam_search.advance(search, found, tasks.limit_B, end=end, alpha=alpha)
-        return State(_by_slot(search), caches, clock + 1)
+        if shape.terms:
+            found = constraints.constrained(found, tasks.term_BNFU, search, end)
+        search = beam_search.advance(
+            search, found, tasks.limit_B, tasks.keep_B, end=end, alpha=decode.length_penalty
+        )
+        # The clock wraps, as a server may take more steps than 32 bits can count.
+        return count + 1, State(_by_slot(search), list(caches), (state.clock + 1) % shape.steps)
 
-    state = _admit(state, model, decoder, arrivals, tasks, shape)
-    state = jax.lax.while_loop(lambda state: state.search.done_B.sum() < wanted, step, state)
+    def goes_on(counted: tuple[jax.Array, State]) -> jax.Array:
+        count, state = counted
+        return (state.search.done_B.sum() < wanted) & (count < most_steps)
+
+    state = _admit(state, models, arrivals, tasks, shape)
+    _, state = jax.lax.while_loop(goes_on, step, (jnp.int32(0), state))
     return state, (state.search.done_B, state.search.finished)
 
 
+def _start(token_B: jax.Array, shape: Shape) -> Search:
+    return beam_search.start(token_B, shape.beams, shape.steps, shape.keep, shape.terms)
+
+
 def _admit(
-    state: State,
-    model: Model,
-    decoder: CachedStack,
-    arrivals: Arrivals,
-    tasks: Tasks,
-    shape: Shape,
+    state: State, models: Sequence[Prepared], arrivals: Arrivals, tasks: Tasks, shape: Shape
 ) -> State:
     def renewed(new: jax.Array, old: jax.Array) -> jax.Array:
         return jnp.where(jnp.expand_dims(arrivals.is_new_B, range(1, old.ndim)), new, old)
 
-    first = beam_search.start(tasks.start_B, shape.beams, shape.steps, shape.keep)
-    state = state._replace(search=_by_slot(jax.tree.map(renewed, first, state.search)))
-    token_RL, slot_RL, position_RL, _, shared = arrivals
-    real_RL = slot_RL < shape.slots
-    model, decoder = for_rows((model, decoder), real_RL)
-    language_RL2 = jnp.take(tasks.language_B2, slot_RL, 0, fill_value=0)
+    logprob_BK = jnp.where(arrivals.is_kept_B[:, None], state.search.logprob_BK, -jnp.inf)
+    search = state.search._replace(logprob_BK=logprob_BK)
+    search = jax.tree.map(renewed, _start(tasks.start_B, shape), search)
+    caches = [
+        _read(own, state.caches[i], arrivals, tasks.language_BA2[:, i])
+        for i, own in enumerate(models)
+    ]
+    return State(_by_slot(search), caches, state.clock)
+
+
+def _read(
+    prepared: Prepared, caches: list[BlockCache], arrivals: Arrivals, language_B2: jax.Array
+) -> list[BlockCache]:
+    """Puts the new sources into one model's caches."""
+    token_RL, slot_RL, position_RL, *_, shared = arrivals
+    real_RL = slot_RL < len(language_B2)
+    model, decoder = for_rows(prepared, real_RL)
+    language_RL2 = jnp.take(language_B2, slot_RL, 0, fill_value=0)
     languages = Languages(*jnp.unstack(language_RL2, axis=2))
     segment_RL = jnp.where(real_RL, slot_RL + 1, 0)
     if isinstance(model, Seq2Seq):
         memory_RLM, _ = model.encode_rows(token_RL, segment_RL, position_RL, languages=languages)
-        caches = decoder.remember(state.caches, memory_RLM, slot_RL, position_RL)
-    else:
-        segment_RL = jnp.where(real_RL & (position_RL < shared), SHARED, segment_RL)
-        mask = Segments(segment_RL, segment_RL, causal=True)
-        context = Context(~real_RL, position_RL, mask, languages=languages)
-        x_RLM = model.embedding.rows(token_RL, position_RL)
-        caches = decoder.read(state.caches, x_RLM, context, slot_RL, shared)
-    return state._replace(caches=caches)
+        return decoder.remember(caches, memory_RLM, slot_RL, position_RL)
+    segment_RL = jnp.where(real_RL & (position_RL < shared), SHARED, segment_RL)
+    mask = Segments(segment_RL, segment_RL, causal=True)
+    context = Context(~real_RL, position_RL, mask, languages=languages)
+    x_RLM = model.embedding.rows(token_RL, position_RL)
+    return decoder.read(caches, x_RLM, context, slot_RL, shared)
+
+
+def _mixed(logits: Sequence[jax.Array]) -> jax.Array:
+    """Logits for the mean of the models' probabilities."""
+    if len(logits) == 1:
+        return logits[0]
+    return jnp.log(sum(map(jax.nn.softmax, logits)) + jnp.finfo(jnp.float32).tiny)
 
 
 def _ended(found: Candidates, is_over_BK: jax.Array, end: int) -> Candidates:

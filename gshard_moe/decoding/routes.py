@@ -42,7 +42,8 @@ class _Telling(nnx.Module):
 class RouteTracer:
     """Runs the model over finished translations, which repeats the choices of float32 decoding."""
 
-    def __init__(self, model: TrainedModel) -> None:
+    def __init__(self, model: TrainedModel, has_one_shape: bool = False) -> None:
+        """With one shape it is slower, but compiles once for all pairs that fit a row."""
         graph = float32_graph(model)
 
         def choices(weights: Any, batch: Mapping[str, jax.Array]) -> Any:
@@ -53,12 +54,13 @@ class RouteTracer:
             return module(batch)[1]
 
         self._model = model
+        self._sizes = (1, model.config.data.row_length) if has_one_shape else (_BATCH_TOKENS,)
         self._choices = model.placement.jit(choices)
 
     def __call__(self, pairs: Sequence[Pair], direction: Direction) -> list[dict[str, Any]]:
         """For each pair and side, the tokens that its stack read, with their experts by layer."""
         found: dict[int, dict[str, Any]] = {}
-        for indices, batch in pair_batches(self._model, pairs, direction, _BATCH_TOKENS):
+        for indices, batch in pair_batches(self._model, pairs, direction, *self._sizes):
             choices = self._choices(self._model.weights, batch)
             if self._model.vocabulary.is_joined:  # the decoder reads both sides
                 choices["source"] = choices["target"]

@@ -36,7 +36,11 @@ def float32_graph(model: TrainedModel) -> nnx.GraphDef:
 
 
 def pair_batches(
-    model: TrainedModel, pairs: Sequence[Pair], direction: Direction, tokens: int
+    model: TrainedModel,
+    pairs: Sequence[Pair],
+    direction: Direction,
+    tokens: int,
+    shortest: int = SHORTEST_ROW,
 ) -> Iterator[tuple[list[int], dict[str, np.ndarray]]]:
     """Batches of about `tokens` on a device, each with the indices of its rows' pairs.
 
@@ -44,7 +48,7 @@ def pair_batches(
     """
     by_length, vocabulary = collections.defaultdict(list), model.vocabulary
     for i, pair in enumerate(pairs):
-        by_length[max(SHORTEST_ROW, power_of_two(pair_length(model, pair)))].append(i)
+        by_length[power_of_two(max(shortest, pair_length(model, pair)))].append(i)
     shards, routing = model.placement.count("batch"), model.config.model.routing
     for length, indices in by_length.items():
         rows = min(max(tokens // length, 1) * shards, power_of_two(len(indices)))

@@ -1,26 +1,32 @@
 """Text in, text out. `translate`, `eval` and scoring during training all come through here."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from gshard_moe.cluster.processes import leader_first, require_same
 from gshard_moe.config import Direction
 from gshard_moe.data.files.lines import one_line_each
+from gshard_moe.decoding.engine import Engine
+from gshard_moe.decoding.ensemble import digests, load_ensemble
+from gshard_moe.decoding.glossary import Glossary
 from gshard_moe.decoding.lines import Line, LineTranslator, Task
 from gshard_moe.decoding.routes import RouteTracer
 from gshard_moe.decoding.scoring import PairScorer, pair_length
 from gshard_moe.decoding.warnings import Warnings
 from gshard_moe.errors import UserError
+from gshard_moe.metrics.registry import require_metric
 from gshard_moe.routing.stacks import routed_by
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.storage.paths import PathName
 from gshard_moe.text.normalization import normalize
+from gshard_moe.text.terms import TermIndex
 
 
 class Hypothesis(NamedTuple):
     text: str
-    score: float  # the log-probability over the length penalty
+    score: float  # the log-probability over the length penalty, or with MBR the agreement
 
 
 class Translator:
@@ -29,11 +35,17 @@ class Translator:
     >>> Translator.load("runs/quickstart").translate(["vor 12 Tagen"], target_lang="en")
     """
 
-    def __init__(self, model: TrainedModel) -> None:
+    def __init__(
+        self,
+        model: TrainedModel,
+        ensemble: Sequence[TrainedModel] = (),
+        glossary: PathName | None = None,
+    ) -> None:
         if not model.config.translates:
             raise UserError("This run holds a language model. Use `generate`.")
         self.model, self.vocabulary, self.decode = model, model.vocabulary, model.config.decode
         self.source_languages = {direction.source for direction in model.directions}
+        self.ensemble, self.glossary = ensemble, self._read(glossary) if glossary else None
         self._warnings = Warnings(model)
 
     @classmethod
@@ -44,12 +56,15 @@ class Translator:
         *,
         mesh: MeshSizes = None,
         overrides: Sequence[str] = (),
+        ensemble: Sequence[PathName] = (),
+        glossary: PathName | None = None,
     ) -> Self:
         """Opens a run folder at the step `latest`, `best` or a number.
 
-        `mesh` and `overrides` are as the flags `--mesh` and `--set`.
+        `overrides` are as the flag `--set`, and the other keywords as the flags of their names.
         """
-        translator = cls(TrainedModel.load(workdir, step, mesh, overrides=overrides))
+        model = TrainedModel.load(workdir, step, mesh, overrides=overrides)
+        translator = cls(model, load_ensemble(model, ensemble, step), glossary)
         translator._warnings.is_detailed = True  # one that scores a test set warns in brief
         return translator
 
@@ -65,6 +80,7 @@ class Translator:
         Args:
           tag: a source tag that the model was trained with.
           pivot: a language to translate through.
+          glossary: a table of terms, or a dict from source terms to target terms.
           prefixes: for each sentence, the words that its translation must begin with, or "".
           first_line: the number of the first sentence, if these continue a longer text. Warnings
             and the draws of sampling go by it.
@@ -99,7 +115,7 @@ class Translator:
             raise UserError("Routes belong to one direction. Translate each half of a pivot alone.")
         lines, task = self._lines(sentences, n, target_lang, source_lang, **options)
         pairs = [reading.ids for line in lines for reading in line.readings]
-        traced = iter(self._tracer(pairs, task.direction))
+        traced = iter(self.tracer(pairs, task.direction))
         found = []
         for line in lines:
             own = [next(traced) for _ in line.readings]
@@ -124,11 +140,13 @@ class Translator:
         It is a sum over the tokens and the end mark, with no length penalty. A pair that is far
         too long to read scores minus infinity. The other arguments are as for `translate`.
         """
+        if self.ensemble:
+            raise UserError("An ensemble only translates. Score with each model by itself.")
         sources = _listed(sources, "sentences")
         targets = _listed(targets, "targets", len(sources))
         if not self.decode.verbatim:
             sources, targets = list(map(normalize, sources)), list(map(normalize, targets))
-        direction = self._direction(source_lang, target_lang)
+        direction = self.direction(source_lang, target_lang)
         self._warnings.on_direction(direction)
         sides = self.vocabulary.encode_pairs(direction, sources, targets, tag)
         pairs = list(zip(*sides, strict=True))
@@ -147,27 +165,62 @@ class Translator:
             [target] = targets  # an LLM's vocabulary lists no languages
         return self.vocabulary.choose_language(target, "target_lang")
 
-    @functools.cached_property
-    def _line_translator(self) -> LineTranslator:
-        return LineTranslator(self.model)
+    @property
+    def uses_source_language(self) -> bool:
+        """Whether a sentence's translation can depend on the language that it is said to be in."""
+        routes = any(own.config.model.routing.languages for own in (self.model, *self.ensemble))
+        return routes or self.vocabulary.names_source or bool(self.glossary)
+
+    def additions(self) -> dict[str, Any]:
+        """Digests of the ensemble and the glossary, if there are any."""
+        found = {"ensemble": digests(self.ensemble)} if self.ensemble else {}
+        return found | ({"glossary": self.glossary.digest} if self.glossary else {})
 
     @functools.cached_property
-    def _tracer(self) -> RouteTracer:
+    def engine(self) -> Engine:
+        """A server sets its own, and its own `tracer`, before anything is translated."""
+        return Engine(self.model, ensemble=self.ensemble)
+
+    @functools.cached_property
+    def _line_translator(self) -> LineTranslator:
+        return LineTranslator(self.engine)
+
+    @functools.cached_property
+    def tracer(self) -> RouteTracer:
         return RouteTracer(self.model)
 
     @functools.cached_property
     def _scorer(self) -> PairScorer:
         return PairScorer(self.model)
 
-    def _direction(self, source: str | None, target: str | None) -> Direction:
+    def direction(self, source: str | None, target: str | None) -> Direction:
+        """Checks the languages, and fills in those that go without saying."""
         language = self.check_languages(source, target)
         source = self.vocabulary.choose_source(source, self.source_languages)
-        if not source and "source_lang" in routed_by(self.model.config.model).values():
+        configs = (own.config.model for own in (self.model, *self.ensemble))
+        routes = {by for config in configs for by in routed_by(config).values()}
+        if not source and "source_lang" in routes:
             raise UserError(
                 "This model routes by the source's language, so give a source_lang. "
                 f"Choose from: {', '.join(sorted(self.source_languages))}."
             )
         return Direction(source, language)
+
+    def _read(self, glossary: PathName) -> Glossary:
+        found = leader_first(lambda: Glossary(glossary, self.model.directions))
+        require_same("glossaries", found.digest)
+        return found
+
+    def _terms(self, given: PathName | Mapping[str, str] | None, direction: Direction) -> TermIndex:
+        if isinstance(given, Mapping):
+            return TermIndex(given.items())
+        if not (glossary := self._read(given) if given else self.glossary):
+            return TermIndex()
+        if not direction.source:
+            raise UserError("A glossary's terms depend on the source's language. Give source_lang.")
+        if given:
+            glossary.require_any([direction])
+        return glossary.index(direction)
 
     def _lines(
         self,
@@ -178,6 +231,7 @@ class Translator:
         *,
         tag: str | None = None,
         pivot: str | None = None,
+        glossary: PathName | Mapping[str, str] | None = None,
         prefixes: Sequence[str] | None = None,
         first_line: int = 1,
         **options: Any,
@@ -189,12 +243,15 @@ class Translator:
         decode = self.decode.updated(**options)
         if n < 1 or (n > decode.beam_size and not decode.samples):
             raise UserError(f"nbest must be from 1 to the beam size, {decode.beam_size}; got {n}.")
-        direction = self._direction(source_lang, target_lang)
-        task = Task(direction, decode, n, tag, first_line)
+        direction = self.direction(source_lang, target_lang)
+        task = Task(direction, decode, n, tag, first_line, self._terms(glossary, direction))
+        require_metric(decode.mbr_metric)
         if pivot is not None and pivot not in direction:
-            into, onward = self._direction(source_lang, pivot), self._direction(pivot, target_lang)
-            searching = decode.updated(temperature=None, top_k=None, top_p=None)
-            halfway = self._translated(sentences, Task(into, searching, 1, tag, first_line))
+            if glossary or self.glossary:
+                raise UserError("A glossary serves one direction. Translate each half of a pivot.")
+            into, onward = self.direction(source_lang, pivot), self.direction(pivot, target_lang)
+            first = task._replace(direction=into, decode=decode.searching(), keep=1)
+            halfway = self._translated(sentences, first)
             sentences = [line.translations[0].text for line in halfway]
             task = task._replace(direction=onward)
         return self._translated(sentences, task, prefixes), task
@@ -211,7 +268,7 @@ class Translator:
 def _hypotheses(line: Line, task: Task) -> list[Hypothesis]:
     """Samples that lost a placeholder are made up for by repeating the others."""
     found = [Hypothesis(one.text, one.score) for one in line.translations]
-    if task.decode.samples and line.readings:
+    if task.decode.samples and not task.decode.mbr and line.readings:
         return [found[i % len(found)] for i in range(task.keep)]
     return found
 

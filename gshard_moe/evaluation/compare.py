@@ -10,12 +10,12 @@ from typing import Any
 from gshard_moe.config import Config, changed_keys
 from gshard_moe.errors import UserError, first_few
 from gshard_moe.evaluation.evaluate import Checkpoint, Evaluation, Scored, ScoredSet
-from gshard_moe.evaluation.gains import add_gains, resampled_bleu
+from gshard_moe.evaluation.gains import add_gains, resampled
 from gshard_moe.evaluation.held_out import set_names
 from gshard_moe.runs.model import TrainedModel
-from gshard_moe.runs.record import CHECKPOINTS, Record
+from gshard_moe.runs.record import Record, run_and_step
 from gshard_moe.sharding.mesh import MeshSizes
-from gshard_moe.storage.paths import PathName, as_path
+from gshard_moe.storage.paths import PathName
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +75,7 @@ def letters(start: int = 0) -> Iterator[str]:
 def _open(
     name: PathName, step: str | int, mesh: MeshSizes, overrides: Sequence[str]
 ) -> tuple[TrainedModel, Checkpoint]:
-    path = as_path(name)
-    if path.name.isdecimal() and path.parent.name == CHECKPOINTS:
-        path, step = path.parent.parent, path.name
+    path, step = run_and_step(name, step)
     if not (record := Record.find(path)):
         raise UserError(f"{path} holds no run. Give a run's folder, or RUN/checkpoints/STEP.")
     if not record.config.translates:
@@ -128,8 +126,8 @@ def _warn_of_other_decoding(a: Config, b: Config, letter: str) -> None:
 
 
 def _compared(own: ScoredSet, a: Scored, *others: Scored) -> dict[str, Any]:
-    samples_a = resampled_bleu(own.held_out, a.translations)
+    samples_a = resampled(own.held_out, a.measurements)
     for b in others:
-        add_gains(b.summary, resampled_bleu(own.held_out, b.translations), a.summary, samples_a)
+        add_gains(b.summary, resampled(own.held_out, b.measurements), a.summary, samples_a)
     overall = {key: others[0].summary[key] for key in ("split", "name", "gain", "interval")}
     return overall | {"runs": [x.summary for x in (a, *others)]}

@@ -14,17 +14,19 @@ from gshard_moe.config import Config, Direction
 from gshard_moe.data.corpus.discovery import expand
 from gshard_moe.data.prepared.folder import held_out_text
 from gshard_moe.decoding import Translator
+from gshard_moe.decoding.ensemble import load_ensemble
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import (
     HeldOut,
+    Measurements,
     Translations,
     decode_settings,
     set_names,
     with_only,
 )
 from gshard_moe.evaluation.likelihood import Likelihood
-from gshard_moe.evaluation.scores import SpBleu
 from gshard_moe.evaluation.summary import Summarizer
+from gshard_moe.metrics.scores import SpBleu
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.model import Removed, TrainedModel
 from gshard_moe.runs.record import EVAL, Record, changes_as_json
@@ -47,16 +49,20 @@ def evaluate(
     mesh: MeshSizes = None,
     overrides: Sequence[str] = (),
     spbleu_model: PathName | None = None,
+    glossary: PathName | None = None,
+    ensemble: Sequence[PathName] = (),
 ) -> Any:
     """Scores a checkpoint, and returns what `eval --json` prints.
 
     `split` is `dev`, `test` or the name of a test set, and `step` is `latest`, `best`, `all` or a
     number. The result is a dict, or a list of them for `all` or for several test sets.
-    `spbleu_model` names a SentencePiece model, with which spBLEU is given too.
+    `spbleu_model` names a SentencePiece model, with which spBLEU is given too. `glossary` and
+    `ensemble` are as for `Translator.load`.
     """
     record = Record.open(workdir)
     model = TrainedModel.of(record, record.config_with(overrides), mesh)
-    evaluation = Evaluation(model, set_names(model.config, split), spbleu_model)
+    others = load_ensemble(model, ensemble, step)
+    evaluation = Evaluation(model, set_names(model.config, split), spbleu_model, others, glossary)
     by_step = []
     for checkpoint in Checkpoint.select(record, step):
         try:
@@ -91,18 +97,28 @@ class Checkpoint(NamedTuple):
 class Scored(NamedTuple):
     summary: dict[str, Any]  # what `eval --json` prints
     translations: Translations
+    measurements: Measurements
 
 
 class Evaluation:
     """A run on the sets with these `names`. It compiles once, and loads weights only if need be."""
 
     def __init__(
-        self, model: TrainedModel, names: Sequence[str], spbleu_model: PathName | None = None
+        self,
+        model: TrainedModel,
+        names: Sequence[str],
+        spbleu_model: PathName | None = None,
+        ensemble: Sequence[TrainedModel] = (),
+        glossary: PathName | None = None,
     ) -> None:
-        if spbleu_model and not model.config.translates:
-            raise UserError("A language model has no spBLEU. Leave out --spbleu_model.")
+        if (spbleu_model or ensemble or glossary) and not model.config.translates:
+            raise UserError("A language model has no spBLEU, glossary or ensemble. Leave that out.")
+        self._translator = (
+            Translator(model, ensemble, glossary) if model.config.translates else None
+        )
         self._spbleu = SpBleu(spbleu_model) if spbleu_model else None
-        self.model, self.sets = model, [ScoredSet(model, name, self._spbleu) for name in names]
+        self.model = model
+        self.sets = [ScoredSet(model, name, self._spbleu, self._translator) for name in names]
         self._loaded: Checkpoint | None = None
 
     def score(self, checkpoint: Checkpoint, reuse: bool = False) -> list[Scored]:
@@ -117,23 +133,20 @@ class Evaluation:
             self._loaded = checkpoint
 
     @functools.cached_property
-    def _translator(self) -> Translator:
-        return Translator(self.model)
-
-    @functools.cached_property
     def _likelihood(self) -> Likelihood:
         return Likelihood(self.model)
 
     def _perplexity(self, own: "ScoredSet", checkpoint: Checkpoint, reuse: bool) -> Scored:
         saved = own.saved(checkpoint)
         if scores := reuse and on_leader(saved.scores):
-            return Scored(scores | own.heading(checkpoint), {})
+            return Scored(scores | own.heading(checkpoint), {}, {})
         self.load(checkpoint)
         summary = own.heading(checkpoint) | self._likelihood.perplexities(own.held_out.lines)
         saved.write(summary, {})
-        return Scored(summary, {})
+        return Scored(summary, {}, {})
 
     def _bleu(self, own: "ScoredSet", checkpoint: Checkpoint, reuse: bool) -> Scored:
+        assert self._translator
         saved, held_out = own.saved(checkpoint), own.held_out
         if found := reuse and on_leader(lambda: saved.translations(held_out)):
             translations = dict(zip(held_out.lines, found, strict=True))
@@ -142,27 +155,33 @@ class Evaluation:
             self.load(checkpoint)
             log.info("Translating the %s set with checkpoint %d", own.name, checkpoint.step)
             translations = held_out.translate(self._translator)
-        summary = own.heading(checkpoint) | own.summarize(translations)
+        scores, measurements = own.summarize(translations)
+        summary = own.heading(checkpoint) | scores
         summary["samples"] = held_out.samples(translations, _SAMPLES)
         for direction in translations:
             summary["directions"][str(direction)]["hypotheses"] = str(saved.path(direction))
-        if not found or self._spbleu:  # which the saved scores may lack
+        if not found or self._spbleu or self.model.config.eval.metrics:  # which may be new
             saved.write(summary, {} if found else translations)
-        return Scored(summary, translations)
+        return Scored(summary, translations, measurements)
 
 
 class ScoredSet:
     """A held-out set, whose `name` is as `set_names` gives it, and the settings for scoring it."""
 
-    def __init__(self, model: TrainedModel, name: str, spbleu: SpBleu | None) -> None:
+    def __init__(
+        self, model: TrainedModel, name: str, spbleu: SpBleu | None, translator: Translator | None
+    ) -> None:
         self.name, self._split = name, "dev" if name == "dev" else "test"
         self._workdir = model.record.path
         stored, config = with_only(model.record.config, name), with_only(model.config, name)
         self.held_out = _held_out(model, config, self._split)
-        self.summarize = Summarizer(model, self.held_out, spbleu)
+        additions = translator.additions() if translator else {}
+        if glossary := translator.glossary if translator else None:
+            glossary.require_any(self.held_out.lines)
+        self.summarize = Summarizer(model, self.held_out, spbleu, glossary)
         overrides = {key: new for key, (_, new) in changes_as_json(stored, config).items()}
-        self._measured = self.held_out.measure(config) | {"overrides": overrides}
-        self._settings = _settings_digest(config, self._split)
+        self._measured = self.held_out.measure(config, **additions) | {"overrides": overrides}
+        self._settings = _settings_digest(config, self._split, **additions)
         if name not in ("dev", "test") and not stored.data.test:  # a new set has its own name
             stored = stored.updated(data=stored.data.updated(test=config.data.test))
         self._is_usual = self._settings == _settings_digest(stored, self._split)
@@ -242,11 +261,11 @@ def _held_out(model: TrainedModel, config: Config, split: str) -> HeldOut:
     return held_out
 
 
-def _settings_digest(config: Config, split: str) -> str:
+def _settings_digest(config: Config, split: str, **additions: Any) -> str:
     """Tells apart the results of one checkpoint on one split."""
-    keys: Any = {"data": {"directions", "row_length", split}, "eval": True, "model": True}
+    data = {"directions", "row_length", split}
+    keys: Any = {"data": data, "eval": {"tokenizers"}, "model": True}
     if config.data.prompt is not None:
-        keys["data"].add("prompt")
-    return json_digest(
-        [config.model_dump(mode="json", include=keys), decode_settings(config.decode)]
-    )
+        data.add("prompt")
+    decode = decode_settings(config.decode) | additions
+    return json_digest([config.model_dump(mode="json", include=keys), decode])

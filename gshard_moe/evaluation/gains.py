@@ -1,4 +1,4 @@
-"""BLEU gains over a baseline, with intervals from a paired bootstrap (Koehn 2004).
+"""Gains over a baseline, with intervals from a paired bootstrap (Koehn 2004).
 
 They cover the choice of test sentences, and with several seeds the luck of training too.
 """
@@ -8,24 +8,23 @@ from typing import Any
 import numpy as np
 
 from gshard_moe.data.batching.tokenizing import hashes
-from gshard_moe.evaluation.held_out import HeldOut, Translations
+from gshard_moe.evaluation.held_out import HeldOut, Measurements
 
 _RESAMPLES = 1000
 _SEED_DRAWS = 100  # for each resample, as few seeds give long tails
 
-Samples = dict[str, np.ndarray]
+Samples = dict[tuple[str, str], np.ndarray]  # by metric and direction
 
 
-def resampled_bleu(held_out: HeldOut, translations: Translations) -> Samples:
-    """Each direction's BLEU on test sets drawn with replacement: the same for every system."""
+def resampled(held_out: HeldOut, measurements: Measurements) -> Samples:
+    """The scores on test sets drawn with replacement: the same for every system."""
     found = {}
     for direction, lines in held_out.lines.items():
         # Directions with the same references get the same draws, as their luck is shared.
         random = np.random.default_rng(hashes([line[1] for line in lines]))
         times_RN = random.multinomial(len(lines), np.full(len(lines), 1 / len(lines)), _RESAMPLES)
-        found[str(direction)] = held_out.scorers[direction.target].resampled(
-            translations[direction], [line[1:] for line in lines], times_RN
-        )
+        for metric, measured in measurements[direction].items():
+            found[metric, str(direction)] = measured.resampled(times_RN)
     return found
 
 
@@ -36,20 +35,27 @@ def add_gains(
     baseline_samples: Samples,
     by_seed: Samples | None = None,
 ) -> None:
-    """Gives each mean and each direction of `entry` a `gain` and its 95% `interval`.
+    """Gives each mean and each direction of `entry` its `gains`, by metric.
 
+    Each is a `gain` and its 95% `interval`, and BLEU's also stand in the entry itself.
     If the scores are means over seeds, `by_seed` has each direction's gain under each seed.
     """
     own, other = entry["directions"], baseline["directions"]
+    metrics = dict.fromkeys(key[0] for key in samples if key in baseline_samples)
 
-    def gain(names: list[str]) -> dict[str, Any]:
-        gain_R = np.mean([samples[name] - baseline_samples[name] for name in names], axis=0)
+    def gain_in(metric: str, names: list[str]) -> dict[str, Any]:
+        keys = [(metric, name) for name in names]
+        gain_R = np.mean([samples[key] - baseline_samples[key] for key in keys], axis=0)
         if by_seed:
-            gain_R = gain_R + _seed_errors(np.mean([by_seed[name] for name in names], axis=0))
+            gain_R = gain_R + _seed_errors(np.mean([by_seed[key] for key in keys], axis=0))
         return {
-            "gain": float(np.mean([own[name]["bleu"] - other[name]["bleu"] for name in names])),
+            "gain": float(np.mean([own[name][metric] - other[name][metric] for name in names])),
             "interval": np.percentile(gain_R, [2.5, 97.5]).tolist(),
         }
+
+    def gain(names: list[str]) -> dict[str, Any]:
+        gains = {metric: gain_in(metric, names) for metric in metrics}
+        return gains["bleu"] | {"gains": gains}
 
     entry |= gain(list(own))
     for key, means in ("tier", entry["tiers"]), ("group", entry["groups"]):

@@ -16,9 +16,11 @@ from gshard_moe.data.corpus.source_report import file_records
 from gshard_moe.data.languages import scripts
 from gshard_moe.decoding import Translator
 from gshard_moe.errors import UserError, suggest
-from gshard_moe.evaluation.scores import Bleu
+from gshard_moe.metrics.registry import require_metric, scorer
+from gshard_moe.metrics.scores import Bleu, Chrf, Measured, Scorer
 
 Translations = dict[Direction, list[str]]
+Measurements = dict[Direction, dict[str, Measured]]  # by the metric's name
 
 _BLANK = regex.compile(r"[\s\p{Default_Ignorable_Code_Point}]*")
 
@@ -51,6 +53,8 @@ class HeldOut:
             language: Bleu(language, config.tokenizers, self._references(language))
             for language in languages
         }
+        for name in config.computed():
+            require_metric(name)
         for direction, lines in self.lines.items():
             if most and len(lines) > most:
                 self.lines[direction] = [lines[i * len(lines) // most] for i in range(most)]
@@ -70,13 +74,13 @@ class HeldOut:
                     places.append(blank[0].place(i))
         return places
 
-    def measure(self, config: Config) -> dict[str, Any]:
+    def measure(self, config: Config, **others: Any) -> dict[str, Any]:
         """What a score on these lines measures. Scores with the same digest can be compared."""
         settings = {}
         if config.translates:
             decode = decode_settings(config.decode)
             tokenizers = {language: bleu.tokenizer for language, bleu in self.scorers.items()}
-            settings = {"decode": decode, "tokenizers": tokenizers}
+            settings = {"decode": decode, "tokenizers": tokenizers, **others}
         content = json.dumps([sorted(self.lines.items()), settings], sort_keys=True)
         return {
             "digest": hashlib.sha256(content.encode()).hexdigest(),
@@ -89,8 +93,7 @@ class HeldOut:
         for direction in self.lines:
             translator.check_languages(*direction)
         # Directions are decoded together to fill the batches, unless the model tells them apart.
-        routing = translator.model.config.model.routing
-        is_apart = routing.languages or translator.vocabulary.names_source
+        is_apart = translator.uses_source_language
         together = collections.defaultdict(list)
         for direction in self.lines:
             together[direction.target, direction.source if is_apart else None].append(direction)
@@ -101,20 +104,36 @@ class HeldOut:
             found |= {d: list(itertools.islice(output, len(self.lines[d]))) for d in directions}
         return found
 
-    def bleu(self, translations: Translations) -> dict[Direction, float]:
+    def measured(self, translations: Translations, metrics: Sequence[str]) -> Measurements:
         return {
-            d: self.scorers[d.target](translations[d], [line[1:] for line in lines])
-            for d, lines in self.lines.items()
+            d: {m: self.measured_by(scorer(m, self.scorers[d.target]), d, texts) for m in metrics}
+            for d, texts in translations.items()
         }
+
+    def measured_by(self, metric: Scorer, direction: Direction, texts: Sequence[str]) -> Measured:
+        lines = self.lines[direction]
+        sources, references = [line[0] for line in lines], [line[1:] for line in lines]
+        return Measured(metric, metric.statistics(sources, texts, references))
 
     def samples(self, translations: Translations, count: int) -> list[dict[str, str]]:
         """Lines that are evenly spread over the whole set, whatever their quality."""
-        lines = [
+        lines = self._beside(translations)
+        return lines[:: -(-len(lines) // count)]
+
+    def worst(self, translations: Translations, count: int) -> list[dict[str, str]]:
+        """The lines with the lowest chrF, and among equals the longest."""
+        chrf = Chrf(word_order=0)
+        scores = (self.measured_by(chrf, d, translations[d]).by_sentence() for d in self.lines)
+        scored = zip(itertools.chain(*scores), self._beside(translations), strict=True)
+        ranked = sorted(scored, key=lambda pair: (pair[0], -len(pair[1]["reference"])))
+        return [line for _, line in ranked if not _BLANK.fullmatch(line["reference"])][:count]
+
+    def _beside(self, translations: Translations) -> list[dict[str, str]]:
+        return [
             {"direction": str(d), "source": line[0], "hypothesis": text, "reference": line[1]}
             for d, own in self.lines.items()
             for line, text in zip(own, translations[d], strict=True)
         ]
-        return lines[:: -(-len(lines) // count)]
 
     def faults(self, direction: Direction, hypotheses: Sequence[str]) -> dict[str, float]:
         """The shares of outputs that fail in ways that BLEU hides, where the reference does not."""

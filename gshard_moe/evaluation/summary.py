@@ -1,17 +1,22 @@
 """A set's scores by direction, and their means: overall, by tier and by side of English."""
 
+import functools
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from gshard_moe.config import Direction
 from gshard_moe.data.languages import base_language
-from gshard_moe.evaluation.held_out import HeldOut, Translations
-from gshard_moe.evaluation.metrics import METRICS, Entry, References, measure
-from gshard_moe.evaluation.scores import SpBleu
+from gshard_moe.decoding.glossary import Glossary
+from gshard_moe.evaluation.held_out import HeldOut, Measurements, Translations
+from gshard_moe.evaluation.kept import numbers_kept, terms_kept
+from gshard_moe.evaluation.wrong_language import LanguageCheck
+from gshard_moe.metrics.registry import OTHER_KEYS, TITLES, is_lower_better
+from gshard_moe.metrics.scores import Measured, SpBleu
 from gshard_moe.runs.model import TrainedModel
 
 Summary = Mapping[str, Any]
+Entry = dict[str, Any]
 
 TIERS = ("high", "mid", "low")
 # The key in JSON, and the name in tables.
@@ -22,50 +27,98 @@ GROUPS = {
     "zero_shot": "zero-shot",
 }
 
+_USUAL = "chrf", "chrfpp"
+_SHARES = "wrong_language", "numbers", "terms"
 _LEAST_SPREAD = 2  # the largest direction's training pairs over the smallest's
 
 
 class Summarizer:
-    def __init__(self, model: TrainedModel, held_out: HeldOut, spbleu: SpBleu | None) -> None:
-        self._model, self._held_out, self._spbleu = model, held_out, spbleu
+    def __init__(
+        self,
+        model: TrainedModel,
+        held_out: HeldOut,
+        spbleu: SpBleu | None = None,
+        glossary: Glossary | None = None,
+    ) -> None:
+        self._model, self._held_out = model, held_out
+        self._spbleu, self._glossary = spbleu, glossary
         self._tiers = resource_tiers(model.directions)
-        self._references = {
-            d: References(
-                [line[1:] for line in lines], d.target, held_out.scorers[d.target], spbleu
-            )
-            for d, lines in held_out.lines.items()
-            if d.source
-        }
 
-    def __call__(self, translations: Translations) -> dict[str, Any]:
-        directions = {str(d): self._entry(d, translations[d]) for d in self._references}
+    def __call__(self, translations: Translations) -> tuple[dict[str, Any], Measurements]:
+        found = self._held_out.measured(translations, self._model.config.eval.computed(_USUAL))
+        if self._spbleu:
+            for d, own in found.items():
+                own["spbleu"] = self._held_out.measured_by(self._spbleu, d, translations[d])
+        directions = {str(d): self._entry(d, translations[d], found[d]) for d in self._checks}
         entries = directions.values()
-        return {
+        summary = {
             **{f"mean_{name}": mean for name, mean in _means(entries).items()},
             **({"spbleu_signature": self._spbleu.signature} if self._spbleu else {}),
             "tiers": _means_by("tier", TIERS, entries),
             "groups": _means_by("group", GROUPS, entries),
             "directions": directions,
         }
+        return summary, found
 
-    def _entry(self, direction: Direction, hypotheses: Sequence[str]) -> Entry:
-        trained = self._model.directions
-        blank = self._held_out.blank_references(direction)
+    @functools.cached_property
+    def _checks(self) -> dict[Direction, LanguageCheck]:
+        lines = self._held_out.lines
+        return {d: LanguageCheck([line[1] for line in lines[d]], d.target) for d in lines}
+
+    def _entry(
+        self, direction: Direction, hypotheses: Sequence[str], metrics: Mapping[str, Measured]
+    ) -> Entry:
+        held_out, trained = self._held_out, self._model.directions
+        sources = [line[0] for line in held_out.lines[direction]]
+        kept = {"numbers": numbers_kept(sources, hypotheses)}
+        if self._glossary:
+            kept["terms"] = terms_kept(sources, hypotheses, self._glossary.index(direction))
+        blank = held_out.blank_references(direction)
         return {
-            **measure(hypotheses, self._references[direction]),
+            **{name: measured.score for name, measured in metrics.items()},
+            "signature": held_out.scorers[direction.target].signature,
+            **self._checks[direction](hypotheses),
+            **kept,
             "sentences": len(hypotheses),
             "blank_references": {"count": len(blank), "places": blank},
             "train_pairs": trained.get(direction, 0),
             "tier": self._tiers.get(direction),
             "group": group_of(direction, self._model.vocabulary.is_zero_shot(direction, trained)),
-            **self._held_out.faults(direction, hypotheses),
+            **held_out.faults(direction, hypotheses),
         }
 
 
 def overall(summary: Summary) -> Entry:
-    """The means over all directions and any gain, under the keys that one direction has."""
-    means = {name: summary[f"mean_{name}"] for name in METRICS if f"mean_{name}" in summary}
-    return means | {key: summary[key] for key in ("gain", "interval") if key in summary}
+    """The means over all directions and any gains, under the keys that one direction has."""
+    means = {key.removeprefix("mean_"): x for key, x in summary.items() if key.startswith("mean_")}
+    return means | {key: summary[key] for key in ("gain", "interval", "gains") if key in summary}
+
+
+def cells(scores: Mapping[str, Any]) -> dict[str, str]:
+    """The figures of a direction or a mean as a table shows them, by their columns."""
+    return {title(name): shown(name, x) for name, x in scores.items() if name not in OTHER_KEYS}
+
+
+def title(metric: str) -> str:
+    return TITLES.get(metric, metric)
+
+
+def shown(metric: str, figure: float | None, sign: str = "") -> str:
+    """A user's metric may lie between 0 and 1, and so gets more digits."""
+    form = ".1%" if metric in _SHARES else ".2f" if metric in TITLES else ".4f"
+    return "?" if figure is None else format(figure, sign + form)
+
+
+def gain_rows(runs: Mapping[str, Summary]) -> list[list[str]]:
+    """For each metric and each later run: their names, the mean, its gain and its interval."""
+    rows = []
+    for label, run in runs.items():
+        for name, own in run.get("gains", {}).items():
+            gain, low, high = (shown(name, x, "+") for x in (own["gain"], *own["interval"]))
+            mean = shown(name, run[f"mean_{name}"])
+            heading = title(name) + " (lower is better)" * is_lower_better(name)
+            rows.append([heading, label, mean, gain, f"{low} to {high}"])
+    return sorted(rows, key=lambda row: row[0].casefold())
 
 
 def by_size(summary: Summary) -> dict[str, Entry]:
@@ -81,9 +134,9 @@ def _means_by(key: str, names: Collection[str], entries: Collection[Entry]) -> d
 def _means(entries: Collection[Mapping[str, Any]]) -> dict[str, float | None]:
     """Each metric's mean over the directions that have a figure."""
     means = {}
-    for name in METRICS:
-        if figures := [entry[name] for entry in entries if name in entry]:
-            known = [figure for figure in figures if figure is not None]
+    for name in next(iter(entries)):
+        if name not in OTHER_KEYS:
+            known = [entry[name] for entry in entries if entry[name] is not None]
             means[name] = statistics.fmean(known) if known else None
     return means
 

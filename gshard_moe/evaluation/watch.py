@@ -10,7 +10,7 @@ from gshard_moe.cluster.processes import on_leader
 from gshard_moe.errors import Damaged, RunError, UserError
 from gshard_moe.evaluation.evaluate import Checkpoint, Evaluation
 from gshard_moe.evaluation.held_out import set_names
-from gshard_moe.evaluation.scores import SpBleu
+from gshard_moe.metrics.scores import SpBleu
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.model import Removed, TrainedModel
 from gshard_moe.runs.record import Record
@@ -33,6 +33,7 @@ def watch(
     mesh: MeshSizes = None,
     overrides: Sequence[str] = (),
     spbleu_model: PathName | None = None,
+    glossary: PathName | None = None,
 ) -> Iterator[Summaries]:
     """Yields the scores of each checkpoint, oldest first, until training has finished.
 
@@ -53,7 +54,8 @@ def watch(
         if record and _setup(record) != opened_as:
             opened_as = _setup(record)
             model = TrainedModel.of(record, record.config_with(overrides), mesh)
-            evaluation = Evaluation(model, set_names(model.config, split), spbleu_model)
+            names = set_names(model.config, split)
+            evaluation = Evaluation(model, names, spbleu_model, glossary=glossary)
         if checkpoint := record and _oldest_new(record.checkpoints, done):
             done.add((checkpoint.step, checkpoint.digest))
             announced = None

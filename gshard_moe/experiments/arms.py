@@ -28,7 +28,7 @@ _OF_VOCABULARY = {"directions", "train", "normalize", "vocab", "temperature"}
 HARMLESS_KEYS = (
     *("decode.", "eval.", "sharding.", "data.dev", "data.test", "data.prepared", "train.eval_"),
     *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "train.patience"),
-    *("model.remat", "model.fused_attention", "train.deterministic"),
+    *("model.remat", "model.fused_attention", "train.deterministic", "train.trackers"),
 )
 
 

@@ -37,17 +37,23 @@ def distill(
     *,
     method: str = "tokens",
     teacher_step: str | int = "latest",
+    mbr: int | None = None,
+    mbr_metric: str | None = None,
     mesh: MeshSizes = None,
 ) -> int:
     """Trains the student that `config` describes, or resumes it. Returns the step reached.
 
     With the method `tokens`, it learns the teacher's distribution over each next token. With
-    `translations`, it learns the teacher's translations of the training text. A config without
-    `data.train` takes the teacher's text. Without a `config`, a new student is the dense model of
-    the teacher's FLOPs, with the teacher's settings.
+    `translations`, it learns the teacher's translations of the training text, which `mbr` and
+    `mbr_metric` choose among samples. A config without `data.train` takes the teacher's text.
+    Without a `config`, a new student is the dense model of the teacher's FLOPs, with its settings.
     """
     if method not in _METHODS:
         raise UserError(f"--method is {' or '.join(_METHODS)}; got '{method}'.")
+    given = {"mbr": mbr, "mbr_metric": mbr_metric}
+    choosing = [f"decode.{key}={value}" for key, value in given.items() if value]
+    if choosing and method != "translations":
+        raise UserError("--mbr chooses among translations. Give --method=translations too.")
     path = as_path(workdir)
     student = Record.find(path, shared=True)
     if student and not student.teacher:
@@ -69,6 +75,10 @@ def distill(
         if config.model.num_experts == 1:  # so the teacher's experts decide the default mesh
             mesh = dict(Placement.on_devices(source.config.model, config.sharding, mesh).mesh.shape)
     else:
+        before = list(student.teacher.decoding) if student and student.teacher else choosing
+        if choosing not in ([], before):
+            raise UserError(f"{path} has translations with another --mbr. Choose a new --workdir.")
+        chosen = chosen._replace(decoding=before)
         if not (student and student.config.data.train == config.data.train):
             chosen = chosen._replace(text=config.data.model_dump(mode="json")["train"])
         elif chosen.text and not (path / TRANSLATIONS).exists():  # so they are made again
@@ -109,16 +119,21 @@ def _on_tokens(config: Config, teacher: Config, chosen: Teacher) -> Config:
 
 
 def _on_translations(
-    config: Config, teacher: Record, chosen: Teacher, path: epath.Path, mesh: MeshSizes
+    config: Config,
+    teacher: Record,
+    chosen: Teacher,
+    path: epath.Path,
+    mesh: MeshSizes,
 ) -> Config:
     if not (config.translates and teacher.config.translates):
         raise UserError("A language model has nothing to translate. Give --method=tokens.")
 
     def load() -> Translator:
-        return Translator(TrainedModel.load(teacher, chosen.step, mesh))
+        return Translator(TrainedModel.load(teacher, chosen.step, mesh, overrides=chosen.decoding))
 
     Placement.on_devices(config.model, config.sharding, mesh)  # refuses a bad mesh before the work
-    settings, data = decode_settings(teacher.config.decode), teacher.config.data
+    settings = decode_settings(teacher.config_with(chosen.decoding).decode)
+    data = teacher.config.data
     if data.prompt is not None:
         settings |= {"prompt": data.prompt, "row_length": data.row_length}
     digest = json_digest([chosen.digest, settings])

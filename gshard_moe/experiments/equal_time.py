@@ -95,7 +95,8 @@ def _trial(arm: Arm, size: int, folder: epath.Path, mesh: MeshSizes) -> float:
     """The seconds of a step in a short run, in blocks of `size` steps, which is thrown away."""
     log.info("Timing a step of %s", arm.label)
     train = arm.config.train
-    config = arm.config.updated(train=train.updated(steps=max(train.steps, _BLOCKS * size)))
+    train = train.updated(steps=max(train.steps, _BLOCKS * size), trackers=())
+    config = arm.config.updated(train=train)
     trial, seconds = folder / _TRIAL, []
     on_leader(lambda: trial.rmtree(missing_ok=True))
     with Trainer(config, trial, mesh=mesh) as trainer:

@@ -51,13 +51,14 @@ def arm_entry(own: Sequence[Result], baseline: Sequence[Result] | None) -> dict[
     del entry["seed"]
     entry["seeds"] = [{key: result.entry[key] for key in _SEED_KEYS} for result in own]
     if baseline:
-        by_seed = {name: _bleu(own, name) - _bleu(baseline, name) for name in samples}
+        shared = samples.keys() & baseline[0].samples.keys()
+        by_seed = {key: _scores(own, *key) - _scores(baseline, *key) for key in shared}
         add_gains(entry, samples, *_mean(baseline), by_seed)
     return entry
 
 
-def _bleu(results: Sequence[Result], direction: str) -> np.ndarray:
-    return np.array([result.entry["directions"][direction]["bleu"] for result in results])
+def _scores(results: Sequence[Result], metric: str, direction: str) -> np.ndarray:
+    return np.array([result.entry["directions"][direction][metric] for result in results])
 
 
 def _mean(results: Sequence[Result]) -> Result:

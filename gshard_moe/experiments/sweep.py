@@ -14,7 +14,7 @@ from gshard_moe.data.prepared.folder import with_prepared
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.evaluate import Checkpoint, Evaluation
-from gshard_moe.evaluation.gains import resampled_bleu
+from gshard_moe.evaluation.gains import resampled
 from gshard_moe.evaluation.held_out import set_names
 from gshard_moe.experiments.arms import (
     Arm,
@@ -149,9 +149,9 @@ def _score(arm: Arm, folder: epath.Path, mesh: MeshSizes, step: int, name: str) 
     evaluation = Evaluation(model, [name])
     # With patience, the last steps made it no better.
     [checkpoint] = Checkpoint.select(record, "best" if config.train.patience else step)
-    [(summary, translations)] = evaluation.score(checkpoint, reuse=True)
+    [(summary, _, measurements)] = evaluation.score(checkpoint, reuse=True)
     model.weights = None  # the next run trains in their memory
-    samples = resampled_bleu(evaluation.sets[0].held_out, translations)
+    samples = resampled(evaluation.sets[0].held_out, measurements)
     return Result(run_entry(model, summary), samples)
 
 

@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from gshard_moe.cluster.processes import is_leader
-from gshard_moe.evaluation.metrics import cells
-from gshard_moe.evaluation.summary import overall
+from gshard_moe.evaluation.summary import cells, overall
 from gshard_moe.runs.record import REPORT
 from gshard_moe.storage.writes import write_file
 
@@ -39,7 +38,9 @@ def curves(
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     if len(series) > 1:
         axes.legend(frameon=False, fontsize=8)
-    axes.set(xlabel="step", xlim=(0, None), ylim=(0, None))
+    axes.set(xlabel="step", xlim=(0, None))
+    if min(min(own["values"]) for own in series.values()) >= 0:
+        axes.set_ylim(0)
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     return _url(figure)

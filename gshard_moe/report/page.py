@@ -30,7 +30,8 @@ from gshard_moe.storage.paths import PathName, as_path
 
 log = logging.getLogger(__name__)
 
-_SAMPLES, _MEASURED_PAIRS = 30, 500  # in all, and for each direction
+_SAMPLES, _WORST = 30, 15
+_MEASURED_PAIRS = 500  # of each direction
 _DATA_KEYS = (
     *("step", "parameters", "active", "findings"),
     *("history", "curves", "expert_load", "scores"),
@@ -124,7 +125,7 @@ def _write(run: Record, page: dict[str, Any]) -> None:
 def _details(evaluation: Evaluation, checkpoint: Checkpoint, scored: Scored) -> dict[str, Any]:
     """The parts of the page that are about the first set."""
     model, held_out = evaluation.model, evaluation.sets[0].held_out
-    config, (summary, translations) = model.config, scored
+    config, (summary, translations, _) = model.config, scored
     page: dict[str, Any] = {"summary": summary, "findings": []}
     if config.model.num_experts > 1:
         evaluation.load(checkpoint)
@@ -154,6 +155,7 @@ def _details(evaluation: Evaluation, checkpoint: Checkpoint, scored: Scored) -> 
             for fault in problems.FAULTS
         },
         "samples": [_with_writing(line) for line in held_out.samples(translations, _SAMPLES)],
+        "worst": [_with_writing(line) for line in held_out.worst(translations, _WORST)],
     }
 
 

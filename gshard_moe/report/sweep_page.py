@@ -10,7 +10,7 @@ from etils import epath
 
 from gshard_moe import migration
 from gshard_moe.errors import UserError
-from gshard_moe.evaluation.summary import by_size, common_means
+from gshard_moe.evaluation.summary import by_size, common_means, gain_rows
 from gshard_moe.models import VocabSizes
 from gshard_moe.models.sizes import step_flops
 from gshard_moe.report import drawing
@@ -95,6 +95,7 @@ def _drawn(sweep: dict[str, Any]) -> dict[str, Any]:
             if curves
         },
         "means": common_means(runs),
+        "gains": gain_rows({run["label"]: run for run in runs}),
         "directions": {
             name: [run["directions"][name] for run in runs] for name in by_size(runs[0])
         },

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gshard_moe.config import Config
+from gshard_moe.evaluation.summary import title
 from gshard_moe.report import drawing
 
 Line = Mapping[str, Any]
@@ -26,27 +27,30 @@ def curves(config: Config, lines: Sequence[Line]) -> Curves:
         "Loss": ["loss", "dev_loss", "parent_dev_loss"],
         "Dev BLEU": ["dev_bleu", "parent_dev_bleu"],
     }
+    others = config.eval.computed()[1:]
+    plots |= {f"Dev {title(name)}": [f"dev_{name}"] for name in others}
+    plots |= {"Learning rate": ["learning_rate"], "Tokens a second": ["tokens_per_second"]}
     if config.model.num_experts > 1:
         plots["Load, where 1 is even"] = ["max_load", "min_load"]
         plots["Dropped choices"] = ["dropped_fraction"]
     found: Curves = {}
-    for title, keys in plots.items():
+    for name, keys in plots.items():
         for key in keys:
             if own := [line for line in lines if line.get(key) is not None]:
                 points = {"steps": [x["step"] for x in own], "values": [x[key] for x in own]}
-                found.setdefault(title, {})[key] = points
+                found.setdefault(name, {})[key] = points
     return found
 
 
 def pictures(found: Curves, starts: Sequence[Line]) -> dict[str, str]:
     steps = sorted({start["from_step"] for start in starts} - {0})
     return {
-        title: drawing.curves(
+        name: drawing.curves(
             {_LABELS.get(key, key): points for key, points in series.items()},
             steps,
             percent="dropped_fraction" in series,
         )
-        for title, series in found.items()
+        for name, series in found.items()
     }
 
 

@@ -12,17 +12,20 @@ Scores = Mapping[str, Any]
 
 
 def rank(scores: Scores) -> tuple[float, float]:
-    """Larger is better: dev BLEU decides, and then dev loss. A missing score is the worst."""
-    bleu, loss = scores.get("dev_bleu"), scores.get("dev_loss")
-    if loss is None or math.isnan(loss):
-        loss = math.inf
-    return bleu or 0, -loss
+    """Larger is better: `eval.best` decides, and then dev loss. A missing score is the worst."""
+    first = scores.get("dev_criterion", scores.get("dev_bleu"))
+    return _known(first, -math.inf), -_known(scores.get("dev_loss"), math.inf)
+
+
+def _known(score: float | None, worst: float) -> float:
+    return worst if score is None or math.isnan(score) else score
 
 
 def is_readable(scores: object) -> bool:
     if not isinstance(scores, dict) or not isinstance(scores.get("measured", {}), dict):
         return False
-    return all(isinstance(scores.get(name, 0), int | float) for name in ("dev_bleu", "dev_loss"))
+    ranked = "dev_criterion", "dev_bleu", "dev_loss"
+    return all(isinstance(scores.get(name, 0), int | float) for name in ranked)
 
 
 def best_of_each_set(scores: Mapping[int, Scores]) -> list[int]:
@@ -35,7 +38,7 @@ def best_step(scores: Mapping[int, Scores]) -> int:
     if others := sorted(scores.keys() - steps):
         log.warning(
             "The best is chosen without step %s: scored on another dev set or with other "
-            "decoding settings. `eval --split=dev --step=all` compares all.",
+            "settings. `eval --split=dev --step=all` compares all.",
             ", ".join(map(str, others)),
         )
     return _best(steps, scores)

@@ -66,6 +66,7 @@ class Teacher(NamedTuple):
     digest: str  # of its weights
     method: str
     text: Sequence[Tree] = ()  # the sources of `data.train` that it has translated
+    decoding: Sequence[str] = ()  # the overrides with which it did so
 
 
 class Start(pydantic.BaseModel, extra="allow", frozen=True):
@@ -209,10 +210,10 @@ class Record:
         return config
 
     def derived_tree(self) -> Tree:
-        """The config of a model that is made from this one: plain, with no teacher or LoRA."""
+        """The config of a model that is made from this one: with no teacher, LoRA or tracker."""
         tree = self.config.model_dump(mode="json")
         tree["decode"]["precision"] = "float32"
-        del tree["train"]["lora"]
+        del tree["train"]["lora"], tree["train"]["trackers"]
         if self.config.train.objective == "distillation":
             tree["train"] |= {"objective": "cross_entropy", "objective_options": {}}
         if self.teacher and self.teacher.method == "translations":
@@ -411,6 +412,14 @@ def require_outside_runs(name: PathName) -> None:
                     f"Cannot write {given}: {part.name} belongs to the run in {part.parent}. "
                     "Choose another path."
                 )
+
+
+def run_and_step(name: PathName, step: str | int) -> tuple[epath.Path, str | int]:
+    """A checkpoint's folder names its own step."""
+    path = as_path(name)
+    if path.name.isdecimal() and path.parent.name == CHECKPOINTS:
+        return path.parent.parent, path.name
+    return path, step
 
 
 def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from gshard_moe.text.spans import Masked
 from gshard_moe.text.spelling import Spelling, in_capitals, is_in_capitals
 from gshard_moe.text.stand_ins import Carrier
 from gshard_moe.text.steps import Query, Steps, Translation, Translations, combined, together
+from gshard_moe.text.terms import TermIndex
 
 Stage = Callable[[str], Steps[Translations]]
 
@@ -23,6 +24,7 @@ class Setting(NamedTuple):
     room: int  # the most tokens that a source may have
     sources: Collection[str]  # the languages that a line may be in
     target: str
+    terms: TermIndex = TermIndex()
 
 
 class LineSteps:
@@ -82,7 +84,7 @@ class LineSteps:
             return (yield from self._carried(text))
         if not self._spelling.lacking("<>"):
             carrier = self._carrier(text)
-            found = yield from self._attempt(carrier, carrier.written)
+            found = yield from self._attempt(text, carrier, carrier.written)
             if nested := [one for one in found if tags.keeps_nesting(one.text, text)]:
                 return nested
         plain, elements = tags.parse(text)
@@ -95,13 +97,13 @@ class LineSteps:
         """Tries each kind of stand-in. If none survives, the spans are inserted afterwards."""
         carrier = self._carrier(text)
         if not carrier.carried:
-            return (yield from self._ask(carrier.text, prefix))
+            return (yield from self._ask(carrier.text, prefix, text))
         if not (prefix or has_letters(carrier.without_spans())):
             return [Translation(text)]
         for stand_ins in carrier.choices():
-            if found := (yield from self._attempt(carrier, stand_ins, prefix)):
+            if found := (yield from self._attempt(text, carrier, stand_ins, prefix)):
                 return found
-        found = yield from self._ask(carrier.without_spans(), prefix)
+        found = yield from self._ask(carrier.without_spans(), prefix, text)
         return [one.with_text(carrier.inserted(one.text, prefix)) for one in found]
 
     def _prefixed(self, text: str) -> Steps[Translations]:
@@ -111,13 +113,13 @@ class LineSteps:
         return combined((yield from together(parts)), " ".join, self._decode.samples)
 
     def _attempt(
-        self, carrier: Carrier, stand_ins: list[str], prefix: str = ""
+        self, masked: str, carrier: Carrier, stand_ins: list[str], prefix: str = ""
     ) -> Steps[Translations]:
         """The translations that kept all these stand-ins, with the spans back. May be empty."""
         text = carrier.filled(stand_ins)
         if stand_ins == carrier.written and not self._fits(text):
             return []
-        found = yield from self._ask(text, carrier.filled_prefix(prefix, stand_ins))
+        found = yield from self._ask(text, carrier.filled_prefix(prefix, stand_ins), masked)
         outputs = ((one, carrier.emptied(one.text, stand_ins)) for one in found)
         return [one.with_text(output) for one, output in outputs if output]
 
@@ -128,8 +130,10 @@ class LineSteps:
         found = yield from together([first, *map(self._ask, parts[1:])])
         return combined(found, segments.join, self._decode.samples)
 
-    def _ask(self, text: str, prefix: str = "") -> Steps[Translations]:
-        [found] = yield [Query(self.number, text, prefix)]
+    def _ask(self, text: str, prefix: str = "", masked: str = "") -> Steps[Translations]:
+        """Terms are looked for in the `masked` text, so that none is found in a tag or a URL."""
+        terms = self._setting.terms.find(masked or text)
+        [found] = yield [Query(self.number, text, prefix, terms)]
         return found
 
     def _carrier(self, text: str) -> Carrier:

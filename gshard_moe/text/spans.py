@@ -53,13 +53,13 @@ _SPAN = regex.compile(
     | (?a:(?<![\w.+-])(?:[A-Za-z][A-Za-z+]*://|mailto:|(?i:www)\.)){_ADDRESS}
     | (?a:(?<![\w.-])(?:[\w-]++\.)+(?:{_DOMAIN}|(?<=\w\w\.)[a-z]{{2}}|[a-z]{{2}}(?=/))\b)
       (?:[/:]{_ADDRESS})?(?<!:)
-    | \p{{Private_Use}} | [\U000ffffe\U000fffff]
+    | \[X\d+X\] | \p{{Private_Use}} | [\U000ffffe\U000fffff]
     """,
     regex.VERBOSE,
 )
 # A quick test that matches every line with a span or an entity, and some others.
 _MAY_HOLD = re.compile(
-    r"[<{%$@&\\/\u20e3\u2139-\u2bff\u3030\u303d\u3297\u3299\ue000-\U0010ffff]|\.\w"
+    r"[<{%$@&\\/\u20e3\u2139-\u2bff\u3030\u303d\u3297\u3299\ue000-\U0010ffff]|\.\w|\[X"
 )
 _ENTITY = re.compile(r"&(?:\w+|#\d+|#[xX][\da-fA-F]+);")
 # Without a closing tag these are still markup, whereas <name> or <img> stands for a word.

@@ -17,7 +17,7 @@ _WORD_CHARACTER = (
     r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]]"
 )
 TOKEN = regex.compile(rf"{_WORD_CHARACTER}+|[{MASKS}]|\X", regex.VERSION1)
-_IS_WORD = regex.compile(_WORD_CHARACTER, regex.VERSION1).match
+is_word = regex.compile(_WORD_CHARACTER, regex.VERSION1).match
 _ARGUMENT = re.compile(f"[{ARGUMENTS}]")
 _STOP = re.compile(r" [.,](?!\S)")  # as models write it after an address
 _SHORT = 2  # characters of a word that goes with the symbol beside it, as in ^C
@@ -106,7 +106,7 @@ class Carrier:
         if stand_in == self.written[i]:
             return False, False
         left, right = self.text[start - 1 : start], self.text[end : end + 1]
-        return bool(_IS_WORD(left)), bool(_IS_WORD(right))
+        return bool(is_word(left)), bool(is_word(right))
 
 
 def _places(text: str, lacking: set[str]) -> list[tuple[int, int]]:
@@ -115,7 +115,7 @@ def _places(text: str, lacking: set[str]) -> list[tuple[int, int]]:
     places: list[tuple[int, int]] = []
     for i, token in enumerate(tokens):
         word = token[0]
-        is_code = _IS_WORD(word) and (len(word) <= _SHORT or word.isdigit())
+        is_code = is_word(word) and (len(word) <= _SHORT or word.isdigit())
         neighbours = "".join(other[0] for other in tokens[max(i - 1, 0) : i + 2])
         if MASK.match(word) or lacking.intersection(neighbours if is_code else word):
             start = token.start()

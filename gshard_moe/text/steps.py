@@ -8,11 +8,14 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from gshard_moe.text.terms import Term
+
 
 class Query(NamedTuple):
     line: int  # its number
     text: str
     prefix: str = ""  # that its translation must begin with
+    terms: Sequence[Term] = ()  # that its translation must hold
 
 
 class Translation(NamedTuple):

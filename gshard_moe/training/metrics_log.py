@@ -1,11 +1,11 @@
-"""Writing `metrics.jsonl` and TensorBoard's events."""
+"""Writing `metrics.jsonl` and TensorBoard's events, and passing the metrics on to trackers."""
 
 import logging
 import math
 import os
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -14,6 +14,7 @@ from gshard_moe.runs.record import DISCARDED, EVENTS, METRICS, is_metrics_line
 from gshard_moe.storage import json_lines, paths, writes
 from gshard_moe.storage.json_lines import encode
 from gshard_moe.training.event_file import EventFile
+from gshard_moe.training.trackers import Log
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +27,11 @@ class MetricsLog:
     For a bucket the files grow in a local folder, and are uploaded whole now and then.
     """
 
-    def __init__(self, folder: epath.Path, step: int, is_extended: bool = False) -> None:
+    def __init__(
+        self, folder: epath.Path, step: int, is_extended: bool = False, trackers: Sequence[Log] = ()
+    ) -> None:
         """A run that `is_extended` has gone back to before its decay, and lost nothing."""
-        self._folder = folder
+        self._folder, self._trackers = folder, trackers
         self._staging = tempfile.TemporaryDirectory() if paths.is_remote(folder) else None
         self._local = paths.as_path(self._staging.name) if self._staging else folder
         self._flushed = time.monotonic()
@@ -55,6 +58,8 @@ class MetricsLog:
         for name, value in finite.items():
             self._events.add_scalar(step, name, value)
         self._events.flush()
+        for track in self._trackers:
+            track(step, finite)
         if time.monotonic() - self._flushed > _UPLOAD_SECONDS:
             self.flush()
 

@@ -37,6 +37,7 @@ from gshard_moe.training.metrics_log import MetricsLog
 from gshard_moe.training.objective import OBJECTIVES
 from gshard_moe.training.opening import open_run, require_same_config
 from gshard_moe.training.step import Arrays, State, TrainStep
+from gshard_moe.training.trackers import require_trackers, tracking
 from gshard_moe.training.validation import Validation
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ class Trainer:
     ) -> None:
         require_config(config)
         require_same_config(config)
+        require_trackers(config.train.trackers)
         self.path = as_path(workdir)
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(reporting_write_errors(self.path))
@@ -100,7 +102,8 @@ class Trainer:
         if self.record and self.record.is_fine_tuned and train.eval_every:
             self.texts = inputs.with_parent_dev(config, self.texts, self.record)
         dev = self.texts.scored.get("dev")
-        self._dev_measure = dev.measure(config) if dev else {}
+        criterion = {} if config.eval.best == "bleu" else {"best": config.eval.best}
+        self._dev_measure = dev.measure(config, **criterion) if dev else {}
 
         self._vocabulary = inputs.find_vocabulary(config, self.texts.corpus, self.record, given)
         self._program = TrainStep(config, VocabSizes(*self._vocabulary.sizes), mesh, objective)
@@ -294,7 +297,8 @@ class Trainer:
                 processes=jax.process_count(),
                 collectives=count_collectives(update.as_text() or ""),
             )
-            metrics_log = MetricsLog(self.path, self.step, is_extended)
+            trackers = self._cleanup.enter_context(tracking(self.path, self.step))
+            metrics_log = MetricsLog(self.path, self.step, is_extended, trackers)
             self._cleanup.callback(metrics_log.close)
         on_all()
         if self.step:

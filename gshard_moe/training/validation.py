@@ -1,4 +1,4 @@
-"""Dev loss, and for a translation model BLEU, during training."""
+"""Dev loss, and for a translation model BLEU and any other metrics, during training."""
 
 import statistics
 from collections.abc import Mapping
@@ -6,11 +6,15 @@ from typing import Any
 
 import jax
 
+from gshard_moe.cluster.processes import on_leader
 from gshard_moe.decoding import Translator
-from gshard_moe.evaluation.held_out import HeldOut
+from gshard_moe.evaluation.held_out import HeldOut, Translations
 from gshard_moe.evaluation.likelihood import Likelihood
+from gshard_moe.evaluation.summary import shown, title
 from gshard_moe.hardware.cpu import return_freed_memory
 from gshard_moe.runs.model import TrainedModel
+
+_SETS = {"": "dev", "parent_": "parent's dev"}
 
 
 class Validation:
@@ -38,10 +42,21 @@ class Validation:
         found = {"loss": nats / tokens}
         found |= {f"loss/{d}": nats / tokens for d, (nats, tokens) in sums.items()}
         if self._translator:
-            scores = held_out.bleu(held_out.translate(self._translator))
-            found["bleu"] = statistics.fmean(scores.values())
-            found |= {f"bleu/{d}": bleu for d, bleu in scores.items()}
+            texts = held_out.translate(self._translator)
+            # A user's metric may differ between hosts, which must all stop at the same step.
+            found |= on_leader(lambda: self._metrics(held_out, texts, found["loss"]))
         return found
+
+    def _metrics(self, held_out: HeldOut, texts: Translations, loss: float) -> dict[str, float]:
+        """Unless BLEU ranks the checkpoints, `criterion` does, and larger is better."""
+        config, signed = self._model.config.eval, {"loss": -loss}
+        found: dict[str, float] = {}
+        measured = held_out.measured(texts, config.computed())
+        for name in config.computed():
+            by_direction = {f"{name}/{d}": own[name].score for d, own in measured.items()}
+            found |= {name: statistics.fmean(by_direction.values()), **by_direction}
+            signed[name] = found[name] * next(iter(measured.values()))[name].scorer.sign
+        return found if config.best == "bleu" else found | {"criterion": signed[config.best]}
 
 
 def _alias(x: jax.Array) -> jax.Array:
@@ -52,6 +67,10 @@ def _alias(x: jax.Array) -> jax.Array:
 
 def described(scores: Mapping[str, float]) -> str:
     """The dev scores as the console shows them."""
-    forms = {"dev_loss": "dev loss {:.3f}", "dev_bleu": "dev BLEU {:.2f}"}
-    forms |= {f"parent_{key}": f"parent's {form}" for key, form in forms.items()}
-    return "  ".join(form.format(scores[key]) for key, form in forms.items() if key in scores)
+    parts = []
+    for key, score in scores.items():
+        owner, is_dev, name = key.partition("dev_")
+        if is_dev and owner in _SETS and "/" not in name and name != "criterion":
+            figure = f"{score:.3f}" if name == "loss" else shown(name, score)
+            parts.append(f"{_SETS[owner]} {title(name)} {figure}")
+    return "  ".join(parts)

@@ -6,7 +6,7 @@ from gshard_moe.data.corpus.alignment import misaligned_stretches
 from gshard_moe.data.corpus.discovery import training_corpus
 from gshard_moe.data.files.lines import read_lines
 from gshard_moe.data.tokenizers.vocabulary import build_vocabulary
-from gshard_moe.evaluation.scores import Bleu
+from gshard_moe.metrics.scores import Bleu
 from tests.commands import command, metrics, settings
 
 SAMPLES = {

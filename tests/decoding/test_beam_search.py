@@ -25,7 +25,8 @@ def search(table, limit_B, alpha, beams, keep=1):
         next_BKV = jnp.take_along_axis(table, number_BK[..., None], axis=1)
         allowed_B1V = (search.position_B < limit_B)[:, None, None] | (jnp.arange(3) == END)
         best = jax.lax.top_k(jnp.where(allowed_B1V, next_BKV, -jnp.inf), 1 if beams == 1 else 3)
-        return advance(search, Candidates(*best), limit_B, end=END, alpha=alpha), cache_BTK
+        limits = limit_B, jnp.full(len(table), keep)
+        return advance(search, Candidates(*best), *limits, end=END, alpha=alpha), cache_BTK
 
     cache = jnp.zeros((len(table), LONGEST + 1, beams), jnp.int32)
     first = start(jnp.zeros(len(table), jnp.int32), beams, LONGEST + 1, keep), cache

@@ -27,7 +27,9 @@ def test_tibetan_with_nine_of_ten_outputs_exact_scores_high(corpus, language):
         HeldOut(corpus(language, TIBETAN), EvalConfig()),
         Direction("en", language),
     )
-    score = held_out.bleu({direction: [TIBETAN[1], *TIBETAN[1:]]})[direction]
+    score = held_out.measured({direction: [TIBETAN[1], *TIBETAN[1:]]}, ["bleu"])[direction][
+        "bleu"
+    ].score
     assert 95 < score < 100 and "tok:char" in held_out.scorers[language].signature
 
 

@@ -4,10 +4,9 @@ from gshard_moe import TrainedModel
 from gshard_moe.cli.score_tables import _language_notes
 from gshard_moe.config import Direction, EvalConfig
 from gshard_moe.evaluation.held_out import HeldOut
-from gshard_moe.evaluation.metrics import METRICS, Metric, cells
-from gshard_moe.evaluation.scores import Bleu
-from gshard_moe.evaluation.summary import Summarizer, overall, shown_means
+from gshard_moe.evaluation.summary import Summarizer, shown_means
 from gshard_moe.evaluation.wrong_language import LanguageCheck
+from gshard_moe.metrics.scores import Bleu
 from gshard_moe.runs.record import Record
 from tests.released.observe import FIRST, HERE
 
@@ -28,7 +27,7 @@ def summarize():
         for direction in translations:
             held_out.lines[direction] = [("source", TEXT[direction.target])]
             held_out.scorers[direction.target] = Bleu(direction.target, {}, [])
-        return Summarizer(model, held_out, None)(translations)
+        return Summarizer(model, held_out)(translations)[0]
 
     return summary
 
@@ -53,13 +52,6 @@ def test_means_into_english_out_of_it_and_zero_shot(summarize):
 def test_nothing_is_called_zero_shot_for_a_public_model(summarize):
     summary = summarize({}, {"en-de": GERMAN}, HERE / "ffb4b15/imported")
     assert list(summary["groups"]) == ["out_of_english"]
-
-
-def test_a_new_metric_reaches_means_and_tables(summarize, monkeypatch):
-    metric = Metric("letters", lambda hypotheses, _: {"length": len(hypotheses[0])}, ".1f")
-    monkeypatch.setitem(METRICS, "length", metric)
-    summary = summarize({"de-en": 1, "fr-en": 1}, {"de-en": "ab", "fr-en": "abc"})
-    assert cells(overall(summary))["letters"] == "2.5"
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,9 @@ def test_the_programs_run(page, tmp_path, monkeypatch):
     assert list(Path("runs").glob("*/checkpoints/*/weights"))
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in STORED.glob("examples/*.py")))
+@pytest.mark.parametrize(
+    "name", sorted({x.name for x in STORED.glob("examples/*.py")} - {"mlflow_tracking.py"})
+)
 def test_the_examples_are_as_released(name):
     """Today's are tested in use. Once one changes, the released one needs such a test too."""
     today = Path(__file__).parents[2] / "examples" / name

@@ -41,7 +41,8 @@ def test_a_report_shows_the_run_and_the_scores_of_eval(show, run_copy):
     assert done.stdout == f"{run_copy}/report.html\n" and "Translating" not in done.stderr
     page = show(run_copy)
     assert page.locator("figcaption").all_inner_texts() == [
-        *("Loss", "Dev BLEU", "Load, where 1 is even", "Dropped choices"),
+        *("Loss", "Dev BLEU", "Learning rate", "Tokens a second"),
+        *("Load, where 1 is even", "Dropped choices"),
         *("Encoder layer 2", "Decoder layer 2"),
     ]
     for name, entry in scores["directions"].items():
@@ -63,15 +64,20 @@ def test_a_collapsed_router_and_text_that_stays_text(show, trained, tmp_path):
     said = page.inner_text("#findings")
     assert "Encoder layer 2: the router has collapsed" in said and "6 of 8 experts are dead" in said
     assert page.inner_text("h1") == "<b>run" and not page.locator("script, td img, b").count()
+    assert "vor 12 Tagen" not in page.locator("#worst tbody tr").first.inner_text()
     assert page.get_by_text(HOSTILE, exact=True).count() >= 2  # the output may be a copy
 
     # Read from the right: the Latin name comes first, and the exclamation mark last.
-    name, middle, mark = page.get_by_text(HEBREW).evaluate(
-        """cell => [0, 8, cell.textContent.length - 1].map(i => {
+    name, middle, mark = (
+        page.locator("#samples")
+        .get_by_text(HEBREW)
+        .evaluate(
+            """cell => [0, 8, cell.textContent.length - 1].map(i => {
             const range = new Range();
             range.setStart(cell.firstChild, i), range.setEnd(cell.firstChild, i + 1);
             return range.getBoundingClientRect().left;
         })"""
+        )
     )
     assert name > middle > mark
 
@@ -82,7 +88,7 @@ def test_without_its_corpus_a_run_has_curves_but_no_report_is_lost(show, run_cop
     stored.write_text(stored.read_text().replace("path: cldr", "path: gone.{lang}"))
     call("report", f"--workdir={run_copy}")
     page = show(run_copy)
-    assert "gone.de" in page.inner_text("#findings") and page.locator("img").count() == 4
+    assert "gone.de" in page.inner_text("#findings") and page.locator("img").count() == 6
     with pytest.raises(SystemExit, match="2"):
         call("report", f"--workdir={run_copy}")
 

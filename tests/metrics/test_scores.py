@@ -9,8 +9,8 @@ from gshard_moe.config import Direction
 from gshard_moe.data.files.lines import read_lines
 from gshard_moe.data.tokenizers.pieces import train_pieces
 from gshard_moe.errors import UserError
-from gshard_moe.evaluation.scores import Bleu, SpBleu, bleu_tokenizer, chrf
 from gshard_moe.evaluation.summary import resource_tiers
+from gshard_moe.metrics.scores import Bleu, Chrf, SpBleu, bleu_tokenizer
 
 
 @pytest.mark.slow
@@ -31,7 +31,7 @@ def test_reproduces_wmt22(corpora):
             references = list(zip(*map(read_lines, paths), strict=True))
             scores[key] = {
                 "bleu": scorer(hypotheses, references),
-                "chrf": chrf(hypotheses, references, 0),
+                "chrf": Chrf(0)(hypotheses, references),
             }
             assert f"tok:{row['bleu_tokenizer']}|" in scorer.signature
         assert scores[key][row["metric"]] == pytest.approx(float(row["recomputed"]), abs=1e-9)
@@ -89,7 +89,7 @@ def test_mecab_is_used_or_asked_for(language, text, module):
 
 def test_any_of_several_references_may_match():
     texts = ["a b c d", "e f g h"], [["w x y z", "a b c d"], ["e f g h"]]
-    assert (Bleu("en", {}, [])(*texts), chrf(*texts, 0)) == pytest.approx((100, 100))
+    assert (Bleu("en", {}, [])(*texts), Chrf(0)(*texts)) == pytest.approx((100, 100))
 
 
 HYPOTHESES = ["A dog runs, fast.", "", "  两只猫 sit on the ｍat\u00a0 ", "Ein Mann fährt Rad!"]
@@ -105,8 +105,8 @@ STREAMS = [[own[0] for own in REFERENCES], [[*own, None][1] for own in REFERENCE
 def test_chrf_plus_plus_is_sacrebleus():
     expected = sacrebleu.corpus_chrf(HYPOTHESES, STREAMS, word_order=2)
     assert expected.name == "chrF2++"
-    assert chrf(HYPOTHESES, REFERENCES, 2) == expected.score
-    assert chrf(HYPOTHESES, REFERENCES, 0) != expected.score
+    assert Chrf(2)(HYPOTHESES, REFERENCES) == expected.score
+    assert Chrf(0)(HYPOTHESES, REFERENCES) != expected.score
 
 
 def test_spbleu_is_sacrebleus_with_the_same_model(tmp_path, monkeypatch):

@@ -1,0 +1,56 @@
+"""A user's glossary: a table of terms, with the languages in its header."""
+
+import itertools
+import os
+from collections.abc import Collection
+
+from gshard_moe.config import DataConfig, Direction
+from gshard_moe.data.formats.record_files import RecordFiles
+from gshard_moe.data.languages import closest
+from gshard_moe.data.workers import Workspace
+from gshard_moe.errors import UserError, first_few
+from gshard_moe.storage.cache import json_digest
+from gshard_moe.storage.paths import PathName
+from gshard_moe.text.terms import TermIndex
+
+
+class Glossary:
+    def __init__(self, path: PathName, directions: Collection[Direction] = ()) -> None:
+        """The languages of a model's `directions` may head a column even if they are no codes."""
+        self.name = os.fspath(path)
+        is_text = self.name.lower().endswith(".txt")  # as Excel names a TSV file
+        source = {"path": self.name, "format": "tsv" if is_text else None}
+        config = DataConfig(train=source, directions=["xx-xx", *map(str, directions)])
+        table = RecordFiles(config.train[0], config, Workspace.in_cache())
+        self._languages = sorted(table.languages())
+        wanted = list(itertools.starmap(Direction, itertools.permutations(self._languages, 2)))
+        self._pairs = {
+            direction: list(zip(files[0].read(), files[1].read(), strict=True))
+            for direction, files in table.files(wanted).items()
+        }
+        if not self._pairs:
+            raise UserError(f"{self.name} holds no terms. Give each language a column.")
+        self.digest = json_digest(sorted(self._pairs.items()))
+        self._indexes: dict[Direction, TermIndex] = {}
+
+    def index(self, direction: Direction) -> TermIndex:
+        """It is empty if the glossary lacks the direction."""
+        if direction not in self._indexes:
+            self._indexes[direction] = TermIndex(self._pairs.get(self._own(direction), ()))
+        return self._indexes[direction]
+
+    def require_any(self, directions: Collection[Direction]) -> None:
+        if not any(self._own(direction) in self._pairs for direction in directions):
+            raise UserError(
+                f"{self.name} has no terms for {first_few(list(directions))}. Its languages are "
+                f"{', '.join(self._languages)}."
+            )
+
+    def _own(self, direction: Direction) -> Direction:
+        try:
+            return Direction(*(closest(code, self._languages) or "" for code in direction))
+        except UserError:
+            raise UserError(
+                f"Several columns of {self.name} could serve {direction}. Head the one to use "
+                "with the model's own code."
+            ) from None

@@ -1,0 +1,1 @@
+"""Metrics of translations: the built-in ones, and those that users register."""
