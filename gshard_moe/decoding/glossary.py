@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Collection
 
 from gshard_moe.config import DataConfig, Direction
@@ -13,21 +14,19 @@ from gshard_moe.storage.cache import json_digest
 from gshard_moe.storage.paths import PathName
 from gshard_moe.text.terms import TermIndex
 
+# The readers' advice is for a corpus, which has keys in a config. A glossary has only its path.
+_CORPUS_REMEDY = re.compile(r"(Set the|A corpus in|For line-aligned|Name the) .*\{path: FILE.*")
+_REMEDY = "A glossary is a table, such as a .tsv or .csv file, whose header names the languages."
+
 
 class Glossary:
     def __init__(self, path: PathName, directions: Collection[Direction] = ()) -> None:
         """The languages of a model's `directions` may head a column even if they are no codes."""
         self.name = os.fspath(path)
-        is_text = self.name.lower().endswith(".txt")  # as Excel names a TSV file
-        source = {"path": self.name, "format": "tsv" if is_text else None}
-        config = DataConfig(train=source, directions=["xx-xx", *map(str, directions)])
-        table = RecordFiles(config.train[0], config, Workspace.in_cache())
-        self._languages = sorted(table.languages())
-        wanted = list(itertools.starmap(Direction, itertools.permutations(self._languages, 2)))
-        self._pairs = {
-            direction: list(zip(files[0].read(), files[1].read(), strict=True))
-            for direction, files in table.files(wanted).items()
-        }
+        try:
+            self._languages, self._pairs = _read(self.name, directions)
+        except UserError as error:
+            raise UserError(_CORPUS_REMEDY.sub(_REMEDY, str(error))) from None
         if not self._pairs:
             raise UserError(f"{self.name} holds no terms. Give each language a column.")
         self.digest = json_digest(sorted(self._pairs.items()))
@@ -54,3 +53,19 @@ class Glossary:
                 f"Several columns of {self.name} could serve {direction}. Head the one to use "
                 "with the model's own code."
             ) from None
+
+
+def _read(
+    name: str, directions: Collection[Direction]
+) -> tuple[list[str], dict[Direction, list[tuple[str, str]]]]:
+    """The table's languages, and the pairs of terms between any two."""
+    is_text = name.lower().endswith(".txt")  # as Excel names a TSV file
+    source = {"path": name, "format": "tsv" if is_text else None}
+    config = DataConfig(train=source, directions=["xx-xx", *map(str, directions)])
+    table = RecordFiles(config.train[0], config, Workspace.in_cache())
+    languages = sorted(table.languages())
+    wanted = list(itertools.starmap(Direction, itertools.permutations(languages, 2)))
+    return languages, {
+        direction: list(zip(files[0].read(), files[1].read(), strict=True))
+        for direction, files in table.files(wanted).items()
+    }

@@ -160,7 +160,7 @@ class Evaluation:
         summary["samples"] = held_out.samples(translations, _SAMPLES)
         for direction in translations:
             summary["directions"][str(direction)]["hypotheses"] = str(saved.path(direction))
-        if not found or self._spbleu or self.model.config.eval.metrics:  # which may be new
+        if not found or self._spbleu or on_leader(lambda: saved.lacks(self.model.config)):
             saved.write(summary, {} if found else translations)
         return Scored(summary, translations, measurements)
 
@@ -224,6 +224,11 @@ class _Saved(NamedTuple):
             return scores if scores.pop("inputs") == self.inputs else None
         except (FileNotFoundError, ValueError, KeyError):
             return None
+
+    def lacks(self, config: Config) -> bool:
+        """Whether the config asks for a metric that the scores do not hold."""
+        scores = self.scores() or {}
+        return any(f"mean_{name}" not in scores for name in config.eval.computed())
 
     def translations(self, held_out: HeldOut) -> list[list[str]] | None:
         if not self.scores():

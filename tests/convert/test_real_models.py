@@ -1,6 +1,7 @@
-"""The public T5 models and SmolLM2, with their real weights."""
+"""The public T5 models, SmolLM2 and a sentence encoder, with their real weights."""
 
 import gzip
+from pathlib import Path
 
 import huggingface_hub
 import jax
@@ -12,6 +13,7 @@ from gshard_moe.config import Direction
 from gshard_moe.data.batching.batches import in_batches
 from gshard_moe.data.batching.packing import pack
 from gshard_moe.data.files.lines import one_line
+from gshard_moe.metrics.registry import scorer
 from tests.convert import public_llms
 from tests.convert.public_models import ENGLISH, GERMAN, RAW, encoded, load, readme_program, torch
 from tests.stored import in_process
@@ -26,15 +28,19 @@ def is_unavailable(error):
     return huggingface_hub.constants.HF_HUB_OFFLINE or bool(statuses & {401, 403, 404})
 
 
-@pytest.fixture(scope="module", params=["google-t5/t5-small", "google/flan-t5-small"])
-def real(request, tmp_path_factory):
-    """Its name, and the run folder."""
+def download(name):
     try:
-        huggingface_hub.hf_hub_download(request.param, "model.safetensors")
+        huggingface_hub.hf_hub_download(name, "model.safetensors")
     except Exception as error:
         if not is_unavailable(error):
             raise
-        pytest.skip(f"{request.param} is not available here: {error}")
+        pytest.skip(f"{name} is not available here: {error}")
+
+
+@pytest.fixture(scope="module", params=["google-t5/t5-small", "google/flan-t5-small"])
+def real(request, tmp_path_factory):
+    """Its name, and the run folder."""
+    download(request.param)
     folder = tmp_path_factory.mktemp("real") / "run"
     in_process("import", f"--source={request.param}", f"--output={folder}")
     return request.param, folder
@@ -141,3 +147,13 @@ def test_an_llms_greedy_text_on_multi30k(real, corpora):
     translator = gshard_moe.Translator.load(real[1])
     found = translator.translate(lines, "de", "en", beam_size=1, max_length=24, **RAW)
     assert sum(a.split() == b.split() for a, b in zip(found, expected, strict=True)) >= 198
+
+
+@pytest.mark.slow
+def test_the_example_of_a_learned_metric_prefers_a_paraphrase():
+    download("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2")
+    gshard_moe.load_plugin(Path(__file__).parents[2] / "examples/own_metric.py")
+    texts = ["The house is small.", "It's a tiny home.", "The mouse is tall."]
+    found = scorer("similarity", None).statistics([""] * 3, texts, [texts[:1]] * 3)
+    same, paraphrase, other = found[:, 0]
+    assert same == pytest.approx(1) and same > paraphrase > other + 0.2

@@ -66,9 +66,12 @@ def test_refusals(translator, trained, write, refusal):
     for glossary, message in [
         (write("other.tsv", "it\ten\nuno\tone\n"), "has no terms for de-en"),
         (write("bare.tsv", "Tagen\tweek\n"), "has no header"),
+        (write("terms.xlsx", TERMS), "A glossary is a table"),
+        (write("latin.tsv", "de\ten\nÖl\toil\n".encode("cp1252")), "UTF-8"),
         (terms + ".tsv", "No file"),
     ]:
-        assert message in refusal("translate", *flags, f"--glossary={glossary}")
+        said = refusal("translate", *flags, f"--glossary={glossary}")
+        assert message in said and "path: FILE" not in said
     said = refusal("translate", *flags, f"--glossary={terms}", f"--output={terms}")
     assert "would overwrite the glossary" in said
 
