@@ -40,7 +40,10 @@ def constrained(found: Candidates, term_BNFU: jax.Array, search: Search, end: in
     is_early_BKC = (found.token_BKC == end) & ~holds_BKCN.all(3)
     logprob_BKC = jnp.where(is_early_BKC, -jnp.inf, found.logprob_BKC)
     total_BKC = search.logprob_BK[..., None] + logprob_BKC
-    total_BKC = jnp.where(search.live_BK[..., None], total_BKC, -jnp.inf)
+    # One that would end without its terms can only append them, so it yields to any that has more.
+    held_BK = jnp.where(search.live_BK, (next_BK1NF[:, :, 0] < 0).any(3).sum(2), -1)
+    yields_BK = (found.token_BKC[..., 0] == end) & (held_BK < held_BK.max(1, keepdims=True))
+    total_BKC = jnp.where((search.live_BK & ~yields_BK)[..., None], total_BKC, -jnp.inf)
     priority_BKC = _priority(total_BKC.reshape(B, -1), bank_BKC.reshape(B, -1)).reshape(B, K, C)
     return Candidates(logprob_BKC, found.token_BKC, priority_BKC, progress_BKCNF)
 

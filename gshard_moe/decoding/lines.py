@@ -3,9 +3,8 @@
 import collections
 import functools
 import math
-import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gshard_moe.config import DecodeConfig, Direction
@@ -13,7 +12,8 @@ from gshard_moe.data.languages import base_language
 from gshard_moe.decoding.engine import Engine
 from gshard_moe.decoding.mbr import by_agreement
 from gshard_moe.decoding.scoring import Pair
-from gshard_moe.decoding.slots import Output, Request, Terms
+from gshard_moe.decoding.slots import Output, Request
+from gshard_moe.decoding.term_tokens import code_switched, respelled, term_ids
 from gshard_moe.errors import UserError
 from gshard_moe.metrics.scores import Bleu
 from gshard_moe.runs.model import TrainedModel
@@ -21,12 +21,11 @@ from gshard_moe.text.lines import LineSteps, Setting
 from gshard_moe.text.sentences import has_letters
 from gshard_moe.text.spelling import Spelling
 from gshard_moe.text.steps import Query, Translation, Translations, together
-from gshard_moe.text.terms import Term, TermIndex, forms, is_spaced
+from gshard_moe.text.terms import TermIndex
 
 _RETRY_BEAMS = 4
 _MBR_TOP_K = 10  # unless the user says how to sample
 _BY_WORDS = "bleu", "ter"
-_ANCHOR = "1"  # a word that no piece joins to the next
 
 
 class Task(NamedTuple):
@@ -109,11 +108,9 @@ class LineTranslator:
         """`asked` counts each line's queries, so that each has draws of its own."""
         vocabulary, decode = self._vocabulary, task.decode
         texts = [query.text for query in queries]
-        read = texts if decode.verbatim else vocabulary.normalized(texts)
-        sources = vocabulary.framed_sources(task.direction, read, task.tag)
         framing = self._framing(task) - 1 if vocabulary.is_joined else 0
         requests = []
-        for query, source in zip(queries, sources, strict=True):
+        for query, source in zip(queries, self._sources(texts, task), strict=True):
             [forced] = vocabulary.target_ids([query.prefix]) if query.prefix else [[]]
             stream = query.line, asked[query.line]
             requests.append(Request(source, task.direction, forced, stream, framing))
@@ -132,7 +129,11 @@ class LineTranslator:
         for i, own in zip(blank, again, strict=True):
             others = _filled(self._translations(texts[i], requests[i], own))
             found[i] = others or [Translation(texts[i])]
-        return [own[: task.keep] for own in self._with_terms(found, queries, requests, decode)]
+        return [own[: task.keep] for own in self._with_terms(found, queries, requests, task)]
+
+    def _sources(self, texts: Sequence[str], task: Task) -> Iterable[Sequence[int]]:
+        read = texts if task.decode.verbatim else self._vocabulary.normalized(texts)
+        return self._vocabulary.framed_sources(task.direction, read, task.tag)
 
     def _agreeing(self, task: Task, source: str, samples: Translations) -> Translations:
         metric, tokenizers = task.decode.mbr_metric, self._model.config.eval.tokenizers
@@ -145,9 +146,10 @@ class LineTranslator:
         found: Sequence[Translations],
         queries: Sequence[Query],
         requests: Sequence[Request],
-        decode: DecodeConfig,
+        task: Task,
     ) -> list[Translations]:
         """Drops the translations that lack a term. If the best does, a second search is made."""
+        vocabulary, decode = self._vocabulary, task.decode
         kept = [
             [one for one in own if all(term.is_in(one.text) for term in query.terms)]
             for own, query in zip(found, queries, strict=True)
@@ -157,15 +159,23 @@ class LineTranslator:
             for i, own in enumerate(kept)
             if not (own and (decode.samples or own[0] is found[i][0]))
         ]
-        asked = [requests[i]._replace(terms=self._term_ids(queries[i].terms)) for i in failed]
+        asked = [self._second_request(requests[i], queries[i], found[i][0], task) for i in failed]
         outputs = self._engine(asked, second_pass(decode))
         for i, request, own in zip(failed, asked, outputs, strict=True):
             [best] = self._translations(queries[i].text, request, own)
-            for term, ids in zip(queries[i].terms, request.terms, strict=True):
-                best = best.with_text(self._respelled(best.text, term, ids))
+            for term in queries[i].terms:
+                best = best.with_text(respelled(vocabulary, best.text, term))
             others = [one for one in kept[i] if one.text != best.text and one.score <= best.score]
             kept[i] = [best, *others] if math.isfinite(best.score) else kept[i] or found[i]
         return kept
+
+    def _second_request(
+        self, first: Request, query: Query, attempt: Translation, task: Task
+    ) -> Request:
+        text = code_switched(self._vocabulary, query.text, query.terms, attempt.text)
+        [source] = self._sources([text], task)
+        terms = [term_ids(self._vocabulary, term) for term in query.terms]
+        return first._replace(source=source, terms=terms)
 
     def _translations(self, text: str, request: Request, outputs: Sequence[Output]) -> Translations:
         found = []
@@ -174,27 +184,6 @@ class LineTranslator:
             pair = request.source, [*ids, self._vocabulary.ends[1]]
             found.append(Translation(target, score, (Reading(text, target, pair, is_cut),)))
         return found
-
-    def _term_ids(self, terms: Sequence[Term]) -> Terms:
-        """The tokens of each term's forms: after another word, and at the start."""
-
-        def ids(target: str) -> list[list[int]]:
-            within, first = forms(target)
-            texts = [_ANCHOR, _ANCHOR + " " * is_spaced(within) + within, first]
-            anchor, joined, start = self._vocabulary.target_ids(self._vocabulary.normalized(texts))
-            return [joined[len(anchor) :], start]
-
-        return [ids(term.targets[0]) for term in terms]
-
-    def _respelled(self, text: str, term: Term, ids: Sequence[Sequence[int]]) -> str:
-        """Repairs a term with a character that the vocabulary lacks, as T5's lacks Ö."""
-        if term.is_in(text):
-            return text
-        for form, own in zip(forms(term.targets[0]), ids, strict=True):
-            damaged = self._vocabulary.decode_target(own)
-            if damaged and (found := re.search(rf"(?<!\w){re.escape(damaged)}", text)):
-                return f"{text[: found.start()]}{form}{text[found.end() :]}"
-        return text
 
     def _encode(self, text: str) -> list[int]:
         return self._vocabulary.source.ragged([text]).token_T.tolist()

@@ -157,3 +157,13 @@ def test_the_example_of_a_learned_metric_prefers_a_paraphrase():
     found = scorer("similarity", None).statistics([""] * 3, texts, [texts[:1]] * 3)
     same, paraphrase, other = found[:, 0]
     assert same == pytest.approx(1) and same > paraphrase > other + 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("real", ["google-t5/t5-small"], indirect=True)
+def test_a_term_takes_the_place_of_the_models_own_word(real):
+    glossary = {"case": "Kundenvorgang", "oil": "Öl", "house": "Gebäude"}
+    sources = ["When a case is created, an email is sent.", "The house has no oil."]
+    first, second = gshard_moe.Translator.load(real[1]).translate(sources, "de", glossary=glossary)
+    assert first.startswith("Wenn ein Kundenvorgang") and "Fall" not in first
+    assert second == "Das Gebäude hat kein Öl."
