@@ -8,6 +8,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -29,7 +30,7 @@ import timing
 
 MODEL = "google-t5/t5-small"
 KEYS = ("over_translate", "over_ctranslate2", "lone_request", "overload")
-SENTENCES, CLIENTS, ROUNDS = 320, 32, 3
+SENTENCES, CLIENTS, ROUNDS = 640, 32, 3
 SHORT = "Thank you very much."
 BAD = [b"{", b'{"q": 1}', b'{"q": "a", "source": "en", "target": "tlh"}', b" " * 300_000]
 
@@ -91,17 +92,19 @@ def best_peer(run: Path, lines: Sequence[str], notes: dict[str, Any]) -> Iterato
     ctranslate2.converters.TransformersConverter(MODEL).convert(str(folder := run.parent / "peer"))
     program = Path(__file__).with_name("serving_peer.py"), run, folder
 
+    @functools.cache
     def seconds(settings: tuple[str, int, int]) -> float:
         with started(*program, *settings) as server:
             served(server, lines[:8])
             start = time.perf_counter()
-            served(server, lines[: 5 * CLIENTS])
+            served(server, lines[: 4 * CLIENTS])
             return time.perf_counter() - start
 
     library, *_ = min(((name, CORES, 16) for name in LIBRARIES), key=seconds)
     best = min(itertools.product([library], {1, CORES}, (4, 8, 16, 32)), key=seconds)
     notes["peer"] = "{}, {} workers, batches of up to {}".format(*best)
     with started(*program, *best) as server:
+        served(server, lines[:8])
         yield server
 
 
@@ -146,7 +149,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10, help="of overload")
     arguments = parser.parse_args()
     keys, lines = arguments.keys, arguments.text.read_text("utf-8").splitlines()[:SENTENCES]
-    pairs, ratios, notes = timing.Pairs(), {}, {}
+    seconds, ratios, notes = {}, {}, {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         gshard_moe.import_model(MODEL, run := Path(scratch, "ours"))
         command = "-m", "gshard_moe", "serve", f"--workdir={run}", "--port=0"
@@ -157,30 +160,32 @@ def main() -> None:
         def ours() -> None:
             assert served(server, lines) == expected
 
-        if "over_translate" in keys:
-            pair = {"translate": lambda: translator.translate(lines, "de"), "serve": ours}
-            ratios["over_translate"] = pairs.ratio(pair, ROUNDS)
-        if "over_ctranslate2" in keys:
-            with best_peer(run, lines, notes) as peer:
-                theirs = served(peer, lines)
-                notes["identical lines"] = sum(map(str.__eq__, theirs, expected)) / len(lines)
+        rivals = {"over_translate": lambda: translator.translate(lines, "de")}
+        with contextlib.ExitStack() as peers:
+            if "over_ctranslate2" in keys:
+                peer, theirs = peers.enter_context(best_peer(run, lines, notes)), []
+                rivals["over_ctranslate2"] = lambda: theirs.append(served(peer, lines))
+            if rivals := {key: rival for key, rival in rivals.items() if key in keys}:
+                served(server, lines[: 2 * CLIENTS])
+                seconds |= timing.alternate({"serve": ours, **rivals}, ROUNDS, are_warm=True)
+                ratios = {key: timing.ratio(seconds, key, "serve") for key in rivals}
+            if "over_ctranslate2" in keys:
+                notes["identical lines"] = sum(map(str.__eq__, theirs[0], expected)) / len(lines)
                 notes["words, peer and ours"] = [
-                    len(" ".join(x).split()) for x in (theirs, expected)
+                    len(" ".join(x).split()) for x in (theirs[0], expected)
                 ]
-                pair = {"CTranslate2": lambda: served(peer, lines), "serve": ours}
-                ratios["over_ctranslate2"] = pairs.ratio(pair, ROUNDS)
         if "lone_request" in keys:
             own = {"lone, served": lambda: served(server, [SHORT], 1)}
             own["lone, translate"] = lambda: translator.translate([SHORT], "de")
-            pairs.seconds |= (seconds := timing.alternate(own, 50))
-            delays = (a - b for a, b in zip(*seconds.values(), strict=True))
+            seconds |= (lone := timing.alternate(own, 50))
+            delays = (a - b for a, b in zip(*lone.values(), strict=True))
             notes["lone_request_ms"] = 1000 * statistics.median(delays)
         if "overload" in keys:
-            served(server, lines, 4 * CLIENTS)  # slots take their memory when they are first used
-            rate = 2 * len(lines) / timing.alternate({"": ours}, 1)[""][0]
+            served(server, lines[: 4 * CLIENTS], 4 * CLIENTS)  # a slot takes memory once used
+            rate = 2 * len(lines) / timing.alternate({"": ours}, 1, are_warm=True)[""][0]
             right = dict(zip(lines, expected, strict=True))
             notes["overload"] = asyncio.run(overload(server, right, rate, 60 * arguments.minutes))
-    timing.report(pairs.seconds, ratios, **notes)
+    timing.report(seconds, ratios, **notes)
 
 
 if __name__ == "__main__":

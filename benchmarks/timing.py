@@ -21,10 +21,12 @@ Run = Callable[[], object]
 Seconds = dict[str, list[float]]
 
 
-def alternate(contenders: Mapping[str, Run], rounds: int, calls: int = 1) -> Seconds:
+def alternate(
+    contenders: Mapping[str, Run], rounds: int, calls: int = 1, *, are_warm: bool = False
+) -> Seconds:
     """Each contender must wait for its own result. A time is the mean of so many `calls`."""
     seconds: Seconds = {name: [] for name in contenders}
-    for i in range(-1, rounds):  # the first round warms up
+    for i in range(0 if are_warm else -1, rounds):  # round -1 warms up
         for name, run in contenders.items():
             start = time.perf_counter()
             for _ in range(calls):

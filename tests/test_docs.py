@@ -48,7 +48,7 @@ def test_the_python_guide(tmp_path):
 
 @pytest.mark.slow
 def test_the_guide_to_extending(tmp_path):
-    assert run_python("extending.md", tmp_path) == "['cat']\n"
+    assert run_python("extending.md", tmp_path) == "['cat']\n0.0\n"
     last = metrics(tmp_path / "runs/mine")[-1]
     assert last["size"] > 0 and last["max_load"] == 8
 

@@ -10,7 +10,7 @@ from flax import nnx
 from gshard_moe.kernels import decoding
 from gshard_moe.layers.cached_stack import CachedStack
 from gshard_moe.layers.weights import summed_axis
-from gshard_moe.models import Model
+from gshard_moe.models import Model, Seq2Seq
 
 Prepared = tuple[Model, CachedStack]
 
@@ -75,6 +75,9 @@ def _converted(graph: nnx.GraphDef, weights: Any, precision: str) -> Prepared:
     model = nnx.merge(graph, jax.tree.map_with_path(convert, weights))
     model = _computing_in(decoding.activation_dtype(precision), model)
     model.embedding.prepare_output(precision, outliers)
+    if isinstance(model, Seq2Seq) and decoding.is_slow_to_prepare():
+        periods = [own for repeat in model.encoder.repeats for own in repeat.one_by_one()]
+        model.encoder.repeats = nnx.List(periods)
     return model, CachedStack(_detach_decoder(model))
 
 

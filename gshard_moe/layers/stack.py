@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +78,15 @@ class Repeat(nnx.Module):
         if key_B is not None and shard_count("layer") > 1:
             return pipeline(run, x_BLM, rows, state, max(self.group_size // x_BLM.shape[1], 1))
         return scan(lambda x, own: run(x, rows, *own), x_BLM, (state, jnp.arange(self.count)))
+
+    def one_by_one(self) -> list[Self]:
+        """Each period as a repeat of its own, whose weights need no copy to be read."""
+        graph, state = nnx.split(self)
+        parts = (operator.itemgetter(slice(i, i + 1)) for i in range(self.count))
+        repeats = [nnx.merge(graph, jax.tree.map(part, state)) for part in parts]
+        for repeat in repeats:
+            repeat.count = 1
+        return repeats
 
     def unstack(self) -> list[Block]:
         graph, state = nnx.split(self.blocks)

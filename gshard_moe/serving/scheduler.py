@@ -5,6 +5,7 @@ import contextvars
 import math
 import queue
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -18,7 +19,8 @@ from gshard_moe.decoding.weights import Prepared
 from gshard_moe.runs.model import TrainedModel
 
 _MOST_STEPS = 8  # before the engine looks for new sentences
-_FINISHING = 8  # or it does so once one sentence in this many has finished
+_FINISHING = 16  # or it does so once one sentence in this many has finished
+_RETURN_SECONDS = 0.004  # for clients that were just answered to ask again, and join the next steps
 _TERMS = 32  # in a sentence, up to which nothing more is compiled
 
 # It is set once nobody waits for what this thread translates.
@@ -101,11 +103,11 @@ class SharedEngine(Engine):
         compiled, usual = compiled_part(decode), compiled_part(first_pass(self.model.config.decode))
         is_rare = is_long or job.terms or compiled != usual
 
-        def shape(count: int) -> Shape:
-            own = self.shape([job], count, padded, decode)
-            return own._replace(keep=own.beams, terms=own.terms and max(own.terms, _TERMS))
-
-        return _Lanes(compiled, shape(1), shape(1 if is_rare else decode.batch_size))
+        small = self.shape([job], 1, padded, decode)
+        small = small._replace(keep=small.beams, terms=small.terms and max(small.terms, _TERMS))
+        # Sentences arrive a few at a time, so even the large lane reads few rows.
+        slots = self.shape([job], 1 if is_rare else decode.batch_size, padded, decode).slots
+        return _Lanes(compiled, small, small._replace(slots=slots))
 
     def _batch(self, decode: DecodeConfig, shape: Shape) -> Batch:
         if (decode, shape) not in self._batches:
@@ -120,8 +122,10 @@ class SharedEngine(Engine):
                 try:
                     self._drop_abandoned()
                     self._fill()
+                    count = len(self._calls)
                     for batch in self._batches.values():
                         self._advance(batch)
+                    self._await_calls(count - len(self._calls))
                 except Exception as error:  # a batch's state may be lost, so all start afresh
                     self._batches.clear()
                     self._fail(error)
@@ -139,6 +143,11 @@ class SharedEngine(Engine):
             self._calls.append(call)
         self._count()
         return True
+
+    def _await_calls(self, count: int) -> None:
+        end = time.monotonic() + _RETURN_SECONDS
+        while self._inbox.qsize() < count and time.monotonic() < end:
+            time.sleep(_RETURN_SECONDS / 10)
 
     def _count(self) -> None:
         self.sentences = sum(call.size - len(call.found) for call in self._calls)
