@@ -10,14 +10,13 @@ import secrets
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import parse_qsl
 
 import prometheus_client as prometheus
 from starlette.applications import Starlette
-from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
@@ -25,12 +24,13 @@ from starlette.routing import Route
 
 from gshard_moe.errors import UserError
 from gshard_moe.serving.scheduler import ABANDONED, Abandoned
-from gshard_moe.serving.service import Parameters, Service
+from gshard_moe.serving.service import Parameters, Service, TooLarge
 
 log = logging.getLogger(__name__)
 
 MOST_BYTES = 256 * 1024  # of a request's body
 MOST_REQUESTS = 256  # that are being translated, or wait for it
+MOST_QUEUED_BYTES = 8 * MOST_BYTES  # of their bodies
 LOOPBACK = "127.0.0.1"
 
 _READING_SECONDS = 20  # for a body
@@ -44,7 +44,7 @@ class Api:
     def __init__(self, service: Service, key: str | None) -> None:
         self._service, self._key = service, key
         self._threads = ThreadPoolExecutor(MOST_REQUESTS, "request")
-        self._accepted = 0
+        self._accepted: list[int] = []  # the size of each request in progress
         self._page = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
         self._languages = service.languages.listed()
 
@@ -54,7 +54,7 @@ class Api:
             "gshard_moe_request_seconds", "Time to answer", ["path", "status"], registry=registry
         )
         gauge = prometheus.Gauge("gshard_moe_requests", "Requests in progress", registry=registry)
-        gauge.set_function(lambda: self._accepted)
+        gauge.set_function(lambda: len(self._accepted))
 
         gets = {"/": self._index, "/languages": self._list, "/health": self._health}
         gets["/metrics"] = self._metrics
@@ -84,16 +84,18 @@ class Api:
 
     def _posted(self, work: Callable[[Parameters], Any]) -> Handler:
         async def handle(request: Request) -> Response:
-            given = await _parameters(request)
+            body = await _body(request)
+            given = await _parameters(request, body)
             self._require_key(request, given)
-            if self._accepted >= MOST_REQUESTS:
-                message = f"Slowdown: {MOST_REQUESTS} requests are in progress"
-                raise HTTPException(429, message, {"Retry-After": "1"})
-            self._accepted += 1
+            size = len(body) + len(request.scope["query_string"])
+            queued = sum(self._accepted) + size
+            if len(self._accepted) >= MOST_REQUESTS or queued > MOST_QUEUED_BYTES:
+                raise HTTPException(429, "Slowdown: the queue is full", {"Retry-After": "1"})
+            self._accepted.append(size)
             try:
                 return JSONResponse(await self._for_client(request, work, given))
             finally:
-                self._accepted -= 1
+                self._accepted.remove(size)
 
         return handle
 
@@ -126,12 +128,12 @@ class Api:
 
     def _require_own_host(self, request: Request) -> None:
         """Or any web page could point its own name at this machine, and read the answers."""
-        host = request.headers.get("host", "").partition(":")[0]
+        host = request.headers.get("host", "").partition(":")[0].lower()
         if not self._key and host not in (LOOPBACK, "localhost"):
             raise HTTPException(403, f"Without an API key, this server is only {LOOPBACK}")
 
     def _require_key(self, request: Request, given: Parameters) -> None:
-        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+        bearer = request.headers.get("authorization", "").rpartition(" ")[2]
         if not self._key:
             return
         if not (key := given.get("api_key") or bearer):
@@ -140,30 +142,42 @@ class Api:
             raise HTTPException(403, "Invalid API key")
 
 
-async def _parameters(request: Request) -> Parameters:
+async def _parameters(request: Request, body: bytes) -> Parameters:
     """From JSON or a form, and from the URL."""
-    body = await _body(request)
-    if request.headers.get("content-type", "").lower().startswith("application/json"):
+    kind = request.headers.get("content-type", "").lower()
+    in_url = _by_name(_fields(request.scope["query_string"]))
+    if kind.startswith("application/json"):
         try:
             given = json.loads(body)
             json.dumps(given, ensure_ascii=False).encode()  # refuses half of a surrogate pair
-            return {**request.query_params, **given}
+            return {**in_url, **given}
         except (ValueError, TypeError, RecursionError):
             raise UserError("Invalid JSON format") from None
 
     async def replay() -> dict[str, Any]:
         return {"type": "http.request", "body": body}
 
-    if request.headers.get("content-type", "").lower().startswith("multipart/"):
+    if kind.startswith("multipart/"):
         form = await Request(request.scope, replay).form(max_files=0)
-    else:  # Starlette would read the raw UTF-8 of `curl -d` as Latin-1
-        form = FormData([*parse_qsl(body.decode(errors="replace"), keep_blank_values=True)])
-    texts = form.getlist("q")
-    return {**request.query_params, **form, **({"q": texts} if len(texts) > 1 else {})}
+        return in_url | _by_name(form.multi_items())
+    return in_url | _by_name(_fields(body))
+
+
+def _fields(form: bytes) -> list[tuple[str, str]]:
+    """Starlette would read the raw UTF-8 of `curl -d` as Latin-1."""
+    try:
+        return parse_qsl(form.decode(), keep_blank_values=True, errors="strict")
+    except UnicodeDecodeError:
+        raise UserError("Invalid request: the text is not UTF-8") from None
+
+
+def _by_name(fields: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    texts = [value for name, value in fields if name == "q"]
+    return dict(fields) | ({"q": texts} if len(texts) > 1 else {})
 
 
 async def _body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"Invalid request: it exceeds the limit of {MOST_BYTES} bytes")
+    too_large = TooLarge(f"Invalid request: it exceeds the limit of {MOST_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MOST_BYTES:
         raise too_large
     body = bytearray()
@@ -179,7 +193,7 @@ async def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, UserError):
-        return JSONResponse({"error": str(error)}, 400)
+        return JSONResponse({"error": str(error)}, 413 if isinstance(error, TooLarge) else 400)
     if isinstance(error, TimeoutError):
         return JSONResponse({"error": "Invalid request: its body did not arrive"}, 408)
     if isinstance(error, ClientDisconnect | Abandoned):

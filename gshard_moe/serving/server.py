@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "GSHARD_MOE_API_KEY"
 
+_STALLED_MILLISECONDS = 20_000  # a client that reads nothing for so long would hold up the exit
+
 
 def serve(
     workdir: PathName,
@@ -82,6 +84,7 @@ def listening(host: str, port: int) -> Iterator[socket.socket]:
     except (OSError, OverflowError) as error:
         raise UserError(f"Cannot listen on {host}, port {port}: {error}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or an answer waits 40 ms
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_MILLISECONDS)
     with listener:
         yield listener
 

@@ -7,14 +7,21 @@ from typing import Any
 
 from gshard_moe.decoding import Translator
 from gshard_moe.errors import UserError
-from gshard_moe.serving.documents import Document
+from gshard_moe.serving.documents import Document, HtmlDocument
 from gshard_moe.serving.languages import AUTO, Languages
 
 Parameters = Mapping[str, Any]
 _Found = dict[Document, tuple[list[str], list[Any]]]
 
+MOST_LINES = 4096  # in a request
+
+_FORMATS = {"text": Document, "html": HtmlDocument}
 _SENTENCE = "Hello."
 _PROBE = ["test"], "en", "de"  # Weblate accepts only a server that answers it
+
+
+class TooLarge(UserError):
+    """The request is past a limit."""
 
 
 class Service:
@@ -38,12 +45,14 @@ class Service:
         if (texts, source, target) == _PROBE and not self.languages.offers(source, target):
             return {"translatedText": given["q"]}
         target = self.languages.code(target)
-        if (format := _word(given, "format", "text")) not in ("text", "html"):
+        if (format := _word(given, "format", "text").lower()) not in _FORMATS:
             raise UserError(f"{format[:20]} format is not supported")
         count = min(1 + _alternatives(given), self.translator.decode.beam_size)
         has_routes = given.get("routes") in (True, "true")
 
-        documents = [Document(text, is_html=format == "html") for text in texts]
+        documents = list(map(_FORMATS[format], texts))
+        if sum(max(len(own.lines), 1) for own in documents) > MOST_LINES:
+            raise TooLarge(f"Invalid request: it exceeds the limit of {MOST_LINES} lines")
         if source == AUTO:
             detected = [self.languages.detect(own.words(), target) for own in documents]
         else:

@@ -77,7 +77,7 @@ def test_refusals(translator, trained, write, refusal):
 
 
 def test_eval_counts_terms_and_numbers_and_keeps_its_results_apart(run_copy, write, tmp_path):
-    write("t.de", "vor 12 Tagen\n3 Meter\n"), write("t.en", "12 days ago\n3 meters\n")
+    write("t.de", "vor 12 Tagen\nMontag\n"), write("t.en", "12 days ago\nMonday\n")
     overrides = [f"data.test={tmp_path}/t.{{lang}}", "data.directions=de-en"]
     plain = gshard_moe.evaluate(run_copy, overrides=overrides)
     flags = [f"--workdir={run_copy}", *(f"--set={x}" for x in overrides), "--json"]

@@ -19,6 +19,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from gshard_moe import Translator
 from gshard_moe.serving.api import MOST_BYTES, MOST_REQUESTS
+from gshard_moe.serving.service import MOST_LINES
 from tests.commands import argv
 from tests.report.test_page import HOSTILE, QUIET
 
@@ -98,6 +99,12 @@ def test_lists_detection_alternatives_and_html(server, trained):
     assert translated("<p>vor 12\nTagen</p>", format="html") == "<p>12 days ago</p>"
     raw = {"data": "q=Größe&source=de&target=de".encode()}
     assert post(server, **raw).json() == {"translatedText": "Größe"}
+    raw = {"data": "q=Gr%F6%DFe&source=de&target=de"}
+    assert "not UTF-8" in post(server, **raw).json()["error"]
+    twice = GERMAN | {"q": [GERMAN["q"]] * 2}
+    assert post(server, params=twice).json() == {"translatedText": ["12 days ago"] * 2}
+    name = '<b (click)="go()" translate="no">Mai</b>'
+    assert translated(f"vor {name} Tagen", format="html").count(name) == 1
     assert "[X12X]" in translated("vor [X12X] Tagen")
     probe = {"q": ["test"], "source": "en", "target": "de"}
     assert post(server, json=probe).json() == {"translatedText": ["test"]}
@@ -118,6 +125,7 @@ def test_lists_detection_alternatives_and_html(server, trained):
         (GERMAN | {"q": "\ud800"}, 400, "Invalid JSON"),
         (["q"], 400, "Invalid JSON"),
         (GERMAN | {"q": "a" * MOST_BYTES}, 413, "exceeds the limit"),
+        (GERMAN | {"q": ["a\n" * MOST_LINES]}, 413, "lines"),
     ],
 )
 def test_errors(server, body, status, message):
@@ -133,10 +141,11 @@ def test_another_sites_name_is_refused(server):
     assert post(server, json=GERMAN, headers={"Host": "example.org"}).status_code == 403
 
 
-def test_a_full_queue_refuses_and_clients_that_leave_free_it(server):
-    body = GERMAN | {"q": "vor 12 Tagen\n" * 150}
+@pytest.mark.parametrize(("count", "spaces"), [(2 * MOST_REQUESTS, 0), (64, MOST_BYTES // 2)])
+def test_a_full_queue_refuses_and_clients_that_leave_free_it(server, count, spaces):
+    body = GERMAN | {"q": "vor 12 Tagen\n" * (1000 if spaces else 150) + " " * spaces}
     with ThreadPoolExecutor(32) as pool:
-        connections = list(pool.map(sent, [server] * 2 * MOST_REQUESTS, [body] * 2 * MOST_REQUESTS))
+        connections = list(pool.map(sent, [server] * count, [body] * count))
     refused = connections[-1].getresponse()
     assert refused.status == 429 and "Slowdown" in json.load(refused)["error"]
     for connection in connections:
@@ -184,11 +193,25 @@ def test_a_key_a_glossary_and_sigterm(trained, tmp_path, write):
             "vor 12 Tagen", "de", "en"
         )
 
+        [expected] = Translator.load(trained).translate(["3 Meter"])
         connection = sent(server, GERMAN | {"q": "3 Meter\n" * 2000, "api_key": "secret"})
         wait_for(server, "requests", bool, headers={"Authorization": "Bearer secret"})
         server.process.terminate()
-        assert json.load(connection.getresponse())["translatedText"] == "3 meters\n" * 2000
+        assert json.load(connection.getresponse())["translatedText"] == f"{expected}\n" * 2000
         assert server.process.wait(60) == 0
+
+
+def test_a_client_that_stops_reading_does_not_hold_up_the_exit(trained, tmp_path):
+    with serving(trained, tmp_path / "log") as server:
+        padded = GERMAN | {"q": "vor 12 Tagen" + " " * (MOST_BYTES - 100), "alternatives": 3}
+        body = json.dumps(padded).encode()
+        head = "POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        request = f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+        with socket.create_connection(("127.0.0.1", server.port), timeout=3) as client:
+            with pytest.raises(TimeoutError):  # once the unread answers have filled all buffers
+                client.sendall(request * 200)
+            server.process.terminate()
+            assert server.process.wait(120) == 0
 
 
 def test_refusals_come_before_the_model_is_read(refusal, monkeypatch):
