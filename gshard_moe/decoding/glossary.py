@@ -1,6 +1,7 @@
 """A user's glossary: a table of terms, with the languages in its header."""
 
 import itertools
+import logging
 import os
 import re
 from collections.abc import Collection
@@ -14,6 +15,8 @@ from gshard_moe.storage.cache import json_digest
 from gshard_moe.storage.paths import PathName
 from gshard_moe.text.terms import TermIndex
 
+log = logging.getLogger(__name__)
+
 # The readers' advice is for a corpus, which has keys in a config. A glossary has only its path.
 _CORPUS_REMEDY = re.compile(r"(Set the|A corpus in|For line-aligned|Name the) .*\{path: FILE.*")
 _REMEDY = "A glossary is a table, such as a .tsv or .csv file, whose header names the languages."
@@ -22,6 +25,8 @@ _REMEDY = "A glossary is a table, such as a .tsv or .csv file, whose header name
 class Glossary:
     def __init__(self, path: PathName, directions: Collection[Direction] = ()) -> None:
         """The languages of a model's `directions` may head a column even if they are no codes."""
+        if not isinstance(path, str | os.PathLike):
+            raise UserError("Give this glossary as a file. A dict serves one call of `translate`.")
         self.name = os.fspath(path)
         try:
             self._languages, self._pairs = _read(self.name, directions)
@@ -35,11 +40,15 @@ class Glossary:
     def index(self, direction: Direction) -> TermIndex:
         """It is empty if the glossary lacks the direction."""
         if direction not in self._indexes:
-            self._indexes[direction] = TermIndex(self._pairs.get(self._own(direction), ()))
+            pairs = self._pairs.get(self._own(direction), ())
+            if alone := [repr(term) for term, target in pairs if term and not target.strip()]:
+                log.warning("%s has no %s for %s.", self.name, direction.target, first_few(alone))
+            self._indexes[direction] = TermIndex(pairs)
         return self._indexes[direction]
 
     def require_any(self, directions: Collection[Direction]) -> None:
-        if not any(self._own(direction) in self._pairs for direction in directions):
+        pairs = (pair for own in directions for pair in self._pairs.get(self._own(own), ()))
+        if not any(map(all, pairs)):
             raise UserError(
                 f"{self.name} has no terms for {first_few(list(directions))}. Its languages are "
                 f"{', '.join(self._languages)}."

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
-from gshard_moe.text.terms import Term, forms, is_spaced
+from gshard_moe.text.terms import Term, forms, is_spaced, replaced
 
 _ANCHOR = "1"  # a word that no piece joins to the next
 _RARE = 3  # tokens, from which a model is unlikely to know a word
@@ -30,9 +30,7 @@ def code_switched(vocabulary: Vocabulary, source: str, terms: Sequence[Term], at
 
     if vocabulary.source is not vocabulary.target:
         return source
-    new = {term.source: written(term) for term in terms}
-    longest_first = "|".join(map(re.escape, sorted(new, key=len, reverse=True)))
-    return re.sub(rf"(?<!\w)(?:{longest_first})(?!\w)", lambda found: new[found[0]], source)
+    return replaced(source, {term.source: written(term) for term in terms})
 
 
 def respelled(vocabulary: Vocabulary, text: str, term: Term) -> str:

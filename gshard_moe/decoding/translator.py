@@ -213,6 +213,8 @@ class Translator:
 
     def _terms(self, given: PathName | Mapping[str, str] | None, direction: Direction) -> TermIndex:
         if isinstance(given, Mapping):
+            if not all(isinstance(term, str) for pair in given.items() for term in pair):
+                raise UserError("In a glossary, each term and its translation are strings.")
             return TermIndex(given.items())
         if not (glossary := self._read(given) if given else self.glossary):
             return TermIndex()

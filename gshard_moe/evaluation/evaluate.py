@@ -60,7 +60,7 @@ def evaluate(
     `ensemble` are as for `Translator.load`.
     """
     record = Record.open(workdir)
-    model = TrainedModel.of(record, record.config_with(overrides), mesh)
+    model = TrainedModel.of(record, record.config_with(overrides, step), mesh)
     others = load_ensemble(model, ensemble, step)
     evaluation = Evaluation(model, set_names(model.config, split), spbleu_model, others, glossary)
     by_step = []

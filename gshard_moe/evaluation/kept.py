@@ -9,7 +9,7 @@ from gshard_moe.text.normalization import without_invisible
 from gshard_moe.text.spans import Masked
 from gshard_moe.text.terms import TermIndex
 
-_THOUSANDS = re.compile(r"(?<=\d)(?<!\d{4})[.,'’\s](?=\d{3}(?!\d))")
+_THOUSANDS = re.compile(r"(?<=\d)(?<!\d{4})(?<!\b0)[.,'’\s](?=(?:\d\d,)*\d{3}(?!\d))")
 
 
 def numbers_kept(sources: Sequence[str], translations: Sequence[str]) -> float | None:

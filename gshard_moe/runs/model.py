@@ -67,7 +67,7 @@ class TrainedModel:
         `mesh` and `overrides` are as the flags `--mesh` and `--set`.
         """
         record = workdir if isinstance(workdir, Record) else Record.open(workdir)
-        model = cls.of(record, config or record.config_with(overrides), mesh)
+        model = cls.of(record, config or record.config_with(overrides, step), mesh)
         model.restore(on_leader(lambda: record.checkpoints.select_one(step)))
         return model
 

@@ -203,10 +203,15 @@ class Record:
         patience = Patience(settings.patience, self.validations(step, digest))
         return step >= settings.steps or patience.has_run_out
 
-    def config_with(self, overrides: Sequence[str]) -> Config:
+    def config_with(self, overrides: Sequence[str], step: object = None) -> Config:
         """The run's config with `overrides`, which may change anything but the model itself."""
         config = load_over(self.config.model_dump(mode="json"), None, overrides)
         self.require_same_model(config)
+        if step == "best" and config.eval.best != self.config.eval.best:
+            raise UserError(
+                f"This run's checkpoints were ranked by {self.config.eval.best}. To choose by "
+                "another metric, score them with `eval --split=dev --step=all`."
+            )
         return config
 
     def derived_tree(self) -> Tree:

@@ -11,7 +11,7 @@ from gshard_moe.text.spans import Masked
 from gshard_moe.text.spelling import Spelling, in_capitals, is_in_capitals
 from gshard_moe.text.stand_ins import Carrier
 from gshard_moe.text.steps import Query, Steps, Translation, Translations, combined, together
-from gshard_moe.text.terms import TermIndex
+from gshard_moe.text.terms import TermIndex, replaced
 
 Stage = Callable[[str], Steps[Translations]]
 
@@ -39,16 +39,27 @@ class LineSteps:
     def __call__(self) -> Steps[Translations]:
         decode = self._decode
         text = self._text if decode.verbatim else without_invisible(self._text)
-        if not text or (decode.keep_symbols and not has_letters(text) and not self._prefix):
+        is_copied = decode.keep_symbols and not has_letters(text) and not self._prefix
+        if not text or (is_copied and not self._setting.terms.find(text)):
             return [Translation(text)]
         if decode.verbatim:
             return (yield from self._verbatim(text))
         self._line = line = Masked(text)
+        text = self._without_unread_terms(line.text)
         if self._prefix:
-            found = yield from self._prefixed(line.text)
+            found = yield from self._prefixed(text)
         else:
-            found = yield from self._segmented(self._sentences(line.text), self._cased)
+            found = yield from self._segmented(self._sentences(text), self._cased)
         return [one.with_text(line.restored(one.text)) for one in found]
+
+    def _without_unread_terms(self, text: str) -> str:
+        """A term that would be carried over, and not translated, carries its target instead."""
+        new = {}
+        for source, (target, *_) in self._setting.terms.find(text):
+            lacking = self._spelling.lacking(self._spelling.plain(source))
+            is_read = has_letters(source) and not lacking
+            new[source] = source if is_read else self._line.placeholder(target)
+        return replaced(text, new)
 
     def _sentences(self, text: str) -> list[str]:
         """A line with a prefix stays whole, as nothing tells which sentences the prefix covers."""
@@ -104,7 +115,8 @@ class LineSteps:
             if found := (yield from self._attempt(text, carrier, stand_ins, prefix)):
                 return found
         found = yield from self._ask(carrier.without_spans(), prefix, text)
-        return [one.with_text(carrier.inserted(one.text, prefix)) for one in found]
+        targets = [target for term in self._setting.terms.find(text) for target in term.targets]
+        return [one.with_text(carrier.inserted(one.text, prefix, targets)) for one in found]
 
     def _prefixed(self, text: str) -> Steps[Translations]:
         first, *rest = self._cut(text)

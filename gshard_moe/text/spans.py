@@ -87,6 +87,11 @@ class Masked:
     def span(self, mask: str) -> str:
         return self._spans[ord(mask) % _MOST]
 
+    def placeholder(self, span: str) -> str:
+        """A new mask, for which the translation gets this span."""
+        self._spans.append(span)
+        return chr(_PLACEHOLDER + len(self._spans) - 1)
+
     def closing(self, opening: str) -> str:
         """The mask of the tag that pairs with this one."""
         return chr(_CLOSING + self._partners[ord(opening) % _MOST])
@@ -106,8 +111,7 @@ class Masked:
     def _unescaped(self, entity: re.Match[str]) -> str:
         character = html.unescape(entity[0])
         if len(character) > 1 or MASK.match(character):  # one that HTML does not define
-            self._spans.append(entity[0])
-            return chr(_PLACEHOLDER + len(self._spans) - 1)
+            return self.placeholder(entity[0])
         if not character.isalnum():
             self._entities.setdefault(ord(character), entity[0])
         return character

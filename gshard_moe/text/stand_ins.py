@@ -79,11 +79,17 @@ class Carrier:
         text = " ".join(" ".join(self._between()).split())
         return re.sub(r"^[,:] ?|[ ,:]+(?=[.,!?])", "", text)
 
-    def inserted(self, output: str, prefix: str = "") -> str:
-        """Inserts each span into a translation of `without_spans`, near its place in the source."""
+    def inserted(self, output: str, prefix: str = "", whole: Sequence[str] = ()) -> str:
+        """Inserts each span into a translation of `without_spans`, near its place in the source.
+
+        None goes inside one of the phrases that must stay `whole`.
+        """
         between = self._between()
         total = max(sum(map(len, between)), 1)
         gaps = [gap.start() for gap in _GAP.finditer(output) if gap.start() >= len(prefix)]
+        for phrase in whole:
+            for found in re.finditer(re.escape(phrase), output, re.IGNORECASE):
+                gaps = [gap for gap in gaps if not found.start() < gap < found.end()]
         result, done = output[: len(prefix)], len(prefix)
         for i, length in enumerate(itertools.accumulate(map(len, between[:-1]))):
             if self.written[i] in result[: len(prefix)]:

@@ -1,7 +1,8 @@
 """Finding a glossary's terms in a source, and in its translation."""
 
 import collections
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gshard_moe.text.normalization import normalize
@@ -33,6 +34,18 @@ def forms(target: str) -> tuple[str, str]:
 def is_spaced(target: str) -> bool:
     """False in the scripts that put no space before a word."""
     return bool(is_word(target)) or not target[0].isalpha()
+
+
+def replaced(text: str, new: Mapping[str, str]) -> str:
+    """`new` says what to write for terms that the text holds. Longer ones come first."""
+
+    ends = {end for token in TOKEN.finditer(text) for end in token.span()}
+    pattern = "|".join(map(re.escape, sorted(new, key=len, reverse=True)))
+
+    def written(found: re.Match[str]) -> str:
+        return new[found[0]] if ends.issuperset(found.span()) else found[0]
+
+    return re.sub(pattern, written, text) if new else text
 
 
 class TermIndex:

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 Log = Callable[[int, Mapping[str, float]], None]
 
 _TAG = "gshard_moe.run"
+# It takes no colon, as in `dev_bleu/pt-BR:en`, and its file store makes a folder at a slash.
+_FOR_MLFLOW = str.maketrans(":/", " .")
 _PATHS = {
     *("data.train", "data.dev", "data.test", "data.prepared", "data.checksums"),
     *("data.vocab.model", "data.vocab.target_model"),
@@ -64,8 +66,7 @@ def _mlflow(name: str, key: str, settings: Mapping[str, Any]) -> Iterator[Log]:
         mlflow.log_params(dict(settings))  # which MLflow does not let a resume change
 
     def write(step: int, metrics: Mapping[str, float]) -> None:
-        # MLflow takes no colon in a name, as in `dev_bleu/pt-BR:en`.
-        named = {metric.replace(":", " "): value for metric, value in metrics.items()}
+        named = {metric.translate(_FOR_MLFLOW): value for metric, value in metrics.items()}
         mlflow.log_metrics(named, step=step, run_id=run.info.run_id)
 
     with _ending(mlflow.end_run):

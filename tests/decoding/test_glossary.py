@@ -35,6 +35,15 @@ def test_any_terms_get_into_any_search(translator, options):
         assert all(word.lower() in found.lower() for word in terms.values()), found
 
 
+@pytest.mark.parametrize(
+    ("term", "line"),
+    [("µm", "12 µm"), ("911", "911"), ("Łódź", "vor Łódź"), ("東京", "vor東京"), ("A™", "A™ Tage")],
+)
+def test_a_term_that_the_model_cannot_read_is_replaced(translator, term, line):
+    [found] = translator.translate([line], "en", "de", glossary={term: "zebra"})
+    assert found.count("zebra") == 1 and term[-1] not in found
+
+
 def test_the_best_of_several_is_the_one_translation(translator):
     asked = {"glossary": {"Tagen": "week"}, "source_lang": "de"}
     [several] = translator.nbest(SOURCES[:1], 4, **asked)
@@ -58,13 +67,23 @@ def test_a_glossary_is_read_as_any_table(write, name, content):
         ]
 
 
+def test_a_row_without_its_translation_is_named(write, caplog):
+    Glossary(write("a.tsv", "de\ten\nMeter\tmeter\nTagen week\n")).index(Direction("de", "en"))
+    assert "has no en for 'Tagen week'" in caplog.text
+
+
 def test_refusals(translator, trained, write, refusal):
     terms = write("terms.tsv", TERMS)
     with pytest.raises(UserError, match="Give source_lang"):
         translator.translate(SOURCES, glossary=terms)
+    with pytest.raises(UserError, match="are strings"):
+        translator.translate(SOURCES, glossary={"Tagen": None})
+    with pytest.raises(UserError, match="as a file"):
+        Translator(translator.model, glossary={"Tagen": "week"})
     flags = f"--workdir={trained}", f"--input={write('in', 'x')}", "--source_lang=de"
     for glossary, message in [
         (write("other.tsv", "it\ten\nuno\tone\n"), "has no terms for de-en"),
+        (write("empty.tsv", "de\ten\tfr\n\tweek\tsemaine\n"), "has no terms for de-en"),
         (write("bare.tsv", "Tagen\tweek\n"), "has no header"),
         (write("terms.xlsx", TERMS), "A glossary is a table"),
         (write("latin.tsv", "de\ten\nÖl\toil\n".encode("cp1252")), "UTF-8"),

@@ -48,6 +48,7 @@ def test_a_name_in_use_is_refused(name):
 def test_numbers_match_across_separators_and_scripts():
     sources = ["1,250.50 on 05/12", "٤٢", "7 or 7", "none"]
     assert numbers_kept(sources, ["1 250,50 am 12.5.", "42", "7", "9"]) == 6 / 7
+    assert numbers_kept(["10,00,000"], ["1.000.000"]) == 1 > numbers_kept(["0,125"], ["125"])
     assert numbers_kept(["none"], ["9"]) is None
 
 
@@ -67,6 +68,9 @@ def test_a_metric_picks_the_best_checkpoint_stops_early_and_is_compared(tmp_path
     assert first["dev_loss"] > last["dev_loss"]
     record = Record.open(tmp_path)
     assert record.checkpoints.select_one("best") == 10 and record.has_finished()
+    for use in gshard_moe.evaluate, gshard_moe.Translator.load:
+        with pytest.raises(UserError, match="ranked by test_later"):
+            use(tmp_path, step="best", overrides=["eval.best=ter"])
 
     _, b = gshard_moe.compare(tmp_path, tmp_path, "dev", ["best", "latest"])["runs"]
     assert list(b["gains"]) == ["bleu", "ter", "test_later"] and "mean_chrf" not in b

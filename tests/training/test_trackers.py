@@ -30,6 +30,8 @@ def test_a_resumed_run_continues_its_records(tmp_path):
         losses = store.execute("SELECT step, value FROM metrics WHERE key = 'loss' ORDER BY step")
         assert list(losses) == [(x["step"], x["loss"]) for x in metrics(tmp_path / "run")]
         assert list(store.execute("SELECT name, status FROM runs")) == [("run", "FINISHED")]
+        names = {name for (name,) in store.execute("SELECT key FROM metrics")}
+        assert {"dev_loss", "dev_loss.de-en"} <= names and "/" not in "".join(names)
         settings = dict(store.execute("SELECT key, value FROM params"))
     assert settings["model.num_experts"] == "8" and "data.train" not in settings
 
