@@ -77,7 +77,7 @@ class Peer(Engine):
 
 def main(run: str, folder: str, library: str, workers: str, size: str) -> None:
     os.environ.update(LIBRARIES[library])
-    logging.basicConfig(level=logging.INFO)
+    logging.basicConfig(level=logging.INFO, force=True)
     translator = gshard_moe.Translator.load(run)
     translator.engine = Peer(translator.model, folder, int(workers), int(size))
     with listening(LOOPBACK, 0) as listener:

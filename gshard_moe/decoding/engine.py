@@ -130,12 +130,13 @@ class Engine:
         closing_V = np.isin(np.arange(len(writable_V)), closing) if closing else None
         options = choice.decoding_options(cache_dtype(decode.precision))
         run, end = _runner(self.model.placement.replicated, **options), vocabulary.ends[1]
-        fixed = {"shape": shape, "decode": compiled_part(decode), "end": end}
+        leaves, models = jax.tree.flatten(weights)  # once, as modules are slow to flatten
+        fixed = {"models": models, "shape": shape, "decode": compiled_part(decode), "end": end}
         state = _empty([decoder for _, decoder in weights], shape=shape, precision=decode.precision)
         return Batch(
             Slots(shape, end, shared),
             state,
-            lambda state, *inputs: run(state, weights, writable_V, closing_V, *inputs, **fixed),
+            lambda state, *inputs: run(state, leaves, writable_V, closing_V, *inputs, **fixed),
         )
 
     def _outputs(self, jobs: Sequence[Job], decode: DecodeConfig) -> dict[int, list[Output]]:
@@ -191,9 +192,13 @@ class Batch:
 @functools.cache
 def _runner(replicated: jax.sharding.Sharding, **options: Any) -> Callable[..., Any]:
     """The decoding program. All engines share it, so that models of one shape compile once."""
+
+    def run(state: program.State, leaves: Any, *inputs: Any, models: Any, **fixed: Any) -> Any:
+        return program.run(state, models.unflatten(leaves), *inputs, **fixed)
+
     return jax.jit(
-        program.run,
-        static_argnames=("shape", "decode", "end"),
+        run,
+        static_argnames=("models", "shape", "decode", "end"),
         donate_argnums=0,
         out_shardings=(None, replicated),
         compiler_options=options,

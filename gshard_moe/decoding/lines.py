@@ -24,7 +24,7 @@ from gshard_moe.text.steps import Query, Translation, Translations, together
 from gshard_moe.text.terms import TermIndex
 
 _RETRY_BEAMS = 4
-_MBR_TOP_K = 10  # unless the user says how to sample
+_MBR_SAMPLING = {"top_k": 10, "temperature": 0.5}  # unless the user says how to sample
 _BY_WORDS = "bleu", "ter"
 
 
@@ -233,7 +233,7 @@ def source_languages(model: TrainedModel, direction: Direction) -> set[str]:
 def first_pass(decode: DecodeConfig) -> DecodeConfig:
     """The settings with which the engine is asked."""
     own = decode.updated(mbr=None)
-    return own.updated(top_k=_MBR_TOP_K) if decode.mbr and not own.samples else own
+    return own.updated(**_MBR_SAMPLING) if decode.mbr and not own.samples else own
 
 
 def second_pass(decode: DecodeConfig) -> DecodeConfig:

@@ -19,7 +19,7 @@ from gshard_moe.decoding.weights import Prepared
 from gshard_moe.runs.model import TrainedModel
 
 _MOST_STEPS = 8  # before the engine looks for new sentences
-_FINISHING = 16  # or it does so once one sentence in this many has finished
+_FINISHING = 8  # or it does so once one sentence in this many has finished
 _RETURN_SECONDS = 0.004  # for clients that were just answered to ask again, and join the next steps
 _TERMS = 32  # in a sentence, up to which nothing more is compiled
 
@@ -105,9 +105,10 @@ class SharedEngine(Engine):
 
         small = self.shape([job], 1, padded, decode)
         small = small._replace(keep=small.beams, terms=small.terms and max(small.terms, _TERMS))
-        # Sentences arrive a few at a time, so even the large lane reads few rows.
-        slots = self.shape([job], 1 if is_rare else decode.batch_size, padded, decode).slots
-        return _Lanes(compiled, small, small._replace(slots=slots))
+        # Sentences arrive a few at a time, so the large lane reads few rows, and is seldom full.
+        half = decode.updated(batch_size=math.ceil(decode.batch_size / 2))
+        slots = self.shape([job], 1 if is_rare else half.batch_size, padded, half).slots
+        return _Lanes(compiled, small, small._replace(slots=max(slots, small.slots)))
 
     def _batch(self, decode: DecodeConfig, shape: Shape) -> Batch:
         if (decode, shape) not in self._batches:

@@ -20,7 +20,7 @@ from gshard_moe.sharding import make_mesh
 )
 def shared(trained, request):
     mesh = make_mesh(devices=jax.devices()[: request.param], num_experts=4)
-    translator = Translator.load(trained, mesh=mesh, overrides=["decode.batch_size=16"])
+    translator = Translator.load(trained, mesh=mesh, overrides=["decode.batch_size=32"])
     translator.engine = SharedEngine(translator.model)
     translator.engine.start(Direction("de", "en"), has_terms=True)
     with contextlib.closing(translator.engine):
