@@ -32,6 +32,7 @@ def main() -> None:
             Path(scratch, f"dev.{language}").write_bytes(b"".join(lines[-DEV_LINES:]))
         news = [f"data.{split}={scratch}/{split}.{{lang}}" for split in ("train", "dev")]
         news += ["data.directions=de-en", "train.steps=100", "train.optimizer.warmup_steps=10"]
+        news += ["train.eval_every=100"]
         print("rate", *COLUMNS, sep="\t")
         for divisor in DIVISORS:
             config = parent.config_with([*news, f"train.optimizer.learning_rate={peak / divisor}"])

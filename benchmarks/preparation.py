@@ -1,4 +1,4 @@
-"""Preparing a large corpus, and streaming from it. For Linux, with two cores and 20 GB of disk.
+"""Preparing a large corpus, and streaming from it. For Linux, with two cores and 5 GB of disk.
 
   python benchmarks/preparation.py [--json] [speed] [workers] [memory] [manifest] [waiting]
 
@@ -6,13 +6,11 @@ The pairs are made up: 5 to 13 words a side, drawn from 30,000 by Zipf's law.
 """
 
 import contextlib
-import io
 import json
 import os
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 import threading
 import time
@@ -33,7 +31,6 @@ from gshard_moe.preparation.rows import new_vocabulary  # noqa: E402
 from tests.bucket import Store  # noqa: E402
 from tests.commands import free_address  # noqa: E402
 
-RELEASE = "ffb4b15"
 MILLION = 1_000_000
 SETTINGS = [
     "data.directions=de-en",
@@ -96,11 +93,9 @@ def write_table(folder: Path) -> None:
         (folder / "t.tsv").write_text("de\ten\n" + "".join(rows))
 
 
-def run(
-    folder: Path, *arguments: str, code: Path = ROOT, watched: list[int] | None = None
-) -> Usage:
+def run(folder: Path, *arguments: str, watched: list[int] | None = None) -> Usage:
     """Python, with an empty cache."""
-    env = os.environ | {"GSHARD_MOE_CACHE": str(folder / "cache"), "PYTHONPATH": str(code)}
+    env = os.environ | {"GSHARD_MOE_CACHE": str(folder / "cache"), "PYTHONPATH": str(ROOT)}
     start, peaks = time.perf_counter(), np.zeros(1 + len(watched or ()))
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=env, stdout=output)
@@ -157,18 +152,13 @@ def cluster(workers: int) -> Iterator[tuple[str, list[int]]]:
 
 
 def speed(folder: Path) -> Results:
-    """Whole commands, which also train the vocabulary. The release's `check` fills its cache."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True)
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder / "release", filter="data")
+    """Whole commands, which also train the vocabulary."""
     write_corpus(folder, millions := 5)
     write_table(folder)
     found = {}
     for form, train in {"text": "t.{lang}", "tsv": "t.tsv"}.items():
-        before = run(folder, *command("check", train), code=folder / "release").seconds
-        now = prepare(folder, train=train).seconds
-        found[f"{form}_pairs_per_second"] = millions * MILLION / now
-        found[f"{form}_over_release"] = before / now
+        seconds = prepare(folder, train=train).seconds
+        found[f"{form}_pairs_per_second"] = millions * MILLION / seconds
     corpus = opened(folder / "out")[1]
     counts = corpus.bitexts[0].findings.counts
     tokens = counts["source_tokens"] + counts["target_tokens"] + 2 * counts["pairs"]  # with ends
@@ -195,7 +185,7 @@ def workers(folder: Path) -> Results:
 
 def memory(folder: Path) -> Results:
     peaks = []
-    for millions in 10, 100:
+    for millions in 2, 20:
         write_corpus(folder, millions)
         with cluster(2) as (flag, pids):
             driver, *others = prepare(folder, flag, watched=pids).mebibytes
@@ -204,8 +194,8 @@ def memory(folder: Path) -> Results:
     return {
         "driver_mebibytes": driver,
         "worker_mebibytes": worker,
-        "driver_100m_over_10m": large_driver / driver,
-        "worker_100m_over_10m": large_worker / worker,
+        "driver_20m_over_2m": large_driver / driver,
+        "worker_20m_over_2m": large_worker / worker,
     }
 
 
