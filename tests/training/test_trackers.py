@@ -31,7 +31,7 @@ def test_a_resumed_run_continues_its_records(tmp_path):
         assert list(losses) == [(x["step"], x["loss"]) for x in metrics(tmp_path / "run")]
         assert list(store.execute("SELECT name, status FROM runs")) == [("run", "FINISHED")]
         names = {name for (name,) in store.execute("SELECT key FROM metrics")}
-        assert {"dev_loss", "dev_loss.de-en"} <= names and "/" not in "".join(names)
+        assert {"max_load", "max_load.encoder_2"} <= names and "/" not in "".join(names)
         settings = dict(store.execute("SELECT key, value FROM params"))
     assert settings["model.num_experts"] == "8" and "data.train" not in settings
 
