@@ -6,6 +6,7 @@ import hmac
 import importlib.resources
 import json
 import logging
+import re
 import secrets
 import threading
 import time
@@ -133,7 +134,7 @@ class Api:
             raise HTTPException(403, f"Without an API key, this server is only {LOOPBACK}")
 
     def _require_key(self, request: Request, given: Parameters) -> None:
-        bearer = request.headers.get("authorization", "").rpartition(" ")[2]
+        bearer = re.sub("(?i)^bearer ", "", request.headers.get("authorization", ""))
         if not self._key:
             return
         if not (key := given.get("api_key") or bearer):

@@ -38,14 +38,15 @@ def is_spaced(target: str) -> bool:
 
 def replaced(text: str, new: Mapping[str, str]) -> str:
     """`new` says what to write for terms that the text holds. Longer ones come first."""
-
+    if not new:
+        return text
     ends = {end for token in TOKEN.finditer(text) for end in token.span()}
     pattern = "|".join(map(re.escape, sorted(new, key=len, reverse=True)))
 
     def written(found: re.Match[str]) -> str:
         return new[found[0]] if ends.issuperset(found.span()) else found[0]
 
-    return re.sub(pattern, written, text) if new else text
+    return re.sub(pattern, written, text)
 
 
 class TermIndex:
