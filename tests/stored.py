@@ -13,8 +13,8 @@ from gshard_moe.cli import main
 from gshard_moe.data.prepared.stream import TrainingRows
 from gshard_moe.preparation.rows import new_vocabulary, open_corpus, with_rows
 from gshard_moe.runs.checkpoints import CheckpointWriter
+from gshard_moe.runs.claiming import claiming, new_run
 from gshard_moe.runs.model import TrainedModel
-from gshard_moe.runs.record import claiming, new_run
 from gshard_moe.sharding.placement import dotted
 
 

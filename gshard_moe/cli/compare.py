@@ -33,7 +33,7 @@ def run(values: flags.Flags, run_a: str, *others: str) -> None:
         from gshard_moe.cli.score_tables import comparison_tables, show_comparisons
         from gshard_moe.cluster.processes import on_leader
         from gshard_moe.report.tables import write_tables
-        from gshard_moe.runs.record import require_outside_runs
+        from gshard_moe.runs.claiming import require_outside_runs
         from gshard_moe.storage.paths import as_path
 
         if values.output:

@@ -11,8 +11,9 @@ from gshard_moe.config.section import as_list
 from gshard_moe.convert import search, to_ctranslate2, to_transformers
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
 from gshard_moe.errors import UserError, suggest
+from gshard_moe.runs.claiming import claiming, require_outside_runs
 from gshard_moe.runs.model import TrainedModel
-from gshard_moe.runs.record import Record, claiming, require_outside_runs
+from gshard_moe.runs.record import Record
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.storage.paths import PathName, as_path
 from gshard_moe.storage.writes import new_folder, reporting_write_errors

@@ -30,8 +30,8 @@ from gshard_moe.data.tokenizers.tokenizer_files import TokenizerFiles
 from gshard_moe.errors import UserError, first_few
 from gshard_moe.layers.weights import summed_axis
 from gshard_moe.runs.checkpoints import Piece, write_in_pieces
+from gshard_moe.runs.claiming import claiming, new_run
 from gshard_moe.runs.model import TrainedModel
-from gshard_moe.runs.record import claiming, new_run
 from gshard_moe.storage.paths import PathName
 
 log = logging.getLogger(__name__)

@@ -26,8 +26,9 @@ from gshard_moe.layers.noise import hash_key
 from gshard_moe.layers.weights import split_weights
 from gshard_moe.models import build_model
 from gshard_moe.routing.stacks import uses_languages
+from gshard_moe.runs.claiming import claiming
 from gshard_moe.runs.model import TrainedModel
-from gshard_moe.runs.record import Record, claiming
+from gshard_moe.runs.record import Record
 from gshard_moe.runs.resolve import with_languages
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.sharding.placement import Placement

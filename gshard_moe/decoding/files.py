@@ -14,7 +14,7 @@ from gshard_moe.cluster.processes import on_leader, require_same
 from gshard_moe.data.files.windows import TextInput
 from gshard_moe.decoding.translator import Translator
 from gshard_moe.errors import UserError
-from gshard_moe.runs.record import require_outside_runs
+from gshard_moe.runs.claiming import require_outside_runs
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.storage.paths import PathName
 from gshard_moe.storage.results import Results, Window, local_path, require_writable

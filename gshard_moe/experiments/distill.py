@@ -11,8 +11,9 @@ from gshard_moe.decoding import Translator
 from gshard_moe.errors import UserError
 from gshard_moe.evaluation.held_out import decode_settings
 from gshard_moe.experiments.translations import translated_corpus
+from gshard_moe.runs.claiming import exclusive
 from gshard_moe.runs.model import TrainedModel
-from gshard_moe.runs.record import TRANSLATIONS, Record, Teacher, exclusive
+from gshard_moe.runs.record import TRANSLATIONS, Record, Teacher
 from gshard_moe.runs.resolve import load_run_config
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.sharding.placement import Placement

@@ -31,7 +31,8 @@ from gshard_moe.experiments.ladder_results import analyse
 from gshard_moe.models import VocabSizes, abstract_model
 from gshard_moe.planning.topology import Topology
 from gshard_moe.preparation.prepare import check
-from gshard_moe.runs.record import LADDER, SCALE, Record, require_outside_runs
+from gshard_moe.runs.claiming import require_outside_runs
+from gshard_moe.runs.record import LADDER, SCALE, Record
 from gshard_moe.sharding.mesh import MeshSizes, mesh_sizes
 from gshard_moe.storage.objects import Store
 from gshard_moe.storage.paths import PathName, as_path

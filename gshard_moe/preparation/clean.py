@@ -88,7 +88,7 @@ def clean(
     The new folder `output` also gets a list of what was removed, and a config for the rest.
     `scheduler` is the address of a Dask cluster.
     """
-    from gshard_moe.runs.record import require_outside_runs  # a worker need not load JAX
+    from gshard_moe.runs.claiming import require_outside_runs  # a worker need not load JAX
 
     require_config(config)
     kinds = _checked_kinds(remove)

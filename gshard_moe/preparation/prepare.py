@@ -32,7 +32,8 @@ from gshard_moe.preparation.rows import (
     open_corpus,
     with_rows,
 )
-from gshard_moe.runs.record import Record, require_outside_runs
+from gshard_moe.runs.claiming import require_outside_runs
+from gshard_moe.runs.record import Record
 from gshard_moe.runs.resolve import resolve
 from gshard_moe.storage import lock
 from gshard_moe.storage.objects import SCRATCH, Store

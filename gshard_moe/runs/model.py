@@ -21,7 +21,8 @@ from gshard_moe.layers.weights import split_weights, weight_axes
 from gshard_moe.models import Model, VocabSizes, abstract_model
 from gshard_moe.runs import reduced
 from gshard_moe.runs.checkpoints import CheckpointWriter
-from gshard_moe.runs.record import Record, new_run
+from gshard_moe.runs.claiming import new_run
+from gshard_moe.runs.record import Record
 from gshard_moe.sharding.mesh import MeshSizes
 from gshard_moe.sharding.placement import Placement, device_bytes, dotted, shardings
 from gshard_moe.storage.paths import PathName

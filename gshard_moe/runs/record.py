@@ -3,7 +3,6 @@
 The folder has all that is needed to resume, score or translate, wherever it is moved.
 """
 
-import contextlib
 import dataclasses
 import datetime
 import functools
@@ -19,7 +18,7 @@ import pydantic
 from etils import epath
 
 from gshard_moe import migration
-from gshard_moe.cluster.processes import is_leader, on_all, on_leader
+from gshard_moe.cluster.processes import on_leader
 from gshard_moe.config import Config, Direction, changed_keys, to_yaml
 from gshard_moe.config.loading import Tree, load_over, read_tree
 from gshard_moe.config.parsing import parse_yaml
@@ -27,31 +26,30 @@ from gshard_moe.config.run import ENDLESS, PROMPT, LoraConfig
 from gshard_moe.config.section import Fixed
 from gshard_moe.data.tokenizers import imported, vocabulary
 from gshard_moe.data.tokenizers.vocabulary import Vocabulary
-from gshard_moe.errors import RunError, UserError
+from gshard_moe.errors import UserError
 from gshard_moe.runs.checkpoints import Checkpoints
 from gshard_moe.runs.ranking import Patience
 from gshard_moe.storage import json_lines, lock
 from gshard_moe.storage.buckets import S3
 from gshard_moe.storage.json_lines import Line
-from gshard_moe.storage.paths import PathName, as_path, is_remote
-from gshard_moe.storage.writes import reporting_write_errors, write_file, write_json
+from gshard_moe.storage.paths import PathName, as_path
+from gshard_moe.storage.writes import write_file, write_json
 
 # A folder has the lowest version that describes it. 2 adds weights in bfloat16 and int8, and 3
 # checkpoints of adapters.
 FORMAT_VERSION = 3
-_FLOAT32_VERSION, _REDUCED_VERSION = 1, 2
+FLOAT32_VERSION, REDUCED_VERSION = 1, 2
 
-_INFO, _CONFIG, _HISTORY, _TEACHER = "run.json", "config.yaml", "history.jsonl", "teacher.json"
+INFO, CONFIG, _HISTORY, _TEACHER = "run.json", "config.yaml", "history.jsonl", "teacher.json"
 CHECKPOINTS, EVAL, REPORT = "checkpoints", "eval", "report.html"
 METRICS, DISCARDED, EVENTS = "metrics.jsonl", "metrics.discarded.jsonl", "tensorboard"
 TRANSLATIONS = "teacher_translations"  # which are written before the run starts
 TIMING = "timing.json"  # beside the runs of a sweep at equal time
 LADDER, SCALE = "ladder.json", "scale.json"  # the settings and the result of `scale`
-_FILES = (
-    *(_CONFIG, _HISTORY, _TEACHER, CHECKPOINTS, EVAL, REPORT),
-    *(METRICS, DISCARDED, *vocabulary.FILES, imported.FOLDER, _INFO),
+FILES = (
+    *(CONFIG, _HISTORY, _TEACHER, CHECKPOINTS, EVAL, REPORT),
+    *(METRICS, DISCARDED, *vocabulary.FILES, imported.FOLDER, INFO),
 )
-_SHARED_FOLDERS = (EVAL, EVENTS)  # a new file in them does no harm
 
 _IN_TRANSLATIONS = re.compile(f"^(.*/)?{TRANSLATIONS}/")
 _LIBRARIES = (
@@ -261,15 +259,15 @@ def write_start(
     **facts: Any,
 ) -> None:
     """`run.json` gets the `facts`, and the history `start` as well. The config completes a run."""
-    old, before = _read_info(path), Record.find(path)
+    old, before = read_info(path), Record.find(path)
     if before and not (path / _HISTORY).exists():
         json_lines.append(path / _HISTORY, map(json_lines.encode, before.history()))
     sizes = {str(direction): size for direction, size in directions.items()}
     facts["versions"] = versions()
-    info = {"format_version": _FLOAT32_VERSION} | old | facts
+    info = {"format_version": FLOAT32_VERSION} | old | facts
     if config.train.lora.rank:
         info["format_version"] = FORMAT_VERSION
-    write_json(path / _INFO, info | {"directions": old.get("directions", {}) | sizes})
+    write_json(path / INFO, info | {"directions": old.get("directions", {}) | sizes})
     line = {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "command": "train",
@@ -291,108 +289,35 @@ def write_start(
     tree = config.model_dump(mode="json")
     if teacher and teacher.method == "translations":
         tree = _with_translations_in("", tree)
-    write_file(path / _CONFIG, to_yaml(Config.checked(tree)).encode())
+    write_file(path / CONFIG, to_yaml(Config.checked(tree)).encode())
 
 
 def note_saved(path: epath.Path, has_checkpoint: bool = True) -> None:
-    info = _read_info(path)
+    info = read_info(path)
     if info.get("has_checkpoint") != has_checkpoint:
-        write_json(path / _INFO, info | {"has_checkpoint": has_checkpoint})
+        write_json(path / INFO, info | {"has_checkpoint": has_checkpoint})
 
 
 def note_steps(path: epath.Path, settings: Mapping[str, Any]) -> None:
     """Keeps the config up to date with the steps that a budget of time comes to."""
-    tree = parse_yaml((path / _CONFIG).read_bytes(), _CONFIG)
+    tree = parse_yaml((path / CONFIG).read_bytes(), CONFIG)
     tree["train"] |= settings
-    write_file(path / _CONFIG, to_yaml(Config.checked(tree)).encode())
+    write_file(path / CONFIG, to_yaml(Config.checked(tree)).encode())
 
 
-@contextlib.contextmanager
-def new_run(
-    path: epath.Path,
-    config: Config,
-    vocabulary: Vocabulary,
-    directions: Mapping[Direction, int],
-    origin: Mapping[str, Any],
-    precision: str = "float32",
-) -> Iterator[epath.Path]:
-    """A run whose first weights come from elsewhere. It is written whole, or not at all.
-
-    Hold the folder's lock. The block gets the folder of checkpoints, and writes checkpoint 0.
-    """
-
-    def begin() -> None:
-        require_new(path)
-        (path / CHECKPOINTS).rmtree(missing_ok=True)  # of a try that was cut short
-        version = _FLOAT32_VERSION if precision == "float32" else _REDUCED_VERSION
-        write_json(path / _INFO, {"format_version": version, "origin": origin})
-
-    def complete() -> None:
-        lineage = dict(origin)
-        if "workdir" in origin:  # with what the source says of itself, as it may be deleted
-            source = Record.open(origin["workdir"])
-            lineage["digests"] = list(map(source.checkpoints.digest, origin["steps"]))
-            lineage["history"] = source.history()
-        start = {"command": origin["command"], "to_step": 0, "origin": lineage}
-        write_start(path, config, vocabulary, directions, start)
-        written = Record.open(path)
-        if (written.vocabulary.digest, written.config.model) != (vocabulary.digest, config.model):
-            raise RunError(f"{path} does not read back as it was written. Check the disk.")
-
-    on_leader(begin)
-    try:
-        yield path / CHECKPOINTS
-        on_leader(complete)
-    except BaseException:
-        with contextlib.suppress(OSError):  # the first error says more
-            for name in _FILES if is_leader() else ():  # `run.json` last: it tells whose they are
-                own = path / name
-                own.rmtree() if own.is_dir() else own.unlink(missing_ok=True)
-        raise
-
-
-@contextlib.contextmanager
-def exclusive(path: epath.Path) -> Iterator[lock.Check]:
-    """The leader holds a workdir for all processes. The result raises there if it has lost it."""
+def read_info(path: epath.Path) -> Tree:
     require_place_for_run(path)
-    checks: list[lock.Check] = []
-    with contextlib.ExitStack() as held:
-
-        def acquire() -> None:
-            require_outside_runs(path)
-            checks.append(held.enter_context(lock.locked(path)))
-
-        on_leader(acquire)
-        on_all(lambda: lock.require_visible(path))
-        yield checks[0] if checks else lambda: None
-
-
-@contextlib.contextmanager
-def claiming(output: PathName) -> Iterator[epath.Path]:
-    """Holds a new folder for `new_run`."""
-    path = as_path(output)
-    on_leader(lambda: require_new(path))
-    with reporting_write_errors(path), exclusive(path):
-        yield path
-
-
-def require_new(path: epath.Path, is_copy: bool = True) -> None:
-    """Refuses a folder in which a new run would overwrite anything.
-
-    A start that was cut short may be repeated by its own kind: a copy of weights, or training.
-    """
-    require_outside_runs(path)
-    if info := _read_info(path):
-        was_copy = "origin" in info and "mesh" not in info
-        if (path / _CONFIG).exists() or (is_copy and not was_copy):
-            raise UserError(f"{path} already holds a run. Choose a new folder.")
-        if was_copy and not is_copy:
-            raise UserError(f"{path} is half written. Repeat the command that began it.")
-    elif clash := next((name for name in _FILES if (path / name).exists()), None):
+    info = _read_json(path / INFO)
+    if info is None:
+        return {}
+    if not isinstance(version := info.get("format_version"), int):
+        raise UserError(f"{path / INFO} is damaged, or not from gshard-moe.")
+    if version > FORMAT_VERSION:
         raise UserError(
-            f"{path} is not a run folder, and a run would overwrite its {clash}. "
-            "Choose another folder."
+            f"{path} has format version {version}, and this gshard-moe reads up to "
+            f"{FORMAT_VERSION}. Upgrade gshard-moe."
         )
+    return info
 
 
 def require_place_for_run(path: epath.Path) -> None:
@@ -401,22 +326,6 @@ def require_place_for_run(path: epath.Path) -> None:
             f"Cannot use {path} for a run, as Orbax keeps no checkpoints in S3. Give a local "
             "path, or one that starts with gs://."
         )
-
-
-def require_outside_runs(name: PathName) -> None:
-    """Refuses a path that is, or lies in, a run's own files. It may lie beside them."""
-    given = as_path(name)
-    for path in {given, given if is_remote(given) else as_path(os.path.realpath(given))}:
-        if path.name in (TIMING, LADDER) and any(path.parent.glob(f"*/{_INFO}")):
-            raise UserError(f"Cannot write {given}, which belongs to a sweep. Choose another path.")
-        for part in path, *path.parents:
-            is_own = part.name in (*_FILES, TRANSLATIONS, lock.LOCK_NAME, *_SHARED_FOLDERS)
-            is_harmless = part.name in _SHARED_FOLDERS and part != path and not path.exists()
-            if is_own and not is_harmless and (part.parent / _INFO).exists():
-                raise UserError(
-                    f"Cannot write {given}: {part.name} belongs to the run in {part.parent}. "
-                    "Choose another path."
-                )
 
 
 def run_and_step(name: PathName, step: str | int) -> tuple[epath.Path, str | int]:
@@ -461,8 +370,8 @@ def versions() -> dict[str, str | None]:
 
 def _read(path: epath.Path) -> Tree | None:
     """What the files hold, in today's format."""
-    info = _read_info(path)
-    if not (info and (path / _CONFIG).exists()):
+    info = read_info(path)
+    if not (info and (path / CONFIG).exists()):
         return None
     teacher = _read_json(path / _TEACHER)
 
@@ -471,7 +380,7 @@ def _read(path: epath.Path) -> Tree | None:
         is_translated = teacher and teacher["method"] == "translations"
         return _with_translations_in(f"{path}/", tree) if is_translated else tree
 
-    tree = in_place(read_tree(path / _CONFIG))
+    tree = in_place(read_tree(path / CONFIG))
     lines = json_lines.read(path / _HISTORY, _is_start) if (path / _HISTORY).exists() else None
     history = migration.history(lines, info, tree)
     history = [line | {"config": in_place(line["config"])} for line in history]
@@ -484,21 +393,6 @@ def _read(path: epath.Path) -> Tree | None:
         "teacher": teacher,
         "has_saved": saved,
     }
-
-
-def _read_info(path: epath.Path) -> Tree:
-    require_place_for_run(path)
-    info = _read_json(path / _INFO)
-    if info is None:
-        return {}
-    if not isinstance(version := info.get("format_version"), int):
-        raise UserError(f"{path / _INFO} is damaged, or not from gshard-moe.")
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this gshard-moe reads up to "
-            f"{FORMAT_VERSION}. Upgrade gshard-moe."
-        )
-    return info
 
 
 def _read_json(path: epath.Path) -> Tree | None:

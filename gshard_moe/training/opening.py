@@ -11,7 +11,8 @@ from gshard_moe.config import Config, DataConfig, Direction
 from gshard_moe.data.prepared.folder import with_prepared
 from gshard_moe.errors import UserError
 from gshard_moe.kernels.choice import fastest_dtype
-from gshard_moe.runs.record import Record, Teacher, require_new
+from gshard_moe.runs.claiming import require_new
+from gshard_moe.runs.record import Record, Teacher
 from gshard_moe.runs.resolve import open_teacher, resolve, with_frozen_precision
 from gshard_moe.storage.paths import PathName, as_path
 

@@ -19,9 +19,10 @@ from gshard_moe.errors import UserError
 from gshard_moe.models import VocabSizes
 from gshard_moe.models.sizes import parameters
 from gshard_moe.preparation.rows import open_corpus
+from gshard_moe.runs.claiming import exclusive
 from gshard_moe.runs.model import TrainedModel
 from gshard_moe.runs.ranking import Patience
-from gshard_moe.runs.record import Record, exclusive, write_start
+from gshard_moe.runs.record import Record, write_start
 from gshard_moe.sharding.collectives import count_collectives
 from gshard_moe.sharding.mesh import MeshSizes, format_mesh
 from gshard_moe.sharding.placement import Placement

@@ -9,8 +9,8 @@ from gshard_moe.config import DataConfig, Direction
 from gshard_moe.convert.resize import _directions_of
 from gshard_moe.data.corpus.discovery import narrowed, training_corpus
 from gshard_moe.evaluation.expert_load import expert_load
+from gshard_moe.runs.claiming import claiming
 from gshard_moe.runs.model import TrainedModel
-from gshard_moe.runs.record import claiming
 from tests.commands import settings
 from tests.stored import call, contents, in_process, log_probabilities, weights
 

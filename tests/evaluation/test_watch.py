@@ -11,8 +11,9 @@ import pytest
 import gshard_moe
 from gshard_moe.errors import RunError
 from gshard_moe.evaluation import watch
+from gshard_moe.runs.claiming import exclusive
 from gshard_moe.runs.model import TrainedModel
-from gshard_moe.runs.record import Record, exclusive
+from gshard_moe.runs.record import Record
 from tests.commands import argv, settings
 from tests.released.observe import FIRST
 from tests.stored import call, contents, in_process
