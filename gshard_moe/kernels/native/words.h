@@ -90,6 +90,15 @@ struct Fetch {
   Index pace;
 };
 
+// A vector that is used several times. GCC would rather load it again for each use.
+INLINE inline Words in_register(const float* from) {
+  Words words = (Words)load(from);
+#if defined(__AVX2__)
+  asm("" : "+v"(words));
+#endif
+  return words;
+}
+
 // A tile of the product of two matrices of at least one word.
 template <class T, int Rows, int Vectors>
 INLINE inline void add_products(Floats (&sums)[Rows][Vectors], Matrix<float> a, Matrix<float> b,
@@ -97,7 +106,7 @@ INLINE inline void add_products(Floats (&sums)[Rows][Vectors], Matrix<float> a, 
   do {
     if (fetch) __builtin_prefetch(std::exchange(fetch->next, fetch->next + fetch->pace), 0, 2);
     Words right[Vectors];
-    unrolled<Vectors>([&](int v) INLINE { right[v] = (Words)load(b.data + v * kLanes); });
+    unrolled<Vectors>([&](int v) INLINE { right[v] = in_register(b.data + v * kLanes); });
     unrolled<Rows>([&](int r) INLINE {
       Words left = broadcast(a.data + r * a.row_stride);
       unrolled<Vectors>([&](int v) INLINE {
