@@ -1,5 +1,5 @@
 # 100 languages into English. Give data.train, data.dev and data.test: see docs/data.md.
-# The model is narrow on purpose: on so small a corpus, experts add less to a wider one.
+# The model is narrow on purpose, to show what experts add to one that is small for its corpus.
 model:
   width: 32
   hidden: 128

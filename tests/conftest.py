@@ -22,13 +22,14 @@ import pytest
 
 from gshard_moe.config import DataConfig
 from gshard_moe.data.corpus.discovery import training_corpus
+from gshard_moe.runs.model import TrainedModel
 from gshard_moe.storage import paths
 from gshard_moe.storage.cache import cache_root
 from gshard_moe.training.step import TrainStep
+from tests import stored
 from tests.bucket import Store
 from tests.commands import command
 from tests.compiling import QUICK, as_for_users, sharing_steps
-from tests.stored import call
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles what it imports
@@ -135,6 +136,15 @@ def trained(common):
 
 
 @pytest.fixture
+def blank(trained, tmp_path):
+    """A run with the same vocabulary, to which all tokens are equally likely."""
+    model = TrainedModel.load(trained)
+    model.weights = jax.tree.map(lambda w: w * 0, model.weights)
+    stored.store(model, tmp_path / "blank")
+    return tmp_path / "blank"
+
+
+@pytest.fixture
 def run_copy(trained, tmp_path):
     left = shutil.ignore_patterns("eval")  # by an `eval` that was refused
     return Path(shutil.copytree(trained, tmp_path / "moved run", ignore=left))
@@ -169,7 +179,7 @@ def refusal(capsys):
 
     def run(*arguments):
         with pytest.raises(SystemExit) as stopped:
-            call(*arguments)
+            stored.call(*arguments)
         output = capsys.readouterr()
         assert (stopped.value.code, output.out) == (2, ""), output.err
         return output.err

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import jax
 import numpy as np
@@ -45,6 +46,14 @@ def test_checkpoints_join_by_their_folders(trained):
 
     earlier = min((trained / "checkpoints").glob("[1-9]*"), key=lambda path: int(path.name))
     assert score() == score(f"--ensemble={trained}") != score(f"--ensemble={earlier}")
+
+
+def test_eval_scores_the_ensemble(trained, blank):
+    def chrf(*flags):
+        shown = in_process("eval", f"--workdir={blank}", "--json", *flags).stdout
+        return json.loads(shown)["mean_chrf"]
+
+    assert chrf() < 5 < chrf(f"--ensemble={trained}")
 
 
 def test_another_vocabulary_is_refused(trained):

@@ -162,10 +162,28 @@ def test_translations_are_made_once_and_survive_a_failure(trained, tmp_path, mon
     assert source.path == f"{tmp_path}/t.{{lang}}"
 
 
+@pytest.mark.slow
+def test_mbr_chooses_the_translations_and_a_resume_keeps_it(trained, tmp_path, write, refusal):
+    lines = [f"{word} {i} Tagen" for word in ("vor", "ohne", "Meter") for i in range(10, 20)]
+    table = write("t.tsv", "de\ten\n" + "".join(f"{line}\tthis is {line}\n" for line in lines))
+    flags = ["distill", f"--teacher={trained}", f"--workdir={tmp_path / 'a'}"]
+    flags += ["--config=tiny", "--num_experts=1", "--method=translations", *SMALL]
+    flags += settings(f"data={{train: {table}, directions: [de-en]}}")
+    call(*flags, "--steps=2", "--mbr=3", "--mbr_metric=ter")
+    call(*flags, "--steps=3")
+    teacher = Translator.load(trained)
+    [source] = Record.open(tmp_path / "a").config.data.train
+    with open(source.files["en"]) as targets:
+        learnt = targets.read().splitlines()
+    assert learnt == teacher.translate(lines, mbr=3, mbr_metric="ter") != teacher.translate(lines)
+    assert "with another --mbr" in refusal(*flags, "--mbr=4")
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         (["--method=logits"], "tokens or translations"),
+        (["--mbr=4"], "Give --method=translations"),
         (["--teacher=nowhere"], "The teacher is missing"),
         (["--teacher_step=7"], "7"),
         (["--config=tiny_lm"], "both translate"),

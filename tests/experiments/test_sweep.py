@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 SMALL = ["model.encoder_layers=1", "model.decoder_layers=1", "model.moe_every=1"]
 SMALL += ["model.activation=swiglu", "decode.max_length=12", "train.eval_every=0"]
 SMALL += ["train.checkpoint_every=150", "train.optimizer.schedule=linear"]
+SMALL += ["eval.metrics=[chrf, ter]"]
 FLAGS = ["--config=tiny", "--steps=200", "--num_experts=4", *settings(*SMALL)]
 
 
@@ -55,6 +56,18 @@ def test_its_tables_are_also_files(swept):
     assert (
         f"{summary['runs'][1]['mean_bleu']:.2f}" in (folder / "tables/gains.test.tex").read_text()
     )
+
+
+def test_every_metric_has_a_gain_in_its_tables_and_its_page(swept):
+    folder, summary = swept
+    dense, sparse = summary["runs"]
+    ter = sparse["gains"]["ter"]
+    assert ter["gain"] == pytest.approx(sparse["mean_ter"] - dense["mean_ter"])
+    assert ter["interval"][0] < ter["gain"] < ter["interval"][1]
+    assert "TER" in (folder / "tables/metrics.test.csv").read_text()
+    in_process("report", f"--workdir={folder}")
+    page = (folder / "report.html").read_text()
+    assert f"{ter['gain']:+.2f}" in page.partition("Gains by metric")[2].partition("</table>")[0]
 
 
 def test_with_a_budget_of_time_each_run_gets_it_and_a_warning_is_said_once(tmp_path, refusal):

@@ -78,3 +78,5 @@ def test_a_metric_picks_the_best_checkpoint_stops_early_and_is_compared(tmp_path
     assert own["gain"] > 0 and own["interval"] == pytest.approx([own["gain"]] * 2)
     shown = in_process("compare", tmp_path, tmp_path, "--split=dev", "--step=10,30").stdout
     assert "Gains by metric" in shown and "TER" in shown and "test_later" in shown
+    in_process("report", f"--workdir={tmp_path}")
+    assert "Dev TER" in (tmp_path / "report.html").read_text()

@@ -201,6 +201,15 @@ def test_a_key_a_glossary_and_sigterm(trained, tmp_path, write):
         assert server.process.wait(60) == 0
 
 
+def test_a_key_from_the_environment_and_an_ensemble(trained, blank, tmp_path):
+    flag = f"--ensemble={trained}"
+    with serving(blank, tmp_path / "log", flag, GSHARD_MOE_API_KEY="secret") as server:
+        assert post(server, json=GERMAN | {"api_key": "other"}).status_code == 403
+        answer = post(server, json=GERMAN | {"api_key": "secret"}).json()["translatedText"]
+    assert [answer] == Translator.load(blank, ensemble=[trained]).translate([GERMAN["q"]])
+    assert [answer] != Translator.load(blank).translate([GERMAN["q"]])
+
+
 def test_a_client_that_stops_reading_does_not_hold_up_the_exit(trained, tmp_path):
     with serving(trained, tmp_path / "log") as server:
         padded = GERMAN | {"q": "vor 12 Tagen" + " " * (MOST_BYTES - 100), "alternatives": 3}

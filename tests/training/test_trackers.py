@@ -7,6 +7,7 @@ import pytest
 
 from gshard_moe import UserError, load_config, train
 from gshard_moe.runs.record import Record
+from gshard_moe.training import trackers
 from tests.commands import command, metrics
 from tests.compiling import as_for_users
 
@@ -46,3 +47,19 @@ def test_a_missing_library_is_refused_before_any_work(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="pip install wandb"):
         train(load_config("tiny", ["train.trackers=wandb"]), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_training_outlives_a_tracker_that_fails(tmp_path, monkeypatch, caplog):
+    def broken(*arguments):
+        raise ConnectionError("gone")
+
+    config = load_config("tiny", ["train={trackers: [wandb], steps: 10, eval_every: 0}"])
+    monkeypatch.setitem(trackers._TRACKERS, "wandb", broken)
+    with pytest.raises(UserError, match="Cannot start wandb: gone"):
+        train(config, tmp_path)
+    monkeypatch.setitem(trackers._TRACKERS, "wandb", lambda *_: contextlib.nullcontext(broken))
+    assert train(config, tmp_path) == 10
+    assert "wandb did not get the metrics of step 10: gone" in caplog.text
+    monkeypatch.setitem(trackers._TRACKERS, "wandb", broken)
+    assert train(config.with_values({"train.steps": 20}), tmp_path) == 20
+    assert "the run resumes without it" in caplog.text
